@@ -1,0 +1,1 @@
+"""The same answer, a valid answer, and never slower."""

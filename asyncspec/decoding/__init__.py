@@ -1,0 +1,1 @@
+"""From picked tokens to a reply: noise, text, stop rules and the commit function."""

@@ -1,0 +1,1 @@
+"""Drafters guess the next tokens. Whatever they return or raise, the answer is the same."""

@@ -1,0 +1,25 @@
+"""The errors that callers handle. Each message is one plain sentence that names the cause."""
+
+
+class StartupError(Exception):
+    """The model or the settings cannot be served."""
+
+
+class RequestError(ValueError):
+    """The request cannot be served as written. `param` names the field at fault, if one is."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class OverloadedError(Exception):
+    """The queue is full. The same request may succeed later."""
+
+
+class EngineError(Exception):
+    """An accepted request failed, or the engine has stopped."""
+
+
+class GuideError(Exception):
+    """A guide cannot continue, or a finished reply breaks its constraint."""

@@ -1,0 +1,67 @@
+"""What comes out of the engine. Everything here is serialisable, and every transport renders it."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+Source = Literal["forced", "suffix", "draft_model", "prediction", "sampled"]
+
+
+class Logprob(Struct, frozen=True):
+    """The model's own log-probabilities at one position, before bias, penalties, mask and temperature."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]  # likeliest first; the lower id wins a tie
+
+
+class Speculation(Struct):
+    """Counts of verified guesses, by their source."""
+
+    steps: int = 0  # steps that verified a draft
+    drafted: dict[Source, int] = {}
+    accepted: dict[Source, int] = {}
+
+    def add(self, other: "Speculation") -> None:
+        self.steps += other.steps
+        for mine, theirs in (self.drafted, other.drafted), (self.accepted, other.accepted):
+            for source, count in theirs.items():
+                mine[source] = mine.get(source, 0) + count
+
+
+class Finish(Struct, frozen=True):
+    reason: Literal["stop", "length"]
+    stop_reason: str | int | None  # the stop string, the stop token id, or "budget"
+    completion_tokens: int
+    cached_tokens: int  # of the prompt, found in the prefix cache
+    speculation: Speculation
+
+
+class Event(Struct, frozen=True):
+    """What one step committed to one choice. A choice's last event has `finish`."""
+
+    index: int
+    tokens: list[int]  # a final stop token included
+    text: str  # whole characters; text that may begin a stop string is held for a later event
+    sources: list[Source]  # one for each token
+    rejected: int  # guesses that were verified and not committed
+    logprobs: list[Logprob] | None = None  # one for each token, if asked for
+    prompt_logprobs: list[Logprob] | None = None  # on a choice's first event, for the prompt after its first token
+    finish: Finish | None = None
+
+
+class Stats(Struct):
+    """The engine's gauges, and its totals since it started."""
+
+    running: int = 0
+    waiting: int = 0
+    pages_used: int = 0  # by live sequences; cached pages count as free
+    pages_total: int = 0
+    draft_length: float = 0.0  # recent mean of guesses per sequence and step
+    steps: int = 0
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    preemptions: int = 0
+    prefix_cache_queries: int = 0  # in tokens
+    prefix_cache_hits: int = 0
+    speculation: Speculation = field(default_factory=Speculation)

@@ -1,0 +1,1 @@
+"""Runners execute a step's plan on a model."""

@@ -1,0 +1,26 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from asyncspec.checkpoint import Checkpoint
+from asyncspec.tokenizer import Tokenizer
+from tests.models import SMOLLM, save_tiny_model, sentencepiece_tokenizer
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_sentencepiece_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("sentencepiece"), tokenizer=sentencepiece_tokenizer())
+
+
+@pytest.fixture(scope="session")
+def smollm_tokenizer():
+    return Tokenizer(Checkpoint(SMOLLM))

@@ -1,0 +1,84 @@
+"""Tiny random-weight checkpoints, with tokenizers trained on the spot."""
+
+import json
+
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+SPECIAL = ["<|im_start|>", "<|im_end|>", "<|endoftext|>"]
+EOS_IDS = [1, 2]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+RECORD = {"name": "Ada", "age": 36, "tags": ["maths", "notes"], "address": {"city": "London"}, "active": True}
+CORPUS = [
+    json.dumps(RECORD),
+    json.dumps(RECORD, indent=2),
+    "The quick brown fox jumps over the lazy dog, and then the dog follows the fox into the forest.",
+    "How are you? I am fine, thank you. What is the answer? The answer is null, true or false: 0123456789.",
+    "system user assistant arguments think tool_call",
+]
+
+
+def byte_level_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=400, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    return tokenizer
+
+
+def sentencepiece_tokenizer():
+    """As Llama 2's: a leading space, "▁" for spaces, and byte fallback."""
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    lines = [line for text in CORPUS for line in text.splitlines()]
+    trained.train_from_iterator(lines, trainers.BpeTrainer(vocab_size=180, show_progress=False))
+    model = json.loads(trained.to_str())["model"]
+    pieces = [*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), *model["vocab"]]
+    vocab = {piece: token for token, piece in enumerate(pieces)}
+
+    tokenizer = Tokenizer(models.BPE(vocab, [tuple(merge) for merge in model["merges"]], byte_fallback=True))
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    return tokenizer
+
+
+def save_tiny_model(folder, family="llama", *, tokenizer=None, seed=0, max_shard_size="1GB", **config):
+    """Writes a checkpoint with two EOS ids and a padded vocabulary, and returns its path."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    defaults = {
+        "vocab_size": 448,
+        "hidden_size": 64,
+        "intermediate_size": 160,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "initializer_range": 0.2,
+        "bos_token_id": 0,
+        "eos_token_id": EOS_IDS,
+        "pad_token_id": None,
+    }
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **defaults | config))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # biases start at 0 and norms at 1, which would hide a mistake in either
+                parameter.add_(torch.randn_like(parameter) * 0.2)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    (tokenizer or byte_level_tokenizer()).save(str(folder / "tokenizer.json"))
+    settings = {"eos_token": SPECIAL[1], "chat_template": CHAT_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return str(folder)

@@ -1,0 +1,46 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asyncspec.checkpoint import Checkpoint
+from asyncspec.errors import RequestError, StartupError
+from asyncspec.tokenizer import Tokenizer
+from tests.models import EOS_IDS
+
+texts = st.text(st.characters(codec="utf-8", exclude_characters="▁"), min_size=1)
+
+
+@pytest.fixture(scope="module")
+def byte_level(tiny_model):
+    return Tokenizer(Checkpoint(tiny_model))
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tiny_sentencepiece_model):
+    return Tokenizer(Checkpoint(tiny_sentencepiece_model))
+
+
+@given(texts)
+def test_pieces_join_to_the_text(byte_level, sentencepiece, text):
+    assert byte_level.decode(byte_level.encode(text)) == text
+    assert sentencepiece.decode(sentencepiece.encode(text)) == " " + text
+
+
+def test_every_piece_decodes_as_the_library_does(smollm_tokenizer):
+    tokens = [[token] for token in range(smollm_tokenizer.vocab_size)]
+    expected = smollm_tokenizer.backend.decode_batch(tokens, skip_special_tokens=False)
+    assert [smollm_tokenizer.decode(token) for token in tokens] == expected
+
+
+def test_all_eos_ids_are_found(byte_level):
+    assert byte_level.eos_ids == EOS_IDS
+
+
+def test_a_lone_surrogate_is_refused(byte_level):
+    with pytest.raises(RequestError, match="surrogate"):
+        byte_level.encode("a\ud800")
+
+
+def test_a_folder_without_a_model_is_refused(tmp_path):
+    with pytest.raises(StartupError, match=r"no config\.json"):
+        Checkpoint(str(tmp_path))
