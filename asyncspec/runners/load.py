@@ -1,0 +1,70 @@
+"""Chooses a runner for a checkpoint. Imports are lazy, so that the native runner never pays for torch."""
+
+import ctypes
+import logging
+
+from asyncspec.checkpoint import Checkpoint
+from asyncspec.config import EngineConfig
+from asyncspec.errors import StartupError
+from asyncspec.runners.protocol import Runner
+
+logger = logging.getLogger(__name__)
+
+
+def load_runner(checkpoint: Checkpoint, config: EngineConfig, vocab_size: int) -> Runner:
+    """`vocab_size` is the tokenizer's; the model's own may be padded beyond it."""
+    if config.runner == "native" and config.device == "cuda":
+        raise StartupError("The native runner works on the CPU only, so it cannot use device cuda.")
+    cuda = config.runner != "native" and config.device != "cpu" and _has_gpu()
+    if config.device == "cuda" and not cuda:
+        raise StartupError("Device cuda was asked for, but torch finds no NVIDIA GPU.")
+
+    if cuda:
+        reason = "there is an NVIDIA GPU"
+    elif config.runner == "torch":
+        reason = "it was asked for"
+    else:
+        obstacle = _native_obstacle(checkpoint, config)
+        if obstacle is None:
+            return _load_native(checkpoint, config, vocab_size)
+        if config.runner == "native":
+            raise StartupError(f"The native runner cannot serve {checkpoint.name}: {obstacle}.")
+        reason = f"the native one cannot serve it: {obstacle}"
+    logger.info("%s runs on the torch runner, because %s.", checkpoint.name, reason)
+
+    from asyncspec.runners.torch.runner import TorchRunner
+
+    return TorchRunner(checkpoint, config, vocab_size, "cuda" if cuda else "cpu")
+
+
+def _load_native(checkpoint: Checkpoint, config: EngineConfig, vocab_size: int) -> Runner:
+    from asyncspec.runners.cpu.runner import NativeRunner
+
+    reason = "it was asked for" if config.runner == "native" else "the CPU kernels fit it"
+    logger.info("%s runs on the native runner, because %s.", checkpoint.name, reason)
+    if config.dtype != "auto":
+        logger.warning("dtype is a setting of the torch runner; the native one follows quantization instead.")
+    return NativeRunner(checkpoint, config, vocab_size)
+
+
+def _native_obstacle(checkpoint: Checkpoint, config: EngineConfig) -> str | None:
+    try:
+        import asyncspec.runners.cpu.runner  # noqa: F401  (loads the extension)
+        from asyncspec.runners.cpu.architecture import unsupported
+    except ImportError as error:
+        if config.runner == "auto":
+            logger.warning("The C++ kernels are missing, so the slower torch runner serves. Reinstall with a compiler.")
+        return f"its C++ extension did not load ({error})"
+    obstacle = unsupported(checkpoint)
+    return obstacle and obstacle.rstrip(".")
+
+
+def _has_gpu() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")  # the driver; without it there is no need to import torch and ask
+    except OSError:
+        return False
+
+    import torch
+
+    return torch.cuda.is_available()
