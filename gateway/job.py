@@ -1,0 +1,131 @@
+"""One admitted request, from its text to its last event."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING
+
+from asyncspec.events import Event, Finish, Speculation
+from asyncspec.guides.protocol import GuideReport
+from asyncspec.request import Request, SamplingParams
+from gateway.errors import ApiError, as_api_error
+from gateway.fields import GenerationFields
+from gateway.figures import Metrics, PromptDetails, Usage, metrics_of, prediction_details, total_speculation
+
+if TYPE_CHECKING:
+    from asyncspec.engine import Stream
+    from gateway.service import Service
+
+
+class Job:
+    """Made by `Service.admit`, which also closes it."""
+
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self.id = secrets.token_hex(12)
+        self.created = int(time.time())
+        self.started = time.monotonic()
+        self.first_token_at: float | None = None
+        self.error: ApiError | None = None
+        self.prompt_tokens = 0
+        self.completion_tokens = 0
+        self.finishes: dict[int, Finish] = {}  # by choice
+        self._streams: list[Stream] = []
+        self._n = 1
+
+    async def tokenize(self, render: Callable[[], str], *, add_special_tokens: bool = False) -> list[int]:
+        """Renders and encodes a prompt off the loop. A text that cannot fit the context is refused unread."""
+        return await self.service.offload(lambda: self.service.encode(render(), add_special_tokens))
+
+    async def submit(self, body: GenerationFields, prompts: list[list[int]], params: SamplingParams) -> None:
+        """Raises whatever is wrong with the request, so call it before sending anything."""
+        limit = self.service.config.max_choices
+        if len(prompts) * params.n > limit:
+            raise ApiError(400, f"A request may ask for {limit} choices, counting n for each prompt.", param="n")
+        predicted = body.prediction.text if body.prediction else ""
+        prediction = await self.tokenize(lambda: predicted) if predicted else []
+        self._n = params.n
+        for prompt in prompts:
+            stream = await self.service.engine.submit(Request(prompt, params, prediction, body.cache_salt))
+            self._streams.append(stream)
+            self.prompt_tokens += len(prompt)
+            params.seed = stream.seed  # so that one seed replays a whole batch
+
+    async def events(self) -> AsyncIterator[tuple[int, Event]]:
+        """Each event with its choice's number, counted over all prompts. Raises ApiError."""
+        source = _numbered(self._streams[0], 0) if len(self._streams) == 1 else _merged(self._streams, self._n)
+        try:
+            async for choice, event in source:
+                self.first_token_at = self.first_token_at or time.monotonic()
+                self.completion_tokens += len(event.tokens)
+                if event.finish:
+                    self.finishes[choice] = event.finish
+                yield choice, event
+        except Exception as error:
+            self.error = as_api_error(error)
+            raise self.error from None
+
+    @property
+    def seed(self) -> int:
+        return self._streams[0].seed
+
+    @property
+    def guide(self) -> GuideReport | None:
+        return self._streams[0].guide
+
+    @property
+    def cut_short(self) -> bool:
+        return len(self.finishes) < len(self._streams) * self._n
+
+    @property
+    def cached_tokens(self) -> int:
+        """Of each prompt's first choice: the others share its pages."""
+        return sum(finish.cached_tokens for choice, finish in self.finishes.items() if choice % self._n == 0)
+
+    def speculation(self) -> Speculation:
+        return total_speculation(self.finishes.values())
+
+    def metrics(self) -> Metrics:
+        return metrics_of(self.speculation())
+
+    def running_usage(self) -> Usage:
+        return Usage(self.prompt_tokens, self.completion_tokens, self.prompt_tokens + self.completion_tokens)
+
+    def usage(self) -> Usage:
+        usage = self.running_usage()
+        usage.prompt_tokens_details = PromptDetails(self.cached_tokens)
+        usage.completion_tokens_details = prediction_details(self.speculation())
+        return usage
+
+    def close(self) -> None:
+        for stream in self._streams:
+            stream.close()
+
+
+async def _numbered(stream: Stream, first: int) -> AsyncIterator[tuple[int, Event]]:
+    async for event in stream:
+        yield first + event.index, event
+
+
+async def _merged(streams: list[Stream], n: int) -> AsyncIterator[tuple[int, Event]]:
+    """Reads one event ahead in each stream and no more, so that a slow client still pauses them all."""
+
+    def read(number: int) -> asyncio.Future[Event | None]:
+        return asyncio.ensure_future(anext(streams[number], None))
+
+    reads = {read(number): number for number in range(len(streams))}
+    try:
+        while reads:
+            done, _ = await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
+            for future in done:
+                number = reads.pop(future)
+                if event := future.result():
+                    reads[read(number)] = number
+                    yield number * n + event.index, event
+    finally:
+        for future in reads:
+            if not future.cancel():
+                future.exception()  # or asyncio would log it as never retrieved

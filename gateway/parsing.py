@@ -1,0 +1,96 @@
+"""A client's JSON to a typed request. Null means absent, and harmless unknown fields pass."""
+
+import codecs
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from asyncspec.errors import RequestError
+
+Body = TypeVar("Body", bound=Struct)
+
+# Fields of other servers that change the output, each with the value at which it does nothing.
+# An endpoint that honours one declares it, and is then not asked about it here.
+_NEUTRAL: dict[str, object] = {
+    "allowed_token_ids": None,
+    "audio": None,
+    "bad_words": None,
+    "best_of": 1,
+    "chat_template": None,
+    "documents": None,
+    "dry_multiplier": 0,
+    "echo": False,
+    "function_call": "none",
+    "functions": None,
+    "length_penalty": 1,
+    "logits_processors": None,
+    "lora_path": None,
+    "max_completion_tokens": None,
+    "max_new_tokens": None,
+    "max_output_tokens": None,
+    "max_tokens": None,
+    "mirostat": 0,
+    "modalities": ["text"],
+    "n": 1,
+    "n_predict": -1,
+    "no_repeat_ngram_size": 0,
+    "no_stop_trim": False,
+    "prompt_embeds": None,
+    "prompt_logprobs": None,
+    "repeat_penalty": 1,
+    "response_format": {"type": "text"},
+    "suffix": None,
+    "thinking_token_budget": None,
+    "tools": None,
+    "top_a": 0,
+    "truncate_prompt_tokens": None,
+    "typical_p": 1,
+    "use_beam_search": False,
+    "verbosity": "medium",
+    "web_search_options": None,
+    "xtc_probability": 0,
+}
+_LIKE_A_CONSTRAINT = re.compile(r"guided|structur|schema|grammar|regex|[eg]bnf|^json|^choices?$|format$", re.IGNORECASE)
+_EMPTY: tuple[object, ...] = (None, "", [], {})
+
+
+def parse_object(data: bytes | str, max_depth: int) -> dict[str, Any]:
+    too_deep = RequestError(f"The JSON is nested more than {max_depth} levels deep.")
+    try:
+        document = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8) if isinstance(data, bytes) else data)
+    except RecursionError:
+        raise too_deep from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise RequestError(f"The request is not valid JSON: {error}.") from None
+    if not isinstance(document, dict):
+        raise RequestError("The request must be a JSON object.")
+
+    level: list[Any] = [document]
+    for _ in range(max_depth):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        if not (level := [child for child in children if isinstance(child, (dict, list))]):
+            return document
+    raise too_deep
+
+
+def convert(document: dict[str, Any], kind: type[Body]) -> Body:
+    for name in sorted(document.keys() - kind.__struct_encode_fields__):
+        _refuse_if_it_matters(name, document[name])
+    present = {name: value for name, value in document.items() if value is not None}
+    try:
+        return msgspec.convert(present, kind, strict=False, str_keys=True)
+    except msgspec.ValidationError as error:
+        place = re.search(r"`\$\.(.+)`$|required field `(.+)`$", str(error))
+        raise RequestError(f"The request is not valid: {error}.", place and (place[1] or place[2])) from None
+
+
+def _refuse_if_it_matters(name: str, value: object) -> None:
+    if value in _EMPTY:
+        return
+    if name in _NEUTRAL:
+        if value != _NEUTRAL[name]:
+            raise RequestError(f"{name} would change the reply, and this endpoint does not support it.", name)
+    elif value is not False and _LIKE_A_CONSTRAINT.search(name):
+        raise RequestError(f"{name} looks like a constraint, but is not one here; use structured_outputs.", name)

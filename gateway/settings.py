@@ -1,0 +1,37 @@
+"""The gateway's settings. The command line imports this, so it imports nothing heavy."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from asyncspec.errors import StartupError
+
+_POSITIVE = ("max_body_bytes", "max_json_depth", "max_choices", "max_lanes", "keep_alive_seconds", "stall_seconds")
+
+
+class GatewayConfig(Struct, frozen=True, kw_only=True):
+    host: str = "127.0.0.1"
+    port: int = 8000  # 0: any free one
+    served_model_names: list[str] = []  # none, or only "": the model's own name
+
+    api_key: str | None = None
+    allowed_origins: list[str] = []  # besides the server's own; "*": all
+    allowed_hosts: list[str] = []  # Host headers, besides the loopback names; "*": all
+
+    chat_template: str | None = None  # a file or Jinja text; None: the model's own
+    reasoning_parser: Literal["think"] | None = None
+
+    max_body_bytes: int = 4 * 2**20  # also of a WebSocket message
+    max_json_depth: int = 128
+    max_choices: int = 128  # in one request: prompts times n
+    max_lanes: int = 16  # on one WebSocket
+    keep_alive_seconds: float = 10  # of silence in an event stream, before a comment is sent
+    stall_seconds: float = 60  # that a client may take to send its request, or go without reading
+    drain_seconds: float = 30  # that requests get to finish after SIGTERM
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.port <= 65535:
+            raise StartupError(f"port must be between 0 and 65535, not {self.port}.")
+        for name in _POSITIVE:
+            if not getattr(self, name) > 0:
+                raise StartupError(f"{name} must be above 0, not {getattr(self, name)}.")
