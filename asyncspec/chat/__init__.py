@@ -1,0 +1,1 @@
+"""Conversations in, replies out: templates, tool calls and reasoning."""

@@ -1,0 +1,95 @@
+"""How a template is told of tools and of earlier calls: in its own way if it has one, or else in plain messages."""
+
+import json
+import re
+from typing import Any
+
+from asyncspec.chat.messages import Function, FunctionCall, Message, ToolCall
+from asyncspec.chat.template import Template, Turn
+from asyncspec.constraint import CallStyle
+from asyncspec.errors import RequestError
+
+TAGGED = CallStyle("<tool_call>", "</tool_call>", "arguments")  # Hermes, Qwen and others
+LLAMA_JSON = CallStyle("", "", "parameters")
+BUILT_IN = CallStyle("", "", "arguments")
+
+_INSTRUCTIONS = """You can call these functions:
+{functions}
+
+To call a function, reply with only this JSON: {{"name": "<function name>", "arguments": {{<its arguments>}}}}"""
+
+
+class Dialect:
+    """Learns what a template understands by rendering sample conversations, so no list of models is kept."""
+
+    def __init__(self, template: Template) -> None:
+        self.template = template
+        self.style = _find_style(template)
+        system = [{"role": "system", "content": "sample rules"}, {"role": "user", "content": "Hello."}]
+        self._has_system_role = "sample rules" in _try_render(template, system)
+
+    def translate(self, turns: list[Turn], functions: list[Function]) -> tuple[list[Turn], list[dict[str, Any]]]:
+        """The messages and tools to give the template."""
+        tools = [function.for_template() for function in functions]
+        if self.style == TAGGED:
+            return turns, tools
+        if self.style == LLAMA_JSON:
+            return [single for turn in turns for single in _one_call_each(turn)], tools
+        turns = _as_plain_messages(turns)
+        return self._with_instructions(turns, tools) if tools else turns, []
+
+    def _with_instructions(self, turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
+        text = _INSTRUCTIONS.format(functions="\n".join(_json(tool["function"]) for tool in tools))
+        first, *rest = turns
+        if first["role"] == "system":
+            return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
+        if self._has_system_role:
+            return [{"role": "system", "content": text}, *turns]
+        return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+
+
+def _find_style(template: Template) -> CallStyle:
+    function = Function("sample", "A sample tool.", {"type": "object", "properties": {}})
+    call = ToolCall(id="123456789", function=FunctionCall("sample", {"key": "value"}))
+    messages = [Message("user", "Hello."), Message("assistant", tool_calls=[call])]
+    text = _try_render(template, [message.for_template() for message in messages], [function.for_template()])
+    if "A sample tool." in text:
+        squeezed = re.sub(r"\s", "", text)
+        for style in TAGGED, LLAMA_JSON:
+            if f'{style.opening}{{"name":"sample","{style.arguments_key}":{{"key":"value"}}}}' in squeezed:
+                return style
+    return BUILT_IN
+
+
+def _try_render(template: Template, turns: list[Turn], tools: list[dict[str, Any]] | None = None) -> str:
+    try:
+        return template.render(turns, tools, add_generation_prompt=False)
+    except RequestError:
+        return ""
+
+
+def _one_call_each(turn: Turn) -> list[Turn]:
+    """Llama 3's template refuses a message with two calls."""
+    return [turn | {"tool_calls": [call]} for call in turn.get("tool_calls", [])] or [turn]
+
+
+def _as_plain_messages(turns: list[Turn]) -> list[Turn]:
+    """Calls become the assistant's text, and each run of results one user message, so that roles alternate."""
+    plain: list[Turn] = []
+    after_result = False
+    for turn in turns:
+        role, text = turn["role"], turn["content"]
+        if role == "tool":
+            role, text = "user", f"Function result: {text}"
+        if after_result and role == "user":
+            plain[-1]["content"] += f"\n{text}"
+        else:
+            lines = [text, *(_json(call["function"]) for call in turn.get("tool_calls", []))]
+            kept = {key: value for key, value in turn.items() if key not in ("tool_calls", "tool_call_id")}
+            plain.append(kept | {"role": role, "content": "\n".join(filter(None, lines))})
+        after_result = turn["role"] == "tool"
+    return plain
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
