@@ -1,6 +1,6 @@
 """From a conversation to what the engine needs, and to the parser for its reply."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -39,8 +39,11 @@ class Chat:
         tokenizer: Tokenizer,
         chat_template: str | None = None,
         reasoning_parser: ReasoningParser | None = None,
+        encode: Callable[[str], list[int]] | None = None,
     ) -> None:
+        """`encode` takes the place of the tokenizer's, for a caller that puts limits on a prompt's text."""
         self._tokenizer = tokenizer
+        self._encode = encode or tokenizer.encode
         self._reasons = reasoning_parser is not None
         templates = load_templates(checkpoint, tokenizer, chat_template)
         self._dialects = {name: Dialect(template) for name, template in templates.items()}
@@ -85,7 +88,7 @@ class Chat:
             thinks = _invites_reasoning(text, variables)
 
         reasoning = self._reasons and thinks
-        return ChatPrompt(text, self._tokenizer.encode(text), self._adjust(params, calls, reasoning), reasoning)
+        return ChatPrompt(text, self._encode(text), self._adjust(params, calls, reasoning), reasoning)
 
     def _dialect(self, *, with_tools: bool) -> Dialect:
         name = "tool_use" if with_tools and "tool_use" in self._dialects else "default"
