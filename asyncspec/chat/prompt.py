@@ -60,8 +60,12 @@ class Chat:
         continue_final_message: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         reasoning_effort: str | None = None,
+        guide_options: Mapping[str, Any] | None = None,
     ) -> ChatPrompt:
-        """`params.structured_outputs` is the format of the answer, if it has one. None means the default."""
+        """`params.structured_outputs` is the format of the answer, if it has one. None means the default.
+
+        `guide_options` are the fields of Constraint, such as `backend`, for tool calls that come without a format.
+        """
         if not messages:
             raise RequestError("There must be at least one message.", "messages")
         if continue_final_message and add_generation_prompt:
@@ -70,10 +74,10 @@ class Chat:
             )
         functions, required = choose_tools(tools or [], tool_choice or "auto")
         dialect = self._dialect(with_tools=bool(functions))
-        calls = None
         if functions:
             parallel = parallel_tool_calls is not False and not isinstance(tool_choice, NamedTool)
             calls = ToolCalls([function.for_guide() for function in functions], dialect.style, required, parallel)
+            params = self._with_calls(params, calls, guide_options or {})
 
         turns, shown = dialect.translate([message.for_template() for message in messages], functions)
         variables = _effort_variables(reasoning_effort) | dict(chat_template_kwargs or {})
@@ -88,7 +92,7 @@ class Chat:
             thinks = _invites_reasoning(text, variables)
 
         reasoning = self._reasons and thinks
-        return ChatPrompt(text, self._encode(text), self._adjust(params, calls, reasoning), reasoning)
+        return ChatPrompt(text, self._encode(text), self._with_reasoning(params) if reasoning else params, reasoning)
 
     def _dialect(self, *, with_tools: bool) -> Dialect:
         name = "tool_use" if with_tools and "tool_use" in self._dialects else "default"
@@ -100,20 +104,20 @@ class Chat:
             )
         return self._dialects[name]
 
-    def _adjust(self, params: SamplingParams, calls: ToolCalls | None, reasoning: bool) -> SamplingParams:
-        constraint = params.structured_outputs
-        if calls:
-            constraint = replace(constraint, calls=calls) if constraint else Constraint(calls=calls)
-        if constraint and reasoning:
-            constraint = replace(constraint, after=THINK_CLOSING)
-        params = replace(params, structured_outputs=constraint)
-
-        # The parser must read the very text that the guide reads, and a marker may be a special token.
-        if calls or (reasoning and (constraint or self._token(THINK_CLOSING) in self._tokenizer.special_ids)):
-            params = replace(params, skip_special_tokens=False)
+    def _with_calls(self, params: SamplingParams, calls: ToolCalls, options: Mapping[str, Any]) -> SamplingParams:
+        """Keeps special tokens: the parser must read the very text that the guide reads."""
+        answer = params.structured_outputs
+        constraint = replace(answer, calls=calls) if answer else Constraint(calls=calls, **options)
         # Llama 3 may put this tag before a call, where it would hide the call's start from the guide.
-        if calls and calls.style == LLAMA_JSON and (tag := self._token("<|python_tag|>")) is not None:
+        if calls.style == LLAMA_JSON and (tag := self._token("<|python_tag|>")) is not None:
             params = replace(params, logit_bias=(params.logit_bias or {}) | {tag: -100})
+        return replace(params, structured_outputs=constraint, skip_special_tokens=False)
+
+    def _with_reasoning(self, params: SamplingParams) -> SamplingParams:
+        if answer := params.structured_outputs:
+            return replace(params, structured_outputs=replace(answer, after=THINK_CLOSING), skip_special_tokens=False)
+        if self._token(THINK_CLOSING) in self._tokenizer.special_ids:
+            return replace(params, skip_special_tokens=False)
         return params
 
     def _token(self, text: str) -> int | None:
