@@ -1,0 +1,96 @@
+"""The `asyncspec` command. It imports the server only once the settings are known, so help and refusals are quick."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+import asyncspec
+from asyncspec.config import EngineConfig
+from asyncspec.errors import StartupError
+from asyncspec.options import build, engine_config, unknown_option
+from gateway.flags import HELP, add_flags, flag
+from gateway.settings import GatewayConfig
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def main() -> None:
+    try:
+        engine, gateway = read_settings(sys.argv[1:], os.environ)
+
+        from gateway.server import serve
+
+        serve(engine, gateway)
+    except StartupError as error:
+        sys.exit(f"asyncspec: {error}")
+    except MemoryError:
+        sys.exit("asyncspec: There is too little memory for this model.")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def read_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[EngineConfig, GatewayConfig]:
+    parsed, unknown = _parser().parse_known_args([_with_dashes(argument) for argument in arguments])
+    if unknown:
+        _refuse(unknown)
+    options = {name: value for name, value in vars(parsed).items() if value is not None}
+
+    model = options.pop("positional_model", options.get("model", DEFAULT_MODEL))
+    if options.setdefault("model", model) != model:
+        raise StartupError(f"Give one model, not {model} and {options['model']}.")
+    if options.get("api_key") == "":  # usually an unset shell variable, which must not leave the server open
+        raise StartupError("--api-key is empty; leave it out to serve without a key.")
+    options.setdefault("api_key", environment.get("ASYNCSPEC_API_KEY") or environment.get("VLLM_API_KEY") or None)
+    options["allowed_origins"] = _origins(options.get("allowed_origins", []))
+
+    gateway = {name: options.pop(name) for name in GatewayConfig.__struct_fields__ if name in options}
+    return engine_config(options), build(GatewayConfig, gateway)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(f"{message[0].upper()}{message[1:]}; see {self.prog} --help.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="asyncspec", description="An LLM server with speculative and guided decoding.")
+    parser.add_argument("--version", action="version", version=asyncspec.__version__)
+    serve = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
+        "serve",
+        help="serve a model over OpenAI's API",
+        usage="%(prog)s [MODEL] [options]",
+        description="Serves a model over OpenAI's API, with a demo at /. In a flag, _ and - are the same.",
+        allow_abbrev=False,
+    )
+    serve.add_argument(
+        "positional_model", nargs="?", metavar="MODEL", help=f"a hub name or a folder (default: {DEFAULT_MODEL})"
+    )
+    add_flags(serve)
+    return parser
+
+
+def _with_dashes(argument: str) -> str:
+    name, equals, value = argument.partition("=")
+    return name.replace("_", "-") + equals + value if name.startswith("--") else argument
+
+
+def _refuse(unknown: list[str]) -> NoReturn:
+    for argument in unknown:
+        if argument.startswith("-"):
+            known = [flag(name) for helps in HELP.values() for name in helps]
+            raise StartupError(unknown_option(argument.partition("=")[0], known))
+    raise StartupError(f"{unknown[0]} follows no flag, and the model is already given.")
+
+
+def _origins(values: list[str]) -> object:
+    """vLLM takes them as one JSON array."""
+    if len(values) != 1 or not values[0].lstrip().startswith("["):
+        return values
+    try:
+        return json.loads(values[0])
+    except ValueError as error:
+        raise StartupError(f"allowed_origins is not JSON: {error}.") from None

@@ -1,0 +1,89 @@
+import subprocess
+import sys
+
+import pytest
+
+from asyncspec.config import EngineConfig
+from asyncspec.errors import StartupError
+from gateway.cli import DEFAULT_MODEL, read_settings
+from gateway.settings import GatewayConfig
+
+VLLM_FLAGS = """--max-model-len 2048 --use-v2-block-manager my_org/my_model --served-model-name a_b c --port=9000
+--speculative-model=my_org/my_draft --num-speculative-tokens 5 --gpu-memory-utilization 0.8 --trust-remote-code
+--tensor-parallel-size 1 --allowed-origins ["https://example.com"]"""
+
+
+def run(*arguments, python=()):
+    command = [sys.executable, *python, "-m", "gateway", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def test_no_flags_means_the_default_model_on_loopback():
+    assert read_settings(["serve"], {}) == (EngineConfig(model=DEFAULT_MODEL), GatewayConfig(host="127.0.0.1"))
+
+
+@pytest.mark.parametrize("separator", "-_")
+def test_vllm_flags_work_in_both_spellings(separator):
+    arguments = [word[:2] + word[2:].replace("-", separator) for word in VLLM_FLAGS.split()]
+    engine, gateway = read_settings(["serve", *arguments], {})
+    assert engine == EngineConfig(
+        model="my_org/my_model",
+        max_model_len=2048,
+        speculative_model="my_org/my_draft",
+        num_speculative_tokens=5,
+        gpu_memory_utilization=0.8,
+        trust_remote_code=True,
+    )
+    assert gateway == GatewayConfig(port=9000, served_model_names=["a_b", "c"], allowed_origins=["https://example.com"])
+
+
+def test_speculative_config_is_json():
+    config = '{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}'
+    engine, _ = read_settings(["serve", "--model", "m", "--speculative_config", config], {})
+    assert engine == EngineConfig(model="m", num_speculative_tokens=5, ngram_prompt_lookup_max=4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "key"),
+    [
+        ([], {"ASYNCSPEC_API_KEY": ""}, None),
+        ([], {"VLLM_API_KEY": "theirs"}, "theirs"),
+        ([], {"VLLM_API_KEY": "theirs", "ASYNCSPEC_API_KEY": "ours"}, "ours"),
+        (["--api-key", "12345"], {"ASYNCSPEC_API_KEY": "ours"}, "12345"),
+    ],
+)
+def test_the_key_comes_from_the_flag_or_else_the_environment(flags, environment, key):
+    assert read_settings(["serve", *flags], environment)[1].api_key == key
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--max_model_lne", "3"], "no option --max-model-lne; did you mean --max-model-len"),
+        (["one", "--model", "two"], "Give one model"),
+        (["one", "two"], "two follows no flag"),
+        (["--port"], "--port: expected one argument"),
+        (["--port", "70000"], "port must be between"),
+        (["--api-key", ""], "--api-key is empty"),
+        (["--allowed-origins", "[*]"], "allowed_origins is not JSON"),
+    ],
+)
+def test_a_refusal_names_the_flag(arguments, message):
+    with pytest.raises(StartupError, match=message):
+        read_settings(["serve", *arguments], {})
+
+
+def test_help_lists_every_setting_and_imports_nothing_heavy():
+    result = run("serve", "--help", python=["-X", "importtime"])
+    assert result.returncode == 0
+    for name in (*EngineConfig.__struct_fields__, *GatewayConfig.__struct_fields__):
+        assert f"--{name.replace('_', '-')}" in result.stdout
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "asyncspec.config" in imported
+    assert not imported & {"numpy", "tokenizers", "torch", "starlette", "outlines"}
+
+
+def test_a_failed_start_is_one_sentence_and_a_nonzero_exit(tmp_path):
+    result = run("serve", str(tmp_path), "--port", "0")
+    assert result.returncode == 1
+    assert result.stderr == f"asyncspec: {tmp_path} has no config.json, so it is not a transformers checkpoint.\n"
