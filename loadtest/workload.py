@@ -3,27 +3,40 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 Body = dict[str, Any]  # of a chat request
 
 SAMPLE = Path(__file__).with_name("sample.jsonl")
 
-_BETWEEN_RECORDS = re.compile(r"(?:[\s\ufeff\x1a,]|(?:#|//).*)*")
+_BETWEEN_RECORDS = re.compile(r"(?:[\s\ufeff\x1a,]|(?:#|//|```).*)*")  # blanks, commas, comments, fences
 
 
 class WorkloadError(ValueError):
     """The file cannot be used as asked. The message names the file and, if one is at fault, the line."""
 
 
+class _Request(msgspec.Struct, omit_defaults=True):
+    """The fields that a load generator reads itself. The rest are the server's to judge."""
+
+    messages: Annotated[list[Any], msgspec.Meta(min_length=1)]
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    n: int | None = None
+
+
 def read_workload(path: Path) -> list[Body]:
     """A line is a request's body, or a line of an OpenAI batch file, which holds one."""
     requests = []
     for line, record in read_records(path):
-        body = record.get("body", record) if isinstance(record, dict) else None
-        if not isinstance(body, dict) or not isinstance(body.get("messages"), list) or not body["messages"]:
-            raise WorkloadError(f'{path}, line {line}: a chat request is an object with a list of "messages".')
-        requests.append({key: value for key, value in body.items() if value is not None})
+        body = record.get("body", record) if isinstance(record, dict) else record
+        try:
+            checked = msgspec.to_builtins(msgspec.convert(body, _Request, strict=False))
+        except msgspec.ValidationError as error:
+            raise WorkloadError(f"{path}, line {line}: not a chat request ({error}).") from None
+        requests.append({key: value for key, value in body.items() if value is not None} | checked)
     if not requests:
         raise WorkloadError(f"{path} holds no requests.")
     return requests
