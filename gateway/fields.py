@@ -3,8 +3,9 @@
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from asyncspec.constraint import Backend, Constraint, Schema, ToolCalls
+from asyncspec.constraint import Backend, Constraint, Schema
 from asyncspec.errors import RequestError
 from asyncspec.request import SamplingParams
 from gateway.parsing import parse_object
@@ -83,46 +84,34 @@ class GenerationFields(Struct, kw_only=True):
         shared = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
         return SamplingParams(**shared, **own, structured_outputs=constraint)
 
-    def constraint(
-        self,
-        config: GatewayConfig,
-        response_format: StructuredOutputs | None = None,
-        calls: ToolCalls | None = None,
-        after: str | None = None,
-    ) -> Constraint | None:
-        """Joins the three ways to ask for a format. `after` is the marker that ends the model's reasoning."""
+    def constraint(self, config: GatewayConfig, response_format: StructuredOutputs | None = None) -> Constraint | None:
+        """The format of the answer, in whichever of the three ways it was asked for."""
         guided = StructuredOutputs(
-            json=self.guided_json,
-            regex=self.guided_regex,
-            choice=self.guided_choice,
-            grammar=self.guided_grammar,
-            whitespace_pattern=self.guided_whitespace_pattern,
+            json=self.guided_json, regex=self.guided_regex, choice=self.guided_choice, grammar=self.guided_grammar
         )
-        spellings = {"response_format": response_format, "structured_outputs": self.structured_outputs}
-        given = {name: found for name, part in (spellings | {"guided_*": guided}).items() if (found := _format(part))}
+        ways = {"response_format": response_format, "structured_outputs": self.structured_outputs, "guided_*": guided}
+        given = {name: found for name, outputs in ways.items() if (found := _format(outputs))}
         if len(given) > 1:
             raise RequestError(f"Give one constraint, not {' and '.join(given)}.", next(iter(given)))
-        if not given and calls is None:
+        if not given:
             return None
-
-        fields: dict[str, Any] = next(iter(given.values()), {})
+        (fields,) = given.values()
         if isinstance(fields.get("json"), str):
             fields["json"] = _parse_schema(fields["json"], config)
-        whitespace = (self.structured_outputs or guided).whitespace_pattern
-        return Constraint(
-            **fields,
-            calls=calls,
-            after=after,
-            whitespace_pattern=guided.whitespace_pattern if whitespace is None else whitespace,
-            backend=self._backend(),
-            finish_within_budget=self.finish_within_budget,
-        )
+        return Constraint(**fields)
 
-    def _backend(self) -> Backend | None:
+    def with_guide_options(self, constraint: Constraint) -> Constraint:
+        """Apart from `constraint`, since the options also hold for a request that has tools and no format."""
         name = self.guided_decoding_backend
         if name and name not in _BACKENDS:
             raise RequestError("guided_decoding_backend is auto, llguidance or outlines.", "guided_decoding_backend")
-        return _BACKENDS[name] if name else None
+        whitespace = self.structured_outputs.whitespace_pattern if self.structured_outputs else None
+        return replace(
+            constraint,
+            whitespace_pattern=self.guided_whitespace_pattern if whitespace is None else whitespace,
+            backend=_BACKENDS[name] if name else None,
+            finish_within_budget=self.finish_within_budget,
+        )
 
 
 _SAMPLING_FIELDS = {*GenerationFields.__struct_fields__} & {*SamplingParams.__struct_fields__} - {"structured_outputs"}

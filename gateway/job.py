@@ -5,9 +5,13 @@ from __future__ import annotations
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
+from asyncspec.chat.messages import Message, text_of
+from asyncspec.chat.prompt import ChatPrompt
 from asyncspec.events import Event, Finish, Speculation
 from asyncspec.guides.protocol import GuideReport
 from asyncspec.request import Request, SamplingParams
@@ -36,23 +40,27 @@ class Job:
         self._streams: list[Stream] = []
         self._n = 1
 
-    async def tokenize(self, render: Callable[[], str], *, add_special_tokens: bool = False) -> list[int]:
-        """Renders and encodes a prompt off the loop. A text that cannot fit the context is refused unread."""
-        return await self.service.offload(lambda: self.service.encode(render(), add_special_tokens))
+    async def prepare_chat(self, messages: list[Message], params: SamplingParams, **options: Any) -> ChatPrompt:
+        """`Chat.prepare`, off the loop."""
+        self.service.check_length(sum(len(text_of(message.content)) for message in messages))
+        return await self.service.offload(lambda: self.service.chat.prepare(messages, params, **options))
+
+    async def tokenize(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        self.service.check_length(len(text))
+        tokenizer = self.service.engine.tokenizer
+        return await self.service.offload(lambda: tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
     async def submit(self, body: GenerationFields, prompts: list[list[int]], params: SamplingParams) -> None:
         """Raises whatever is wrong with the request, so call it before sending anything."""
-        limit = self.service.config.max_choices
-        if len(prompts) * params.n > limit:
-            raise ApiError(400, f"A request may ask for {limit} choices, counting n for each prompt.", param="n")
-        predicted = body.prediction.text if body.prediction else ""
-        prediction = await self.tokenize(lambda: predicted) if predicted else []
+        prediction = await self.tokenize(body.prediction.text) if body.prediction else []
+        if params.structured_outputs:
+            params.structured_outputs = body.with_guide_options(params.structured_outputs)
         self._n = params.n
         for prompt in prompts:
             stream = await self.service.engine.submit(Request(prompt, params, prediction, body.cache_salt))
             self._streams.append(stream)
             self.prompt_tokens += len(prompt)
-            params.seed = stream.seed  # so that one seed replays a whole batch
+            params = replace(params, seed=stream.seed)  # so that one seed replays a whole batch
 
     async def events(self) -> AsyncIterator[tuple[int, Event]]:
         """Each event with its choice's number, counted over all prompts. Raises ApiError."""

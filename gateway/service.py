@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
+from asyncspec.chat.prompt import Chat
 from asyncspec.errors import OverloadedError
 from gateway.errors import ApiError, as_api_error, logger
 from gateway.job import Job
@@ -28,6 +29,7 @@ class Service:
     def __init__(self, engine: Engine, config: GatewayConfig) -> None:
         self.engine = engine
         self.config = config
+        self.chat = Chat(engine.checkpoint, engine.tokenizer, config.chat_template, config.reasoning_parser)
         self.model_names = [name for name in config.served_model_names if name] or [engine.info.model]
         self.meters = Meters(self.model_names[0], engine.stats)
         self.draining = False
@@ -88,12 +90,17 @@ class Service:
         finally:
             self._offloaded -= 1
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > self._max_characters:
+    def check_length(self, characters: int) -> None:
+        """Refuses, without tokenizing it, a text that is too long even if every token were the longest."""
+        if characters > self._max_characters:
             context = self.engine.info.max_model_len
-            message = f"A text of {len(text)} characters cannot fit the maximum context length of {context} tokens."
+            message = f"A text of {characters} characters cannot fit the maximum context length of {context} tokens."
             raise ApiError(400, message, code="context_length_exceeded")
-        return self.engine.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def check_choices(self, choices: int) -> None:
+        if choices > self.config.max_choices:
+            message = f"A request may ask for {self.config.max_choices} choices, counting n for each prompt."
+            raise ApiError(400, message, param="n")
 
     def _record(self, job: Job, route: str, status: int) -> None:
         """The line holds nothing that the client wrote, so no error message either."""
