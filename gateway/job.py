@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from asyncspec.chat.messages import Message, text_of
+from asyncspec.chat.messages import Message
 from asyncspec.chat.prompt import ChatPrompt
 from asyncspec.events import Event, Finish, Speculation
 from asyncspec.guides.protocol import GuideReport
@@ -37,18 +37,16 @@ class Job:
         self.prompt_tokens = 0
         self.completion_tokens = 0
         self.finishes: dict[int, Finish] = {}  # by choice
+        self.hides_output = False  # for a client that wants only its prompt's logprobs
         self._streams: list[Stream] = []
         self._n = 1
 
     async def prepare_chat(self, messages: list[Message], params: SamplingParams, **options: Any) -> ChatPrompt:
         """`Chat.prepare`, off the loop."""
-        self.service.check_length(sum(len(text_of(message.content)) for message in messages))
         return await self.service.offload(lambda: self.service.chat.prepare(messages, params, **options))
 
     async def tokenize(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        self.service.check_length(len(text))
-        tokenizer = self.service.engine.tokenizer
-        return await self.service.offload(lambda: tokenizer.encode(text, add_special_tokens=add_special_tokens))
+        return await self.service.offload(lambda: self.service.encode(text, add_special_tokens))
 
     async def submit(self, body: GenerationFields, prompts: list[list[int]], params: SamplingParams) -> None:
         """Raises whatever is wrong with the request, so call it before sending anything."""
@@ -68,6 +66,8 @@ class Job:
         try:
             async for choice, event in source:
                 self.first_token_at = self.first_token_at or time.monotonic()
+                if self.hides_output:
+                    event = _without_output(event)
                 self.completion_tokens += len(event.tokens)
                 if event.finish:
                     self.finishes[choice] = event.finish
@@ -111,6 +111,11 @@ class Job:
     def close(self) -> None:
         for stream in self._streams:
             stream.close()
+
+
+def _without_output(event: Event) -> Event:
+    finish = event.finish and replace(event.finish, reason="length", stop_reason=None, completion_tokens=0)
+    return replace(event, tokens=[], text="", sources=[], logprobs=[], finish=finish)
 
 
 async def _numbered(stream: Stream, first: int) -> AsyncIterator[tuple[int, Event]]:

@@ -29,7 +29,9 @@ class Service:
     def __init__(self, engine: Engine, config: GatewayConfig) -> None:
         self.engine = engine
         self.config = config
-        self.chat = Chat(engine.checkpoint, engine.tokenizer, config.chat_template, config.reasoning_parser)
+        self.chat = Chat(
+            engine.checkpoint, engine.tokenizer, config.chat_template, config.reasoning_parser, self.encode
+        )
         self.model_names = [name for name in config.served_model_names if name] or [engine.info.model]
         self.meters = Meters(self.model_names[0], engine.stats)
         self.draining = False
@@ -90,12 +92,13 @@ class Service:
         finally:
             self._offloaded -= 1
 
-    def check_length(self, characters: int) -> None:
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """Refuses, without tokenizing it, a text that is too long even if every token were the longest."""
-        if characters > self._max_characters:
+        if len(text) > self._max_characters:
             context = self.engine.info.max_model_len
-            message = f"A text of {characters} characters cannot fit the maximum context length of {context} tokens."
+            message = f"A text of {len(text)} characters cannot fit the maximum context length of {context} tokens."
             raise ApiError(400, message, code="context_length_exceeded")
+        return self.engine.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def check_choices(self, choices: int) -> None:
         if choices > self.config.max_choices:

@@ -1,0 +1,170 @@
+"""`/v1/chat/completions`."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from asyncspec.chat.messages import FunctionTool, Message, ToolCall, ToolChoice
+from asyncspec.chat.parser import Delta
+from asyncspec.chat.prompt import ChatPrompt
+from asyncspec.errors import RequestError
+from asyncspec.events import Event
+from asyncspec.tokenizer import Tokenizer
+from gateway.completions.reply import Envelope, finite, token_text
+from gateway.completions.request import CompletionFields
+from gateway.job import Job
+
+# The fields that go to `Chat.prepare` by name.
+_CHAT_OPTIONS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "add_generation_prompt",
+    "continue_final_message",
+    "chat_template_kwargs",
+    "reasoning_effort",
+)
+
+
+class ChatRequest(CompletionFields, kw_only=True):
+    messages: list[Message]
+    max_completion_tokens: int | None = None
+    max_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    tools: list[FunctionTool] | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+
+
+class TopLogprob(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(Struct):
+    content: list[TokenLogprob]
+
+
+class ReplyMessage(Struct, omit_defaults=True):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+
+
+class ChatChoice(Struct, omit_defaults=True):
+    index: int
+    message: ReplyMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: Literal["stop", "length", "tool_calls"]
+    stop_reason: str | int | None
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+
+
+class ChunkChoice(Struct, omit_defaults=True):
+    index: int
+    delta: dict[str, Any]
+    finish_reason: str | None
+    stop_reason: str | int | None = None
+    logprobs: ChatLogprobs | None = None
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+
+
+async def create_chat_completion(job: Job, body: ChatRequest) -> object:
+    service = job.service
+    model = service.model_name(body.model)
+    service.check_choices(body.n)
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    params = body.params(
+        service.config,
+        max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+        logprobs=body.top_logprobs if body.logprobs else None,
+    )
+    prompt = await job.prepare_chat(body.messages, params, **{name: getattr(body, name) for name in _CHAT_OPTIONS})
+    await job.submit(body, [prompt.tokens], prompt.params)
+    writers = [_Writer(index, body, prompt, service.engine.tokenizer) for index in range(body.n)]
+    envelope = Envelope(job, f"chatcmpl-{job.id}", model, "chat.completion", "chat.completion.chunk")
+    return await envelope.reply(body, writers)
+
+
+class _Writer:
+    def __init__(self, index: int, body: ChatRequest, prompt: ChatPrompt, tokenizer: Tokenizer) -> None:
+        self._index = index
+        self._body = body
+        self._prompt_ids = prompt.tokens if body.return_token_ids else None
+        self._parser = prompt.parser()
+        self._pieces = tokenizer.pieces
+
+    def opening(self) -> list[object]:
+        delta = {"role": "assistant", "content": ""}
+        return [ChunkChoice(self._index, delta, None, prompt_token_ids=self._prompt_ids)]
+
+    def step(self, event: Event) -> list[object]:
+        """A chunk for each part that the step touched, since clients expect one kind of text in a chunk."""
+        deltas = self._parser.feed(event.text, final=event.finish is not None)
+        parts = [ChunkChoice(self._index, self._delta(delta), None) for delta in deltas]
+        if self._body.logprobs or self._body.return_token_ids:
+            parts = parts or [ChunkChoice(self._index, {}, None)]
+            parts[0].logprobs, parts[0].token_ids = self._logprobs(event), self._token_ids(event)
+        if finish := event.finish:
+            parts.append(ChunkChoice(self._index, {}, self._parser.finish_reason(finish), finish.stop_reason))
+        return [*parts]
+
+    def whole(self, event: Event) -> ChatChoice:
+        assert event.finish
+        parser = self._parser
+        parser.feed(event.text, final=True)
+        content = parser.content or (None if parser.calls else "")
+        return ChatChoice(
+            self._index,
+            ReplyMessage("assistant", content, parser.reasoning or None, parser.calls or None),
+            self._logprobs(event),
+            parser.finish_reason(event.finish),
+            event.finish.stop_reason,
+            self._token_ids(event),
+            self._prompt_ids,
+        )
+
+    def _delta(self, delta: Delta) -> dict[str, Any]:
+        match delta.kind:
+            case "content":
+                return {"content": delta.text}
+            case "reasoning":
+                return {"reasoning_content": delta.text}
+            case "call":
+                function = {"name": delta.text, "arguments": ""}
+                call = {"id": self._parser.calls[delta.index].id, "type": "function", "function": function}
+                return {"tool_calls": [{"index": delta.index, **call}]}
+            case "arguments":
+                return {"tool_calls": [{"index": delta.index, "function": {"arguments": delta.text}}]}
+
+    def _token_ids(self, event: Event) -> list[int] | None:
+        return event.tokens if self._body.return_token_ids else None
+
+    def _logprobs(self, event: Event) -> ChatLogprobs | None:
+        if not self._body.logprobs:
+            return None
+        return ChatLogprobs(
+            [
+                TokenLogprob(*self._entry(own.token, own.logprob), [TopLogprob(*self._entry(*top)) for top in own.top])
+                for own in event.logprobs or ()
+            ]
+        )
+
+    def _entry(self, token: int, logprob: float) -> tuple[str, float, list[int]]:
+        piece = self._pieces[token]
+        return token_text(piece), finite(logprob), list(piece)

@@ -1,0 +1,47 @@
+"""The request fields that both endpoints have."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from asyncspec.constraint import Schema
+from asyncspec.errors import RequestError
+from asyncspec.request import SamplingParams
+from gateway.fields import GenerationFields, StructuredOutputs
+from gateway.settings import GatewayConfig
+
+
+class NamedSchema(Struct):
+    schema: Schema | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+    schema: Schema | None = None  # where llama.cpp's clients put it
+
+    def outputs(self) -> StructuredOutputs:
+        schema = self.json_schema.schema if self.json_schema else self.schema
+        if schema is None:
+            if self.type == "json_schema":
+                raise RequestError("A response_format of type json_schema needs json_schema.schema.", "response_format")
+            return StructuredOutputs(json_object=self.type == "json_object")
+        if self.type == "text":
+            raise RequestError("A response_format with a schema must have the type json_schema.", "response_format")
+        return StructuredOutputs(json=schema)
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class CompletionFields(GenerationFields, kw_only=True):
+    n: int = 1
+    response_format: ResponseFormat | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
+
+    def params(self, config: GatewayConfig, **own: Any) -> SamplingParams:
+        outputs = self.response_format.outputs() if self.response_format else None
+        return self.sampling_params(self.constraint(config, outputs), n=self.n, **own)

@@ -1,0 +1,135 @@
+"""`/v1/completions`."""
+
+import codecs
+from typing import Literal, cast
+
+from msgspec import Struct
+
+from asyncspec.errors import RequestError
+from asyncspec.events import Event, Logprob
+from asyncspec.tokenizer import Tokenizer
+from gateway.completions.reply import Envelope, finite, token_text
+from gateway.completions.request import CompletionFields
+from gateway.job import Job
+
+Prompt = str | list[int]
+
+
+class TextRequest(CompletionFields, kw_only=True):
+    prompt: str | list[int | str | list[int]]  # a text, token ids, or a batch of either
+    max_tokens: int = 16
+    logprobs: int | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    @property
+    def echo_only(self) -> bool:
+        """How evaluation harnesses score a text. The engine writes a token all the same, which is not shown."""
+        return self.echo and self.max_tokens == 0
+
+    def prompts(self) -> list[Prompt]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        kinds = set(map(type, self.prompt))
+        if not kinds or (int in kinds and len(kinds) > 1):
+            raise RequestError("prompt is a text, a list of token ids, or a list of those, and not empty.", "prompt")
+        return cast(list[Prompt], [self.prompt] if int in kinds else self.prompt)
+
+
+class TextLogprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class TextChoice(Struct, omit_defaults=True):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None
+    finish_reason: Literal["stop", "length"] | None
+    stop_reason: str | int | None = None
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+
+
+async def create_completion(job: Job, body: TextRequest) -> object:
+    service = job.service
+    tokenizer = service.engine.tokenizer
+    model = service.model_name(body.model)
+    prompts = body.prompts()
+    service.check_choices(len(prompts) * body.n)
+    params = body.params(
+        service.config,
+        max_tokens=1 if body.echo_only else body.max_tokens,
+        logprobs=body.logprobs,
+        prompt_logprobs=body.logprobs if body.echo else None,
+    )
+    encoded = [
+        await job.tokenize(prompt, add_special_tokens=body.add_special_tokens) if isinstance(prompt, str) else prompt
+        for prompt in prompts
+    ]
+    await job.submit(body, encoded, params)
+    job.hides_output = body.echo_only
+    writers = [
+        _Writer(number * body.n + index, body, prompt, encoded[number], tokenizer)
+        for number, prompt in enumerate(prompts)
+        for index in range(body.n)
+    ]
+    return await Envelope(job, f"cmpl-{job.id}", model, "text_completion", "text_completion").reply(body, writers)
+
+
+class _Writer:
+    def __init__(self, index: int, body: TextRequest, prompt: Prompt, ids: list[int], tokenizer: Tokenizer) -> None:
+        self._index = index
+        self._body = body
+        self._prompt = prompt
+        self._prompt_ids = ids
+        self._tokenizer = tokenizer
+        self._begun = False
+        self._offset = 0  # in characters
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def opening(self) -> list[object]:
+        return []
+
+    def step(self, event: Event) -> list[object]:
+        part = self.whole(event)
+        return [part] if part.text or part.logprobs or part.token_ids or event.finish else []
+
+    def whole(self, event: Event) -> TextChoice:
+        body, finish = self._body, event.finish
+        part = TextChoice(self._index, "", None, finish.reason if finish else None)
+        if body.logprobs is not None:
+            part.logprobs = TextLogprobs([], [], [], [])
+        if not self._begun:
+            self._begun = True
+            self._add_prompt(part, event)
+        part.text += event.text
+        part.stop_reason = finish.stop_reason if finish else None
+        part.token_ids = event.tokens if body.return_token_ids else None
+        if part.logprobs:
+            for logprob in event.logprobs or ():
+                self._add_logprob(part.logprobs, logprob.token, logprob)
+        return part
+
+    def _add_prompt(self, part: TextChoice, event: Event) -> None:
+        if self._body.return_token_ids:
+            part.prompt_token_ids = self._prompt_ids
+        if not self._body.echo:
+            return
+        part.text = self._prompt if isinstance(self._prompt, str) else self._tokenizer.decode(self._prompt)
+        if part.logprobs:
+            # The tokenizer may have put a BOS token or a space before the text.
+            self._offset = len(part.text) - len(self._tokenizer.decode(self._prompt_ids))
+            for token, logprob in zip(self._prompt_ids, [None, *(event.prompt_logprobs or ())], strict=True):
+                self._add_logprob(part.logprobs, token, logprob)
+
+    def _add_logprob(self, logprobs: TextLogprobs, token: int, own: Logprob | None) -> None:
+        pieces = self._tokenizer.pieces
+        top = own and {token_text(pieces[other]): finite(value) for other, value in [*own.top, (token, own.logprob)]}
+        logprobs.tokens.append(token_text(pieces[token]))
+        logprobs.token_logprobs.append(finite(own.logprob) if own else None)
+        logprobs.top_logprobs.append(top)
+        logprobs.text_offset.append(max(self._offset, 0))
+        self._offset += len(self._decoder.decode(pieces[token]))
