@@ -1,6 +1,6 @@
 """From a conversation to what the engine needs, and to the parser for its reply."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -39,11 +39,8 @@ class Chat:
         tokenizer: Tokenizer,
         chat_template: str | None = None,
         reasoning_parser: ReasoningParser | None = None,
-        encode: Callable[[str], list[int]] | None = None,
     ) -> None:
-        """`encode` takes the place of the tokenizer's, for a caller that puts limits on a prompt's text."""
         self._tokenizer = tokenizer
-        self._encode = encode or tokenizer.encode
         self._reasons = reasoning_parser is not None
         templates = load_templates(checkpoint, tokenizer, chat_template)
         self._dialects = {name: Dialect(template) for name, template in templates.items()}
@@ -60,12 +57,8 @@ class Chat:
         continue_final_message: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         reasoning_effort: str | None = None,
-        guide_options: Mapping[str, Any] | None = None,
     ) -> ChatPrompt:
-        """`params.structured_outputs` is the format of the answer, if it has one. None means the default.
-
-        `guide_options` are the fields of Constraint, such as `backend`, for tool calls that come without a format.
-        """
+        """`params.structured_outputs` is the format of the answer, if it has one. None means the default."""
         if not messages:
             raise RequestError("There must be at least one message.", "messages")
         if continue_final_message and add_generation_prompt:
@@ -77,7 +70,7 @@ class Chat:
         if functions:
             parallel = parallel_tool_calls is not False and not isinstance(tool_choice, NamedTool)
             calls = ToolCalls([function.for_guide() for function in functions], dialect.style, required, parallel)
-            params = self._with_calls(params, calls, guide_options or {})
+            params = self._with_calls(params, calls)
 
         turns, shown = dialect.translate([message.for_template() for message in messages], functions)
         variables = _effort_variables(reasoning_effort) | dict(chat_template_kwargs or {})
@@ -92,7 +85,9 @@ class Chat:
             thinks = _invites_reasoning(text, variables)
 
         reasoning = self._reasons and thinks
-        return ChatPrompt(text, self._encode(text), self._with_reasoning(params) if reasoning else params, reasoning)
+        return ChatPrompt(
+            text, self._tokenizer.encode(text), self._with_reasoning(params) if reasoning else params, reasoning
+        )
 
     def _dialect(self, *, with_tools: bool) -> Dialect:
         name = "tool_use" if with_tools and "tool_use" in self._dialects else "default"
@@ -104,10 +99,10 @@ class Chat:
             )
         return self._dialects[name]
 
-    def _with_calls(self, params: SamplingParams, calls: ToolCalls, options: Mapping[str, Any]) -> SamplingParams:
+    def _with_calls(self, params: SamplingParams, calls: ToolCalls) -> SamplingParams:
         """Keeps special tokens: the parser must read the very text that the guide reads."""
         answer = params.structured_outputs
-        constraint = replace(answer, calls=calls) if answer else Constraint(calls=calls, **options)
+        constraint = replace(answer, calls=calls) if answer else Constraint(calls=calls)
         # Llama 3 may put this tag before a call, where it would hide the call's start from the guide.
         if calls.style == LLAMA_JSON and (tag := self._token("<|python_tag|>")) is not None:
             params = replace(params, logit_bias=(params.logit_bias or {}) | {tag: -100})
