@@ -1,0 +1,140 @@
+"""The WebSocket mode: many responses on one socket. A lane runs its requests in order, and lanes run in parallel.
+
+Nothing is queued on the way out. A lane waits for each send, so a client that stops reading pauses its requests.
+"""
+
+import asyncio
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from asyncspec.errors import RequestError
+from gateway.errors import ApiError, as_api_error
+from gateway.job import Job
+from gateway.parsing import convert, parse_object
+from gateway.responses.output import WireEvent
+from gateway.responses.request import ResponseRequest
+from gateway.responses.store import Store
+from gateway.responses.turn import response_id, start_turn
+from gateway.service import Service
+
+MAX_REQUESTS = 256  # on one socket, running or waiting
+MAX_LANE_NAME = 256
+
+
+class Envelope(Struct):
+    type: Literal["response.create", "response.cancel"]
+    response_id: str | None = None
+
+
+@dataclass
+class Ticket:
+    """A request in a lane. The first in each lane is running."""
+
+    document: dict[str, Any]
+    size: int
+    job: Job | None = None
+    cancelled: bool = False
+
+
+class Connection:
+    def __init__(self, service: Service, store: Store, socket: WebSocket) -> None:
+        self._service = service
+        self._shared = store
+        self._private = Store(service.config.max_body_bytes)
+        self._socket = socket
+        self._lanes: dict[str | None, deque[Ticket]] = {}  # only those with work
+        self._tasks = asyncio.TaskGroup()
+
+    async def serve(self) -> None:
+        await self._socket.accept()
+        try:
+            async with self._tasks:
+                while True:
+                    await self._accept(await self._receive())
+        except* WebSocketDisconnect:
+            pass  # the task group has cancelled every lane
+
+    async def _accept(self, data: str | bytes) -> None:
+        lane = None
+        try:
+            document = parse_object(data, self._service.config.max_json_depth)
+            lane = _lane_of(document)
+            envelope = convert({name: document.get(name) for name in Envelope.__struct_fields__}, Envelope)
+            if envelope.type == "response.create":
+                self._enqueue(lane, Ticket(document, len(data)))
+            else:
+                self._cancel(lane, envelope.response_id)
+        except (ApiError, RequestError) as error:
+            await self._send_error(lane, as_api_error(error))
+
+    def _enqueue(self, lane: str | None, ticket: Ticket) -> None:
+        config = self._service.config
+        sizes = [held.size for tickets in self._lanes.values() for held in tickets]
+        if len(sizes) >= MAX_REQUESTS or sum(sizes) > config.max_body_bytes:
+            raise ApiError(429, "This socket holds too many unfinished requests.", code="socket_queue_full")
+        if lane not in self._lanes:
+            if len(self._lanes) >= config.max_lanes:
+                message = f"A socket may have {config.max_lanes} busy lanes."
+                raise ApiError(429, message, param="stream_id", code="too_many_lanes")
+            self._lanes[lane] = deque()
+            self._tasks.create_task(self._run_lane(lane))
+        self._lanes[lane].append(ticket)
+
+    def _cancel(self, lane: str | None, wanted_id: str | None) -> None:
+        for name, tickets in self._lanes.items():
+            ticket = tickets[0]
+            if (ticket.job and response_id(ticket.job) == wanted_id) if wanted_id else name == lane:
+                ticket.cancelled = True
+                if ticket.job:
+                    ticket.job.close()
+                return
+        raise ApiError(400, "There is no such running response to cancel.", code="response_not_running")
+
+    async def _run_lane(self, lane: str | None) -> None:
+        tickets = self._lanes[lane]
+        while tickets:
+            try:
+                await self._respond(lane, tickets[0])
+            except ApiError as error:
+                await self._send_error(lane, error)
+            tickets.popleft()
+        del self._lanes[lane]
+
+    async def _respond(self, lane: str | None, ticket: Ticket) -> None:
+        with self._service.admit(self._socket.scope["path"]) as job, suppress(WebSocketDisconnect):
+            turn = await start_turn(job, convert(ticket.document, ResponseRequest), self._shared, self._private)
+            ticket.job = job
+            if ticket.cancelled:
+                job.close()
+            async for events in turn.steps():
+                for event in events:
+                    await self._send(lane, event)
+
+    async def _receive(self) -> str | bytes:
+        message = await self._socket.receive()
+        if message["type"] == "websocket.disconnect":
+            raise WebSocketDisconnect(message["code"])
+        return message.get("text") or message.get("bytes") or ""
+
+    async def _send_error(self, lane: str | None, error: ApiError) -> None:
+        await self._send(lane, {"type": "error", "status": error.status, "error": error.detail})
+
+    async def _send(self, lane: str | None, event: WireEvent) -> None:
+        text = msgspec.json.encode(event if lane is None else event | {"stream_id": lane}).decode()
+        try:
+            await self._socket.send_text(text)
+        except RuntimeError:  # how Starlette and uvicorn say that the socket has already closed
+            raise WebSocketDisconnect from None
+
+
+def _lane_of(document: dict[str, Any]) -> str | None:
+    lane = document.get("stream_id")
+    if lane is None or (isinstance(lane, str) and len(lane) <= MAX_LANE_NAME):
+        return lane or None
+    raise RequestError(f"stream_id must be a string of up to {MAX_LANE_NAME} characters.", "stream_id")

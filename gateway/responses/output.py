@@ -1,0 +1,94 @@
+"""The parser's deltas as output items, and as the events that open, extend and close each."""
+
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from asyncspec.chat.parser import Delta, ReplyParser
+from gateway.completions.chat import TokenLogprob
+from gateway.responses.reply import (
+    CallItem,
+    ItemStatus,
+    MessageItem,
+    OutputItem,
+    OutputText,
+    ReasoningItem,
+    ReasoningText,
+)
+
+WireEvent = dict[str, Any]
+
+
+class Output:
+    """One item is open at a time. An event is never changed by what comes later."""
+
+    def __init__(self, parser: ReplyParser) -> None:
+        self.items: list[OutputItem] = []  # the closed ones
+        self.logprobs: list[TokenLogprob] = []  # the caller adds a step's before its deltas
+        self._logprobs_sent = 0
+        self._parser = parser
+        self._open: OutputItem | None = None
+        self._pieces: list[str] = []
+
+    def add(self, delta: Delta) -> Iterator[WireEvent]:
+        if delta.kind == "call":
+            yield from self._begin(CallItem(_new_id("fc"), self._parser.calls[delta.index].id or "", delta.text))
+            return
+        if delta.kind == "arguments":
+            event = self._event("function_call_arguments.delta", delta=delta.text)
+        elif delta.kind == "reasoning":
+            if not isinstance(self._open, ReasoningItem):
+                yield from self._begin(ReasoningItem(_new_id("rs")), ReasoningText(""))
+            event = self._event("reasoning_text.delta", content_index=0, delta=delta.text)
+        else:
+            yield from self._ensure_message()
+            logprobs, self._logprobs_sent = self.logprobs[self._logprobs_sent :], len(self.logprobs)
+            event = self._event("output_text.delta", content_index=0, delta=delta.text, logprobs=logprobs)
+        self._pieces.append(delta.text)
+        yield event
+
+    def finish(self, status: ItemStatus) -> Iterator[WireEvent]:
+        """A whole reply that says nothing still has its message."""
+        if status == "completed" and not self._parser.calls:
+            yield from self._ensure_message()
+        yield from self._end(status)
+
+    def _ensure_message(self) -> Iterator[WireEvent]:
+        if not isinstance(self._open, MessageItem):
+            yield from self._begin(MessageItem(_new_id("msg")), OutputText(""))
+
+    def _begin(self, item: OutputItem, part: OutputText | ReasoningText | None = None) -> Iterator[WireEvent]:
+        yield from self._end("completed")
+        self._open = item
+        yield {"type": "response.output_item.added", "output_index": len(self.items), "item": item}
+        if part:
+            yield self._event("content_part.added", content_index=0, part=part)
+
+    def _end(self, status: ItemStatus) -> Iterator[WireEvent]:
+        item, text = self._open, "".join(self._pieces)
+        if item is None:
+            return
+        if isinstance(item, CallItem):
+            item = replace(item, arguments=text, status=status)
+            yield self._event("function_call_arguments.done", arguments=text, name=item.name)
+        else:
+            if isinstance(item, MessageItem):
+                item = replace(item, content=[OutputText(text, self.logprobs)], status=status)
+                yield self._event("output_text.done", content_index=0, text=text, logprobs=self.logprobs)
+            else:
+                item = replace(item, content=[ReasoningText(text)], status=status)
+                yield self._event("reasoning_text.done", content_index=0, text=text)
+            yield self._event("content_part.done", content_index=0, part=item.content[0])
+        yield {"type": "response.output_item.done", "output_index": len(self.items), "item": item}
+        self.items.append(item)
+        self._open, self._pieces = None, []
+
+    def _event(self, kind: str, **fields: object) -> WireEvent:
+        assert self._open
+        return {"type": f"response.{kind}", "item_id": self._open.id, "output_index": len(self.items), **fields}
+
+
+def _new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(12)}"

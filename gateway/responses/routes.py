@@ -1,0 +1,61 @@
+"""The routes under /v1/responses."""
+
+from collections.abc import AsyncIterator
+
+from starlette.requests import Request
+from starlette.responses import Response as HttpResponse
+from starlette.routing import BaseRoute, Route, WebSocketRoute
+from starlette.websockets import WebSocket
+
+from gateway import sse
+from gateway.endpoint import Endpoint
+from gateway.errors import ApiError, json_response
+from gateway.job import Job
+from gateway.responses.connection import Connection
+from gateway.responses.reply import Response
+from gateway.responses.request import ResponseRequest
+from gateway.responses.store import Store
+from gateway.responses.turn import Turn, start_turn
+from gateway.service import Service
+
+
+def routes(service: Service) -> list[BaseRoute]:
+    store = Store()
+    missing = ApiError(404, "There is no stored response with that id.", code="response_not_found")
+
+    async def create(job: Job, body: ResponseRequest) -> Response | AsyncIterator[bytes]:
+        """Create a response."""
+        turn = await start_turn(job, body, store)
+        if body.stream:
+            return _frames(turn)
+        async for _ in turn.steps():
+            pass
+        if job.error:
+            raise job.error
+        return turn.response
+
+    async def retrieve(request: Request) -> HttpResponse:
+        """Get a stored response."""
+        entry = store.get(request.path_params["response_id"])
+        return HttpResponse(entry.response, media_type="application/json") if entry else missing.response()
+
+    async def delete(request: Request) -> HttpResponse:
+        """Forget a stored response."""
+        response_id = request.path_params["response_id"]
+        receipt = {"id": response_id, "object": "response", "deleted": True}
+        return json_response(receipt) if store.pop(response_id) else missing.response()
+
+    async def connect(socket: WebSocket) -> None:
+        await Connection(service, store, socket).serve()
+
+    return [
+        Route("/v1/responses", Endpoint(service, create, ResponseRequest, Response), methods=["POST"]),
+        Route("/v1/responses/{response_id}", retrieve, methods=["GET"]),
+        Route("/v1/responses/{response_id}", delete, methods=["DELETE"]),
+        WebSocketRoute("/v1/responses", connect),
+    ]
+
+
+async def _frames(turn: Turn) -> AsyncIterator[bytes]:
+    async for events in turn.steps():
+        yield b"".join(sse.frame(event, event["type"]) for event in events)

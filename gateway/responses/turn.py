@@ -1,0 +1,204 @@
+"""One response, from its request to its last event. Every transport renders these events."""
+
+import itertools
+from collections.abc import AsyncIterator, Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from asyncspec.chat.messages import Message
+from asyncspec.chat.parser import THINK_CLOSING
+from asyncspec.chat.prompt import ChatPrompt
+from asyncspec.errors import RequestError
+from asyncspec.events import Event, Logprob
+from asyncspec.tokenizer import Tokenizer
+from gateway.completions.chat import TokenLogprob, TopLogprob
+from gateway.completions.reply import finite, token_text
+from gateway.errors import ApiError
+from gateway.figures import prediction_details
+from gateway.job import Job
+from gateway.responses.output import Output, WireEvent
+from gateway.responses.reply import (
+    IncompleteDetails,
+    InputDetails,
+    OutputDetails,
+    Response,
+    ResponseFailure,
+    ResponseUsage,
+)
+from gateway.responses.request import ResponseRequest, TextFormat, TextOptions
+from gateway.responses.store import Store, Stored
+from gateway.responses.trace import Tracer
+
+
+async def start_turn(job: Job, body: ResponseRequest, shared: Store, private: Store | None = None) -> "Turn":
+    """Raises whatever is wrong with the request. `private` is a WebSocket's own store, for `store: false`."""
+    body.check()
+    model = job.service.model_name(body.model)
+    history = _history(body.previous_response_id, shared, private)
+    conversation = await job.service.offload(lambda: msgspec.json.decode(history, type=list[Message]) + body.messages())
+    prompt = await _prepare(job, body, conversation)
+    await job.submit(body, [prompt.tokens], prompt.params)
+    response = _new_response(job, body, prompt, model)
+    return Turn(job, response, prompt, conversation, store=shared if body.store else private, trace=body.trace)
+
+
+def response_id(job: Job) -> str:
+    return f"resp_{job.id}"
+
+
+class Turn:
+    def __init__(
+        self,
+        job: Job,
+        response: Response,
+        prompt: ChatPrompt,
+        conversation: list[Message],
+        *,
+        store: Store | None,
+        trace: bool,
+    ) -> None:
+        self.response = response
+        self._job = job
+        self._conversation = conversation
+        self._store = store
+        self._tokenizer = job.service.engine.tokenizer
+        self._parser = prompt.parser()
+        self._output = Output(self._parser)
+        self._tracer = Tracer(self._tokenizer) if trace else None
+        self._numbers = itertools.count()
+        self._reasoning = prompt.reasoning
+        self._reasoning_tokens = 0
+        self._reasoning_tail = b""
+
+    async def steps(self) -> AsyncIterator[list[WireEvent]]:
+        """The events, grouped by the step that gave them. Closing the job ends the response as cancelled."""
+        opening = ({"type": f"response.{kind}", "response": self.response} for kind in ("created", "in_progress"))
+        yield self._stamped(opening)
+        try:
+            async for _, event in self._job.events():
+                if events := self._stamped(self._step(event)):
+                    yield events
+        except ApiError as error:
+            self.response = replace(self.response, error=ResponseFailure(error.detail.message))
+        yield self._stamped(self._finish())
+
+    def _step(self, event: Event) -> Iterator[WireEvent]:
+        self._count_reasoning(event.tokens)
+        if self._tracer:
+            self._tracer.add(event)
+        if event.logprobs:
+            self._output.logprobs += token_logprobs(self._tokenizer, event.logprobs)
+        for delta in self._parser.feed(event.text, final=event.finish is not None):
+            yield from self._output.add(delta)
+
+    def _finish(self) -> Iterator[WireEvent]:
+        finish = self._job.finishes.get(0)
+        whole = finish is not None and finish.reason == "stop"
+        yield from self._output.finish("completed" if whole else "incomplete")
+
+        response = replace(self.response, output=self._output.items, usage=self._usage(), metrics=self._job.metrics())
+        if finish:
+            response.status = "completed" if whole else "incomplete"
+            response.incomplete_details = None if whole else IncompleteDetails()
+            response.stop_reason = finish.stop_reason
+        else:
+            response.status = "failed" if response.error else "cancelled"
+        self.response = response
+        if self._store and not response.error:
+            self._store.put(response.id, self._to_store())
+        ending = "incomplete" if response.status == "cancelled" else response.status
+        yield {"type": f"response.{ending}", "response": response} | self._trace()
+
+    def _stamped(self, events: Iterator[WireEvent]) -> list[WireEvent]:
+        return [
+            event | {"sequence_number": next(self._numbers)} | (self._trace() if "delta" in event else {})
+            for event in events
+        ]
+
+    def _trace(self) -> WireEvent:
+        return {"trace": self._tracer.take()} if self._tracer else {}
+
+    def _count_reasoning(self, tokens: list[int]) -> None:
+        """Token by token, since the marker may fall inside a step."""
+        marker = THINK_CLOSING.encode()
+        for token in tokens:
+            if self._reasoning:
+                self._reasoning_tokens += 1
+                self._reasoning_tail = self._reasoning_tail[-len(marker) :] + self._tokenizer.pieces[token]
+                self._reasoning = marker not in self._reasoning_tail
+
+    def _usage(self) -> ResponseUsage:
+        job, predicted = self._job, prediction_details(self._job.speculation())
+        return ResponseUsage(
+            input_tokens=job.prompt_tokens,
+            input_tokens_details=InputDetails(job.cached_tokens),
+            output_tokens=job.completion_tokens,
+            output_tokens_details=OutputDetails(*msgspec.structs.astuple(predicted), self._reasoning_tokens),
+            total_tokens=job.prompt_tokens + job.completion_tokens,
+        )
+
+    def _to_store(self) -> Stored:
+        parser = self._parser
+        reply = Message("assistant", parser.content, tool_calls=parser.calls, reasoning_content=parser.reasoning)
+        return Stored(msgspec.json.encode(self.response), msgspec.json.encode([*self._conversation, reply]))
+
+
+def _history(previous_id: str | None, *stores: Store | None) -> bytes:
+    if not previous_id:
+        return b"[]"
+    for store in stores:
+        if store and (entry := store.get(previous_id)):
+            return entry.conversation
+    message = "The previous response was not stored, or has been dropped; send the whole conversation as input."
+    raise ApiError(400, message, param="previous_response_id", code="previous_response_not_found")
+
+
+async def _prepare(job: Job, body: ResponseRequest, conversation: list[Message]) -> ChatPrompt:
+    instructions = [Message("system", body.instructions)] if body.instructions else []
+    constraint = body.constraint(job.service.config, body.answer_format())
+    prompt = await job.prepare_chat(
+        instructions + conversation,
+        body.sampling_params(constraint, max_tokens=body.max_output_tokens, logprobs=body.logprobs()),
+        tools=body.chat_tools(),
+        tool_choice=body.chat_tool_choice(),
+        parallel_tool_calls=body.parallel_tool_calls,
+        chat_template_kwargs=body.chat_template_kwargs,
+        reasoning_effort=body.reasoning.effort if body.reasoning else None,
+    )
+    guided = prompt.params.structured_outputs
+    if body.logprobs() is not None and (prompt.reasoning or (guided and guided.calls)):
+        raise RequestError("For logprobs with tools or reasoning, use /v1/chat/completions.", "top_logprobs")
+    return prompt
+
+
+def _new_response(job: Job, body: ResponseRequest, prompt: ChatPrompt, model: str) -> Response:
+    return Response(
+        id=response_id(job),
+        created_at=job.created,
+        model=model,
+        instructions=body.instructions,
+        previous_response_id=body.previous_response_id,
+        store=body.store,
+        metadata=body.metadata or {},
+        max_output_tokens=body.max_output_tokens,
+        temperature=prompt.params.temperature,
+        top_p=prompt.params.top_p,
+        text=body.text if body.text and body.text.format else TextOptions(TextFormat("text")),
+        tools=body.tools or [],
+        tool_choice=body.tool_choice,
+        parallel_tool_calls=body.parallel_tool_calls,
+        reasoning=body.reasoning,
+        seed=job.seed,
+        guide=job.guide,
+    )
+
+
+def token_logprobs(tokenizer: Tokenizer, logprobs: list[Logprob]) -> list[TokenLogprob]:
+    def entry(token: int, logprob: float) -> tuple[str, float, list[int]]:
+        piece = tokenizer.pieces[token]
+        return token_text(piece), finite(logprob), list(piece)
+
+    return [
+        TokenLogprob(*entry(own.token, own.logprob), [TopLogprob(*entry(*top)) for top in own.top]) for own in logprobs
+    ]
