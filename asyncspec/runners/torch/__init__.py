@@ -1,0 +1,1 @@
+"""The runner for any transformers decoder, on the CPU or an NVIDIA GPU."""

@@ -1,0 +1,168 @@
+"""The Runner: transformers' model code, our attention, our sampler."""
+
+import gc
+import logging
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from asyncspec.checkpoint import Checkpoint
+from asyncspec.config import EngineConfig
+from asyncspec.errors import StartupError
+from asyncspec.host import available_cores, available_memory
+from asyncspec.mask import Mask, mask_of
+from asyncspec.runners.protocol import PAGE_SIZE, Picks, Plan, Row, Run, RunnerInfo, Sampling
+from asyncspec.runners.torch import flashinfer, sampler
+from asyncspec.runners.torch.attention import Backend, PagedPass, Pages
+from asyncspec.runners.torch.batch import Batch, pages_for
+from asyncspec.runners.torch.graphs import Graphs, buckets_for
+from asyncspec.runners.torch.model import UnsupportedError, load_model
+from asyncspec.runners.torch.probe import call_model, probe
+from asyncspec.runners.torch.sdpa import SdpaBackend
+from asyncspec.runners.torch.tuning import tune
+
+logger = logging.getLogger(__name__)
+
+_GPU_MARGIN = 2**30  # for what no trial step shows: the graphs, their wrappers, and a draft model's share of both
+_COSTLIEST_SAMPLING = Sampling(temperature=1.0, top_p=0.9, repetition_penalty=1.1, logprobs=1)
+
+
+class TorchRunner:
+    def __init__(self, checkpoint: Checkpoint, config: EngineConfig, vocab_size: int, device: str) -> None:
+        self._config = config
+        self._vocab_size = vocab_size
+        self._device = torch.device(device)
+        torch.set_num_threads(config.threads or available_cores())
+        try:
+            self._model, max_positions = load_model(checkpoint, config, self._device)
+            with torch.inference_mode():
+                tune(self._model)
+                self._layers = probe(self._model)
+        except StartupError:
+            raise
+        except Exception as error:  # the code of hundreds of architectures raises errors of every kind
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            kind = checkpoint.config.get("model_type")
+            chain = None if isinstance(error, UnsupportedError) else error
+            raise StartupError(f"The torch runner cannot serve {checkpoint.name} ({kind}): {cause}.") from chain
+
+        self._dtype: torch.dtype = self._model.dtype
+        self._embeddings: int = self._model.config.get_text_config().vocab_size
+        self._buckets = buckets_for(config.max_num_batched_tokens, config.max_num_seqs)
+        self._workspace: Tensor | None = None  # FlashInfer's, if it serves
+        self._backend = self._choose_backend()
+        self._graphs: Graphs | None = None
+        self._cache: list[Pages] = []
+        self._step: tuple[Plan, Tensor] | None = None  # between forward and pick
+        token_size = sum(layer.kv_heads * (layer.key_size + layer.value_size) for layer in self._layers)
+        self.info = RunnerInfo(
+            name="torch",
+            hardware=self._hardware(),
+            precision=str(self._dtype).removeprefix("torch."),
+            max_positions=max_positions,
+            page_bytes=PAGE_SIZE * token_size * self._dtype.itemsize,
+        )
+
+    def cache_bytes(self) -> int:
+        if self._device.type == "cpu":
+            return available_memory() // 2
+        torch.cuda.reset_peak_memory_stats()
+        self._create_pages(0)
+        self._warm_up(self._config.max_num_batched_tokens)
+        step = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        allowed = int(total * self._config.gpu_memory_utilization) - (total - free)
+        return max(0, allowed - 2 * step - _GPU_MARGIN)  # a step's memory twice: the graphs have a pool of their own
+
+    def allocate(self, pages: int) -> None:
+        try:
+            self._create_pages(pages)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise StartupError(f"A cache of {pages * PAGE_SIZE} tokens does not fit in memory.") from None
+        if self._workspace is not None and not self._config.enforce_eager:
+            self._graphs = self._capture(self._workspace, pages)
+        self._warm_up(2)
+
+    @torch.inference_mode()
+    def forward(self, plan: Plan) -> None:
+        self._step = None
+        batch = Batch.of(plan)
+        logits = self._graphs.run(batch) if self._graphs else None
+        if logits is None:
+            self._backend.plan(batch.spans)
+            logits = self._logits(self._backend, batch.inputs(self._device), len(batch.tokens))
+        self._step = plan, logits
+
+    @torch.inference_mode()
+    def pick(self, masks: Sequence[Sequence[Mask | None]]) -> list[Picks]:
+        assert self._step, "pick follows forward"
+        (plan, logits), self._step = self._step, None
+        if self._device.type == "cuda" and not len(logits):
+            torch.cuda.synchronize()  # nothing comes back, and the planner needs the step's true duration
+        return sampler.pick(plan, logits, masks)
+
+    def close(self) -> None:
+        self._model = self._graphs = self._workspace = self._step = None
+        self._backend = SdpaBackend([], self._dtype, self._device)
+        self._cache = []
+        gc.collect()  # a transformers model has reference cycles
+        torch.cuda.empty_cache()
+
+    def _logits(self, backend: Backend, inputs: Tensor, count: int) -> Tensor:
+        """[scored rows, the tokenizer's vocabulary]. The model's own vocabulary may be larger or smaller."""
+        tokens, positions, slots, scored = inputs.tensor_split([count, 2 * count, 3 * count])
+        if self._embeddings < self._vocab_size:  # an id out of range would fail the whole batch, or the whole GPU
+            tokens = tokens.clamp(max=self._embeddings - 1)
+        attend = PagedPass(backend, self._layers, self._cache, slots)
+        logits = call_model(self._model, tokens, positions, scored, attend)[:, : self._vocab_size]
+        missing = self._vocab_size - logits.shape[1]
+        return pad(logits, (0, missing), value=torch.finfo(logits.dtype).min) if missing else logits
+
+    def _choose_backend(self) -> Backend:
+        if _wants_flashinfer(self._device):
+            logger.info("Trying FlashInfer, which compiles its kernels for some minutes on first use.")
+            obstacle = flashinfer.obstacle(self._layers, self._dtype, self._device)
+            if obstacle is None:
+                self._workspace = flashinfer.new_workspace(self._layers, self._buckets, self._device)
+                return flashinfer.FlashInferBackend(self._layers, self._dtype, self._workspace)
+            logger.warning("Attention uses SDPA, without CUDA graphs, because %s.", obstacle)
+        return SdpaBackend(self._layers, self._dtype, self._device)
+
+    def _hardware(self) -> str:
+        cuda = self._device.type == "cuda"
+        processor = torch.cuda.get_device_name() if cuda else f"cpu, {torch.get_num_threads()} threads"
+        return f"{processor}, {'SDPA' if self._workspace is None else 'FlashInfer'}"
+
+    def _create_pages(self, count: int) -> None:
+        """Page `count` is the scratch page, for padding and warming up."""
+        self._scratch = count
+        self._cache = [Pages.zeros(count + 1, layer, self._dtype, self._device) for layer in self._layers]
+
+    @torch.inference_mode()
+    def _capture(self, workspace: Tensor, pages: int) -> Graphs | None:
+        # Sequences share pages, so the lists can add up to more than the cache holds.
+        longest = max(min(pages, pages_for(self.info.max_positions)), pages_for(self._buckets[-1].tokens))
+        backends: dict[flashinfer.Bucket, Backend] = {
+            bucket: flashinfer.FlashInferBackend(self._layers, self._dtype, workspace, bucket, bucket.spans * longest)
+            for bucket in self._buckets
+        }
+        logits = torch.empty(self._buckets[-1].tokens, self._vocab_size, device=self._device)
+        try:
+            return Graphs(self._logits, backends, logits, self._scratch)
+        except RuntimeError as error:
+            logger.warning("This model runs without CUDA graphs, since it cannot be captured: %s", error)
+            return None
+
+    def _warm_up(self, tokens: int) -> None:
+        """One step on the scratch page, with every row sampled in the costliest way."""
+        tokens = min(tokens, self.info.max_positions)
+        pages = [self._scratch] * pages_for(tokens)
+        self.forward([Run([0] * tokens, 0, pages, [Row(0)] * tokens, _COSTLIEST_SAMPLING, prompt=[0])])
+        self.pick([[mask_of([0], self._vocab_size)] * tokens])
+
+
+def _wants_flashinfer(device: torch.device) -> bool:
+    return device.type == "cuda"

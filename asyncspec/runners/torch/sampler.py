@@ -1,0 +1,163 @@
+"""The sampler of protocol.py, for all rows at once. Nothing here waits for the device before the one transfer back."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from msgspec import Struct
+from numpy.typing import NDArray
+from torch import Tensor
+
+from asyncspec.events import Logprob
+from asyncspec.mask import Mask
+from asyncspec.runners.protocol import Picks, Plan, Row, Run
+from asyncspec.runners.torch.batch import scored_rows, upload
+
+_CHUNK_LOGITS = 2**24  # sampled at a time, which bounds the temporaries
+_FLOAT32 = torch.finfo(torch.float32)
+
+
+class _Scored(Struct, frozen=True):
+    """A row that has logits."""
+
+    run: Run
+    index: int  # in run.rows
+    mask: Mask | None
+
+    @property
+    def row(self) -> Row:
+        return self.run.rows[self.index]
+
+
+def pick(plan: Plan, logits: Tensor, masks: Sequence[Sequence[Mask | None]]) -> list[Picks]:
+    """`logits` is [scored rows, the tokenizer's vocabulary]."""
+    rows = [_Scored(run, index, own[index]) for run, own in zip(plan, masks, strict=True) for index in scored_rows(run)]
+    alternatives = max((run.sampling.logprobs for run in plan if run.sampling.logprobs is not None), default=None)
+    if alternatives is not None:
+        alternatives = min(alternatives, logits.shape[1])
+    size = max(1, _CHUNK_LOGITS // logits.shape[1])
+    chunks = [_sample(rows[at : at + size], logits[at : at + size], alternatives) for at in range(0, len(rows), size)]
+    results = iter(torch.cat(chunks).cpu().numpy() if chunks else ())
+    return [_picks(run, {index: next(results) for index in scored_rows(run)}) for run in plan]
+
+
+def _picks(run: Run, results: dict[int, NDArray[np.int32]]) -> Picks:
+    picks = Picks([], [])
+    guesses = [*_draft(run), None]
+    for index, row in enumerate(run.rows):
+        token = int(results[index][0]) if row.forced is None else row.forced
+        picks.tokens.append(token)
+        if run.sampling.logprobs is not None:
+            ids, logprobs = results[index].reshape(2, -1)[:, : 1 + run.sampling.logprobs]
+            chosen, *top = zip(ids.tolist(), logprobs.view(np.float32).tolist(), strict=True)
+            picks.logprobs.append(Logprob(*chosen, top))
+        if token != guesses[index]:
+            break
+    return picks
+
+
+def _draft(run: Run) -> list[int]:
+    return run.tokens[len(run.tokens) - len(run.rows) + 1 :]
+
+
+def _sample(rows: list[_Scored], raw: Tensor, alternatives: int | None) -> Tensor:
+    """An int32 line for each row: its pick, and with logprobs the likeliest ids and then the bits of all values."""
+    raw = raw.float()
+    logits = raw.clone()
+    for scored, line in zip(rows, logits, strict=True):
+        _bias_and_penalise(scored, line)
+    hot = any(scored.run.sampling.temperature for scored in rows)
+    if hot:
+        logits /= _column([scored.run.sampling.temperature or 1.0 for scored in rows], raw)
+    # Every token stays above a masked one, whatever the model or a tiny temperature has produced.
+    logits.nan_to_num_(_FLOAT32.min, _FLOAT32.max, _FLOAT32.min)
+    _apply_masks(rows, logits)
+    if hot:
+        _truncate(rows, logits)
+        noise = gumbel([scored.row.key for scored in rows], logits.shape[1], logits.device)
+        logits += noise.mul_(_column([scored.run.sampling.temperature > 0 for scored in rows], raw))
+    tokens = logits.argmax(-1, keepdim=True)
+    if alternatives is None:
+        return tokens.int()
+
+    forced = upload([[-1 if scored.row.forced is None else scored.row.forced] for scored in rows], np.int64, raw.device)
+    ids = torch.cat([torch.where(forced < 0, tokens, forced), _likeliest(raw, alternatives)], 1)
+    logprobs = raw.log_softmax(-1).gather(1, ids)
+    return torch.cat([ids.int(), logprobs.view(torch.int32)], 1)
+
+
+def _bias_and_penalise(scored: _Scored, logits: Tensor) -> None:
+    run, sampling, device = scored.run, scored.run.sampling, logits.device
+    if sampling.logit_bias:
+        ids = upload([*sampling.logit_bias], np.int64, device)
+        logits.index_add_(0, ids, upload([*sampling.logit_bias.values()], np.float32, device))
+    if not sampling.penalised:
+        return
+    output = run.output + _draft(run)[: scored.index]
+    if sampling.repetition_penalty != 1:
+        ids = upload([*{*run.prompt, *output}], np.int64, device)
+        seen, penalty = logits.index_select(0, ids), sampling.repetition_penalty
+        logits.index_copy_(0, ids, torch.where(seen > 0, seen / penalty, seen * penalty))
+    if output:
+        tokens, counts = np.unique(output, return_counts=True)
+        penalties = sampling.frequency_penalty * counts.astype(np.float32) + sampling.presence_penalty
+        logits.index_add_(0, upload(tokens, np.int64, device), upload(-penalties, np.float32, device))
+
+
+def _apply_masks(rows: list[_Scored], logits: Tensor) -> None:
+    """Masks travel as bits, and are spread out on the device."""
+    if all(scored.mask is None for scored in rows):
+        return
+    vocab_size = logits.shape[1]
+    words = np.full((len(rows), -(-vocab_size // 32)), 2**32 - 1, np.uint32)
+    for line, scored in zip(words, rows, strict=True):
+        if scored.mask is not None:
+            line[:] = scored.mask[: len(line)]
+    shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
+    bits = upload(words.view(np.uint8), np.uint8, logits.device)[:, :, None] >> shifts & 1
+    logits.masked_fill_(bits.flatten(1)[:, :vocab_size] == 0, -torch.inf)
+
+
+def _truncate(rows: list[_Scored], logits: Tensor) -> None:
+    """Top-k, top-p and min-p each come down to the lowest logit that they keep, which also keeps its ties."""
+    samplings = [scored.run.sampling for scored in rows]
+    floor = logits.amax(-1, keepdim=True) + _column([sampling.min_p for sampling in samplings], logits).log()
+    if any(sampling.top_k or sampling.top_p < 1 for sampling in samplings):
+        ranked = logits.sort(descending=True).values
+        last = [[min(sampling.top_k or logits.shape[1], logits.shape[1]) - 1] for sampling in samplings]
+        kth = ranked.gather(1, upload(last, np.int64, logits.device))
+        mass = (ranked - ranked[:, :1]).exp_().masked_fill_(ranked < kth, 0).cumsum_(-1)
+        top_p = _column([sampling.top_p for sampling in samplings], logits)
+        reached = (mass[:, :-1] < top_p * mass[:, -1:]).sum(-1, keepdim=True)
+        floor = floor.maximum(kth).maximum(ranked.gather(1, reached).masked_fill_(top_p >= 1, -torch.inf))
+    logits.masked_fill_(logits < floor, -torch.inf)
+
+
+def gumbel(keys: list[int], vocab_size: int, device: torch.device) -> Tensor:
+    """The noise of decoding/noise.py, [keys, vocab_size]. int32 stands in for uint32, which torch barely supports."""
+    halves = upload(np.array(keys, "<u8").view("<i4").reshape(-1, 2), np.int32, device)
+    tokens = torch.arange(vocab_size, dtype=torch.int32, device=device)
+    hashed = _mix(_mix(tokens ^ halves[:, :1]).add_(halves[:, 1:]))
+    uniform = hashed.view(torch.uint32).float().add_(0.5).mul_(2.0**-32).clamp_(max=1 - 2.0**-24)
+    return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
+def _mix(x: Tensor) -> Tensor:
+    """Each shift is followed by a mask, which clears the sign bits that it brought in."""
+    x ^= x >> 16 & 0xFFFF
+    x *= 0x7FEB352D
+    x ^= x >> 15 & 0x1FFFF
+    x *= 0x846CA68B - 2**32
+    x ^= x >> 16 & 0xFFFF
+    return x
+
+
+def _likeliest(logits: Tensor, count: int) -> Tensor:
+    """`topk` orders ties as it likes, so it gets integers: the float's rank above, and the id counting against it."""
+    bits = logits.view(torch.int32)
+    ranks = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits).long()
+    return ((ranks << 32) - torch.arange(logits.shape[1], device=logits.device)).topk(count).indices
+
+
+def _column(values: Sequence[float], like: Tensor) -> Tensor:
+    return upload(values, np.float32, like.device)[:, None]

@@ -1,0 +1,122 @@
+"""Paged attention in plain torch: gather the pages of spans of like shape, and attend to each such group at once."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from msgspec import Struct
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from asyncspec.runners.protocol import PAGE_SIZE
+from asyncspec.runners.torch.attention import Layer, Pages
+from asyncspec.runners.torch.batch import Span, pages_for, upload
+
+# These two bound the memory of the gathered pages and of the scores.
+_PIECE_QUERIES = 128
+_GROUP_PAIRS = 2**16  # of a query and a key
+
+
+class _Piece(Struct, frozen=True):
+    first: int  # the index of its first query in the batch
+    span: Span  # cut down to the pages in its window, with `start` counted from the first of them
+
+
+class _Group(Struct, frozen=True):
+    """Pieces padded to one shape, by repeating their last query and their last page."""
+
+    queries: Tensor  # [pieces * length], indices in the batch
+    pages: Tensor  # [pieces * pages]
+    bias: Tensor  # [pieces, 1, length * heads per kv head, pages * PAGE_SIZE]: 0 or -inf
+
+
+class SdpaBackend:
+    def __init__(self, layers: list[Layer], dtype: torch.dtype, device: torch.device) -> None:
+        self._kinds = set(layers)
+        self._dtype = dtype
+        self._device = device
+        self._plans: dict[Layer, tuple[list[_Group], Tensor]] = {}
+
+    def plan(self, spans: list[Span]) -> None:
+        self._plans = {layer: self._plan_layer(layer, spans) for layer in self._kinds}
+
+    def attend(self, layer: Layer, query: Tensor, pages: Pages, sinks: Tensor | None) -> Tensor:
+        groups, order = self._plans[layer]
+        outputs = [_attend_group(layer, group, query, pages, sinks) for group in groups]
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(0, order)
+
+    def _plan_layer(self, layer: Layer, spans: list[Span]) -> tuple[list[_Group], Tensor]:
+        """The groups, and where each query of the batch lands in their joined outputs."""
+        groups = []
+        order = np.empty(sum(span.length for span in spans), np.int64)
+        done = 0
+        for pieces in _alike(_pieces(spans, layer.window)):
+            length = max(piece.span.length for piece in pieces)
+            groups.append(self._group(layer, pieces, length))
+            for piece in pieces:
+                order[piece.first : piece.first + piece.span.length] = np.arange(done, done + piece.span.length)
+                done += length
+        return groups, upload(order, np.int64, self._device)
+
+    def _group(self, layer: Layer, pieces: list[_Piece], length: int) -> _Group:
+        spans = [piece.span for piece in pieces]
+        width = max(len(span.pages) for span in spans)
+        steps = np.minimum(np.arange(length), [[span.length - 1] for span in spans])
+        queries = steps + [[piece.first] for piece in pieces]
+        pages = [page for span in spans for page in span.pages + span.pages[-1:] * (width - len(span.pages))]
+
+        positions = (steps + [[span.start] for span in spans]).repeat(layer.heads // layer.kv_heads, axis=1)
+        own = upload(positions, np.int32, self._device)[:, None, :, None]
+        keys = torch.arange(width * PAGE_SIZE, dtype=torch.int32, device=self._device)
+        hidden = keys > own if layer.window is None else (keys > own) | (keys <= own - layer.window)
+        bias = torch.zeros_like(hidden, dtype=self._dtype).masked_fill_(hidden, -torch.inf)
+        return _Group(upload(queries.ravel(), np.int64, self._device), upload(pages, np.int64, self._device), bias)
+
+
+def _pieces(spans: list[Span], window: int | None) -> Iterator[_Piece]:
+    first = 0
+    for span in spans:
+        for offset in range(0, span.length, _PIECE_QUERIES):
+            start, length = span.start + offset, min(_PIECE_QUERIES, span.length - offset)
+            skipped = max(0, start - window + 1) // PAGE_SIZE if window else 0
+            pages = span.pages[skipped : pages_for(start + length)]
+            yield _Piece(first + offset, Span(start - skipped * PAGE_SIZE, length, pages))
+        first += span.length
+
+
+def _alike(pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:
+    """Pieces within a factor of two of each other, in queries and in pages."""
+    classes = defaultdict(list)
+    for piece in pieces:
+        classes[piece.span.length.bit_length(), len(piece.span.pages).bit_length()].append(piece)
+    for (length_bits, page_bits), members in classes.items():
+        size = max(1, _GROUP_PAIRS // (PAGE_SIZE << length_bits - 1 + page_bits - 1))
+        yield from (members[at : at + size] for at in range(0, len(members), size))
+
+
+def _attend_group(layer: Layer, group: _Group, query: Tensor, pages: Pages, sinks: Tensor | None) -> Tensor:
+    """The heads that share a kv head become extra queries of it, so that keys and values are never repeated."""
+    count, kv_heads, shared = len(group.bias), layer.kv_heads, layer.heads // layer.kv_heads
+    query = query.index_select(0, group.queries).view(count, -1, kv_heads, shared, layer.key_size)
+    query = query.transpose(1, 2).flatten(2, 3)
+    keys = pages.keys.index_select(0, group.pages).view(count, -1, kv_heads, layer.key_size).transpose(1, 2)
+    values = pages.values.index_select(0, group.pages).view(count, -1, kv_heads, layer.value_size).transpose(1, 2)
+    if layer.softcap is None and sinks is None:
+        output = scaled_dot_product_attention(query, keys, values, group.bias, scale=layer.scale)
+    else:
+        output = _weights(layer, query @ keys.mT, group.bias, sinks).to(values.dtype) @ values
+    return output.unflatten(2, (-1, shared)).transpose(1, 2).reshape(-1, layer.heads, layer.value_size)
+
+
+def _weights(layer: Layer, scores: Tensor, bias: Tensor, sinks: Tensor | None) -> Tensor:
+    """The softmax, with the two variations that SDPA lacks. A sink is a head's extra score, with no value."""
+    scores = scores.float() * layer.scale
+    if layer.softcap is not None:
+        scores = torch.tanh(scores / layer.softcap) * layer.softcap
+    scores += bias
+    if sinks is None:
+        return scores.softmax(-1)
+    length = scores.shape[2] * layer.kv_heads // layer.heads
+    sink = sinks.float().view(layer.kv_heads, -1, 1).repeat(1, length, 1)
+    return torch.exp(scores - torch.logaddexp(scores.logsumexp(-1, keepdim=True), sink))
