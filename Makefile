@@ -3,13 +3,19 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 KERNELS := CMakeLists.txt $(shell find asyncspec -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve test lint setup
+.PHONY: serve test test-gpu lint setup
 
 serve: setup
 	$(BIN)/asyncspec serve $(MODEL) $(ARGS)
 
-test: setup
+test: .venv/flashinfer
 	$(BIN)/pytest $(ARGS)
+
+test-gpu: setup
+	$(BIN)/pip install --quiet --editable '.[cuda]'
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
+	$(BIN)/pytest tests/runners/torch/test_gpu.py
+	$(BIN)/python -m loadtest.gpu_speed
 
 lint: setup
 	$(BIN)/ruff check .
@@ -21,4 +27,9 @@ setup: .venv/installed
 .venv/installed: pyproject.toml $(KERNELS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
+	touch $@
+
+# The tests check our calls against FlashInfer's signatures. Its dependencies would bring a CUDA build of torch.
+.venv/flashinfer: .venv/installed
+	$(BIN)/pip install --quiet --no-deps --no-compile flashinfer-python==0.7.6.post1
 	touch $@

@@ -22,6 +22,13 @@ class Speculation(Struct):
     drafted: dict[Source, int] = {}
     accepted: dict[Source, int] = {}
 
+    def record(self, sources: list[Source], accepted: int) -> None:
+        """Counts one verified draft, of which the first `accepted` guesses were committed."""
+        self.steps += 1
+        for counts, counted in (self.drafted, sources), (self.accepted, sources[:accepted]):
+            for source in counted:
+                counts[source] = counts.get(source, 0) + 1
+
     def add(self, other: "Speculation") -> None:
         self.steps += other.steps
         for mine, theirs in (self.drafted, other.drafted), (self.accepted, other.accepted):

@@ -1,0 +1,139 @@
+"""One reply as it is written: what its next pick may be, and the one function that commits a token to it."""
+
+from typing import Literal
+
+from asyncspec.decoding.detokenizer import Detokenizer
+from asyncspec.decoding.noise import choice_key, row_key
+from asyncspec.decoding.rules import Rules
+from asyncspec.errors import GuideError
+from asyncspec.events import Event, Finish, Logprob, Source, Speculation
+from asyncspec.guides.protocol import Guide
+from asyncspec.runners.protocol import Row
+from asyncspec.scheduling.sequence import Sequence
+
+Ending = tuple[Literal["stop", "length"], str | int | None]
+
+
+class Choice(Sequence):
+    def __init__(self, rules: Rules, index: int) -> None:
+        request = rules.request
+        super().__init__(list(request.prompt), request.cache_salt)
+        self.rules = rules
+        self.index = index
+        self.prompt_length = len(request.prompt)
+        self.speculation = Speculation()
+        self.ending: Ending | None = None
+        self.prompt_logprobs: list[Logprob] | None = None if request.params.prompt_logprobs is None else []
+        self._key = choice_key(rules.seed, index)
+        self._detokenizer = Detokenizer(request.params.stop_strings)
+        self._cached_prompt: int | None = None
+        self._move(rules.start)
+
+    @property
+    def written(self) -> int:
+        """Tokens of output."""
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def scoring_prompt(self) -> bool:
+        """Whether prompt tokens still lack their logprobs. They get them in steps of their own, before any pick."""
+        return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length - 1
+
+    @property
+    def reusable(self) -> int:
+        return len(self.prompt_logprobs or ()) if self.scoring_prompt else super().reusable
+
+    @property
+    def runnable(self) -> int:
+        return self.prompt_length - 1 - self.computed if self.scoring_prompt else self.pending
+
+    def row(self, slot: int, forced: int | None) -> Row:
+        """The row that picks the token `slot` places ahead."""
+        return Row(row_key(self._key, self.written + slot), forced)
+
+    def history(self, draft: list[int]) -> tuple[list[int], list[int]]:
+        """The prompt and the output, if the penalties need them."""
+        if not self.rules.sampling.penalised:
+            return [], []
+        return self.rules.request.prompt, self.tokens[self.prompt_length :] + draft
+
+    def score_prompt(self, logprobs: list[Logprob]) -> None:
+        """Takes the logprobs of the prompt tokens that follow the computed ones."""
+        if logprobs and self.prompt_logprobs is not None:
+            self.prompt_logprobs[self.computed :] = logprobs
+
+    def resume(self, tokens: list[int]) -> None:
+        """Commits output that was produced elsewhere. Its text has been delivered already."""
+        for token in tokens:
+            if self.ending:
+                break
+            if token != self.forced and not (self.forced is None and self.guide.allows(token)):
+                raise GuideError(f"The constraint does not allow token {token} at position {self.written}.")
+            self._take(token, self.guide)
+            if not self.ending:
+                self._move(self.guide.after(token))
+        self._detokenizer.release(final=bool(self.ending))
+
+    def commit(self, tokens: list[int], guides: list[Guide]) -> None:
+        """Takes tokens one at a time, each picked at its own guide, up to the first ending."""
+        for token, guide in zip(tokens, guides, strict=False):
+            self._take(token, guide)
+            if self.ending:
+                return
+        self._move(guide.after(token))
+        # The end of a finished value needs no step of its own.
+        if self.forced in self.rules.eos_ids and self.rules.sampling.logprobs is None:
+            self._take(self.forced, self.guide)
+
+    def event(self, sources: list[Source], rejected: int, logprobs: list[Logprob]) -> Event:
+        """Reports the latest `len(sources)` tokens."""
+        prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
+        if self._cached_prompt is None:  # later hits are on its own pages, after a preemption
+            self._cached_prompt = min(self.cached_tokens, self.prompt_length)
+        return Event(
+            self.index,
+            self.tokens[len(self.tokens) - len(sources) :],
+            self._detokenizer.release(final=bool(self.ending)),
+            sources,
+            rejected,
+            None if self.rules.sampling.logprobs is None else logprobs[: len(sources)],
+            prompt_logprobs,
+            self.ending and Finish(*self.ending, self.written, self._cached_prompt, self.speculation),
+        )
+
+    def _move(self, guide: Guide) -> None:
+        self.guide, self.forced = guide, guide.forced()
+
+    def _take(self, token: int, guide: Guide) -> None:
+        self.tokens.append(token)
+        self.ending = self._write(token, guide)
+        if not self.ending and self.written == self.rules.budget:
+            self.ending = "length", None
+
+    def _write(self, token: int, guide: Guide) -> Ending | None:
+        """Adds the token's text and applies the stop rules. A guide outranks them: a reply stops only if valid."""
+        rules, text = self.rules, self._detokenizer
+        if token in rules.eos_ids and rules.ends_at_eos:
+            if rules.guide:
+                rules.guide.check(text.text())
+            return "stop", "budget" if guide.hurried else None
+
+        keep_stop = rules.request.params.include_stop_str_in_output
+        may_stop = self.written > rules.request.params.min_tokens
+        before = text.held
+        text.add(rules.piece(token))
+        if may_stop and token in rules.stop_ids and self._stop_at(None if keep_stop else before):
+            return "stop", token
+        for stop, start in text.stops() if may_stop else ():
+            if self._stop_at(start + len(stop) * keep_stop):
+                return "stop", stop
+        return None
+
+    def _stop_at(self, end: int | None) -> bool:
+        try:
+            if self.rules.guide:
+                self.rules.guide.check(self._detokenizer.text(end))
+        except GuideError:
+            return False
+        self._detokenizer.cut(end)
+        return True

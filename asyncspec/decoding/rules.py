@@ -1,0 +1,102 @@
+"""A request, checked against the model and resolved into what its choices share."""
+
+import secrets
+
+from asyncspec.errors import RequestError
+from asyncspec.guides.protocol import CompiledGuide, Guide
+from asyncspec.mask import Mask, mask_of
+from asyncspec.request import Request
+from asyncspec.runners.protocol import Sampling
+from asyncspec.tokenizer import Tokenizer
+
+
+class Unguided:
+    """The guide of free text."""
+
+    hurried = False
+
+    def forced(self) -> None:
+        return None
+
+    def allows(self, token: int) -> bool:
+        return True
+
+    def mask(self) -> None:
+        return None
+
+    def after(self, token: int) -> Guide:
+        return self
+
+
+def check_request(request: Request, tokenizer: Tokenizer, max_model_len: int) -> None:
+    params = request.params
+    if not request.prompt:
+        raise RequestError("The prompt is empty.", "prompt")
+    if len(request.prompt) >= max_model_len:
+        raise RequestError(
+            f"The prompt has {len(request.prompt)} tokens, which leaves no room for a reply: "
+            f"the model's maximum context length is {max_model_len} tokens.",
+            "prompt",
+        )
+    if len(request.committed) not in (0, params.n):
+        raise RequestError("committed needs one list of tokens for each choice.", "committed")
+    tokenizer.check_ids(request.prompt, "prompt")
+    tokenizer.check_ids(request.prediction, "prediction")
+    tokenizer.check_ids(params.logit_bias or (), "logit_bias")
+    tokenizer.check_ids(params.stop_token_ids or (), "stop_token_ids")
+    for tokens in request.committed:
+        tokenizer.check_ids(tokens, "committed")
+
+
+class Rules:
+    def __init__(self, request: Request, guide: CompiledGuide | None, tokenizer: Tokenizer, max_model_len: int) -> None:
+        params = request.params
+        self.request = request
+        self.guide = guide
+        self.seed = secrets.randbits(31) if params.seed is None else params.seed  # exact in every client's numbers
+        self.budget = min(params.max_tokens or max_model_len, max_model_len - len(request.prompt))
+        self.start: Guide = guide.start(self.budget) if guide else Unguided()
+        self.sampling = Sampling(
+            temperature=params.temperature if params.temperature >= 1e-5 else 0.0,  # less would overflow float32
+            top_k=max(params.top_k, 0),
+            top_p=params.top_p,
+            min_p=params.min_p,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=params.repetition_penalty,
+            logit_bias=params.logit_bias or {},
+            logprobs=params.logprobs,
+        )
+        self.vocab_size = tokenizer.vocab_size
+        self.eos_ids = frozenset(tokenizer.eos_ids)
+        self.stop_ids = frozenset(params.stop_token_ids or ())
+        self.ends_at_eos = bool(guide) or not params.ignore_eos  # nothing can follow the end of a guided reply
+
+        self._pieces = tokenizer.pieces
+        self._hidden = _hidden_tokens(request, tokenizer)
+        self._no_stop_before = self.budget if guide and params.ignore_eos else params.min_tokens
+        self._not_stops = ~mask_of(self.eos_ids | self.stop_ids, self.vocab_size) if self._no_stop_before else None
+
+    def piece(self, token: int) -> bytes:
+        return b"" if token in self._hidden else self._pieces[token]
+
+    def mask(self, guide: Guide, position: int) -> Mask | None:
+        """The guide's mask, without the stop tokens while it is too early to stop, unless nothing else is left."""
+        mask = guide.mask()
+        if self._not_stops is None or position >= self._no_stop_before:
+            return mask
+        narrowed = self._not_stops if mask is None else mask & self._not_stops
+        return narrowed if narrowed.any() else mask
+
+
+def _hidden_tokens(request: Request, tokenizer: Tokenizer) -> frozenset[int]:
+    """Special tokens write no text, unless they are asked for or are part of a constraint's markers."""
+    if not request.params.skip_special_tokens:
+        return frozenset()
+    constraint = request.params.structured_outputs
+    if not constraint or not (constraint.after or constraint.calls):
+        return tokenizer.special_ids
+    markers = constraint.after or ""
+    if constraint.calls:
+        markers += constraint.calls.style.opening + constraint.calls.style.closing
+    return frozenset(token for token in tokenizer.special_ids if tokenizer.pieces[token] not in markers.encode())

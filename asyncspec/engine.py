@@ -1,0 +1,161 @@
+"""The asyncio driver: admission, the step loop, and one stream for each request.
+
+A step runs on a worker thread while the loop serves sockets. The core is touched by that thread during a step and by
+the loop between steps, never by both, so there are no locks: changes to streams are noted, and applied in between.
+"""
+
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from asyncspec.checkpoint import Checkpoint
+from asyncspec.config import EngineConfig
+from asyncspec.core import Outcomes
+from asyncspec.decoding.choice import Choice
+from asyncspec.decoding.rules import Rules, check_request
+from asyncspec.errors import EngineError, GuideError, OverloadedError, RequestError
+from asyncspec.events import Speculation, Stats
+from asyncspec.guides.compiler import GuideCompiler
+from asyncspec.guides.protocol import CompiledGuide
+from asyncspec.loading import EngineInfo, load_core
+from asyncspec.request import Request
+from asyncspec.stream import Stream
+from asyncspec.tokenizer import Tokenizer
+
+__all__ = ["Engine", "EngineInfo", "Stream"]
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(self, config: EngineConfig) -> None:
+        """Blocks while the model loads. The engine then belongs to the event loop of its first request."""
+        self.config = config
+        self.checkpoint = Checkpoint(config.model, config.revision)
+        self.tokenizer = Tokenizer(self.checkpoint)
+        with ExitStack() as cleanup:
+            self._core, self.info = load_core(config, self.checkpoint, self.tokenizer, cleanup)
+            self._guides = GuideCompiler(self.tokenizer, config.guided_decoding_backend)
+            cleanup.callback(self._guides.close)
+            self._worker = cleanup.enter_context(ThreadPoolExecutor(1, "step"))
+            self._cleanup = cleanup.pop_all()
+
+        self._choices: dict[Stream, list[Choice]] = {}  # of every request that has not ended
+        self._streams: dict[Choice, Stream] = {}  # of every choice in the core
+        self._changed: dict[Stream, None] = {}  # an ordered set
+        self._submitting = 0
+        self._driver: asyncio.Task[None] | None = None
+        self._stopped: str | None = None  # why
+
+    @property
+    def healthy(self) -> bool:
+        return self._stopped is None
+
+    def check_capacity(self) -> None:
+        """Raises what `submit` would raise for any request now, so that a caller can spare itself the tokenizing."""
+        if self._stopped:
+            raise EngineError(self._stopped)
+        queue = self.config.max_waiting_requests
+        if queue is not None and len(self._choices) + self._submitting >= self.config.max_num_seqs + queue:
+            raise OverloadedError("The queue is full.")
+
+    async def submit(self, request: Request) -> Stream:
+        """Raises RequestError, OverloadedError or EngineError. Safe to cancel."""
+        self.check_capacity()
+        self._submitting += 1
+        try:
+            constraint = request.params.structured_outputs
+            guide = await self._guides.compile(constraint) if constraint else None
+            choices = await asyncio.to_thread(self._make_choices, request, guide)
+        finally:
+            self._submitting -= 1
+        if self._stopped:
+            raise EngineError(self._stopped)
+
+        stream = Stream(choices[0].rules.seed, guide and guide.report, len(choices), self._note)
+        self._choices[stream] = choices
+        self._note(stream)
+        for choice in choices:
+            if choice.ending:  # in the output that it came with
+                stream.put(choice.event([], 0, []))
+        return stream
+
+    def stats(self) -> Stats:
+        scheduler, totals = self._core.scheduler, self._core.totals
+        counts = totals.speculation
+        return replace(
+            totals,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            pages_used=scheduler.pool.used,
+            preemptions=scheduler.preemptions,
+            draft_length=totals.draft_length if self._core.busy else 0.0,
+            speculation=Speculation(counts.steps, dict(counts.drafted), dict(counts.accepted)),
+        )
+
+    async def close(self) -> None:
+        """Ends every stream with an error, and frees the model."""
+        self._stop("The engine has been shut down.")
+        if self._driver:
+            await asyncio.shield(self._driver)
+        self._cleanup.close()
+
+    def _make_choices(self, request: Request, guide: CompiledGuide | None) -> list[Choice]:
+        check_request(request, self.tokenizer, self.info.max_model_len)
+        try:
+            rules = Rules(request, guide, self.tokenizer, self.info.max_model_len)
+            choices = [Choice(rules, index) for index in range(request.params.n)]
+            for choice, tokens in zip(choices, request.committed, strict=False):
+                choice.resume(tokens)
+        except GuideError as error:
+            raise RequestError(str(error)) from None
+        return choices
+
+    def _note(self, stream: Stream) -> None:
+        self._changed[stream] = None
+        if not self._stopped and (self._driver is None or self._driver.done()):
+            self._driver = asyncio.create_task(self._drive())
+
+    async def _drive(self) -> None:
+        """Runs for as long as there is work, so an idle engine costs nothing."""
+        loop = asyncio.get_running_loop()
+        try:
+            self._apply_changes()
+            while self._core.busy:
+                self._deliver(await loop.run_in_executor(self._worker, self._core.step))
+                self._apply_changes()
+        except Exception as error:
+            logger.exception("The engine cannot go on.")
+            self._stop(f"The engine has stopped after an internal error ({type(error).__name__}).")
+
+    def _apply_changes(self) -> None:
+        """A paused request leaves the core like an ended one. The prefix cache makes its return cheap."""
+        changed, self._changed = self._changed, {}
+        for stream in changed:
+            for choice in self._choices.get(stream, ()):
+                if stream.ended or stream.paused:
+                    if self._streams.pop(choice, None):
+                        self._core.remove(choice)
+                elif choice not in self._streams and not choice.ending:
+                    self._streams[choice] = stream
+                    self._core.add(choice)
+            if stream.ended:
+                self._choices.pop(stream, None)
+
+    def _deliver(self, outcomes: Outcomes) -> None:
+        for choice, outcome in outcomes.items():
+            stream = self._streams[choice]
+            if isinstance(outcome, GuideError):
+                stream.end(EngineError(str(outcome)))
+            elif isinstance(outcome, Exception):
+                stream.end(EngineError(f"The request failed on an internal error ({type(outcome).__name__})."))
+            else:
+                stream.put(outcome)
+
+    def _stop(self, reason: str) -> None:
+        self._stopped = self._stopped or reason
+        for stream in self._choices:
+            stream.end(EngineError(self._stopped))

@@ -1,0 +1,122 @@
+"""How long a step takes: a curve over its rows, plus terms for logits and attention, fitted to measurements."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from asyncspec.runners.protocol import Run
+
+
+class Shape(NamedTuple):
+    """What the cost of one run depends on."""
+
+    rows: int
+    logits: int  # rows that need them
+    context: int  # tokens before the first row
+
+    @classmethod
+    def of(cls, run: Run) -> "Shape":
+        logits = [row for row in run.rows if row.forced is None] if run.sampling.logprobs is None else run.rows
+        return cls(len(run.tokens), len(logits), run.start)
+
+
+# The curve is linear between these row counts. Its shape is otherwise free, since matrix products have steps and
+# plateaus; it only never falls.
+KNOTS = (0, 1, 2, 4, 8, 16, 32, 64, 256, 1 << 30)
+_SPANS = [high - low for low, high in pairwise(KNOTS)]
+_FEATURES = len(_SPANS) + 4
+
+_PROBE_WEIGHT = 3.0  # in live steps
+_REFIT_EVERY = 16  # steps
+_MEMORY = 0.97  # of earlier steps' weight, at each refit
+_PACE_RATE = 0.1
+_OUTLIER = 1.5  # a step counts as no more than this factor away from its forecast: the machine has other work
+
+
+class CostModel:
+    """Non-negative least squares on relative error.
+
+    `pace` follows the machine's speed of the moment. Without it, a slow spell would bend the curve at whichever row
+    counts happened to be in use, and the planner would avoid them for good.
+    """
+
+    def __init__(self, probes: Sequence[tuple[Sequence[Shape], float]]) -> None:
+        """`probes` are steps and their seconds, measured at the start. They keep their weight for ever."""
+        self.pace = 1.0
+        self._probes = _PROBE_WEIGHT * _moments([_relative(_features(shapes), seconds) for shapes, seconds in probes])
+        self._live = np.zeros_like(self._probes)
+        self._samples: list[list[float]] = []
+        self._weights = [0.0] * _FEATURES
+        self._fit(sweeps=200)
+
+    def seconds(self, shapes: Sequence[Shape]) -> float:
+        return self._forecast(_features(shapes))
+
+    def curve(self, rows: int) -> float:
+        """The part of a step's seconds that depends on its number of rows alone."""
+        span = bisect_right(KNOTS, rows) - 1
+        return self.pace * (self._heights[span] + self._weights[span] * (rows - KNOTS[span]))
+
+    def row_seconds(self, context: int) -> float:
+        """What a row with logits adds to a run, beside the curve."""
+        return self.pace * (self._per_logits + self._per_pair * context)
+
+    def rows_within(self, seconds: float, beside: int, context: int) -> int:
+        """How many rows of prefill at `context` add no more than `seconds` to a step of `beside` rows."""
+        limit = self.curve(beside) + seconds
+        per_row = self.pace * self._per_pair * context
+        return bisect_right(range(1, 1 << 16), limit, key=lambda rows: self.curve(beside + rows) + rows * per_row)
+
+    def observe(self, shapes: Sequence[Shape], seconds: float) -> None:
+        features = _features(shapes)
+        forecast = self._forecast(features)
+        surprise = min(max(seconds / forecast, 1 / _OUTLIER), _OUTLIER)
+        self._samples.append(_relative(features, forecast / self.pace, surprise))
+        self.pace *= surprise**_PACE_RATE
+        if len(self._samples) == _REFIT_EVERY:
+            self._live = _MEMORY * self._live + _moments(self._samples)
+            self._samples.clear()
+            self._fit(sweeps=8)
+
+    def _forecast(self, features: list[float]) -> float:
+        return self.pace * sum(weight * feature for weight, feature in zip(self._weights, features, strict=True))
+
+    def _fit(self, sweeps: int) -> None:
+        """Coordinate descent on the normal equations, from the last solution."""
+        equations = (self._probes + self._live)[:_FEATURES].tolist()
+        weights = self._weights
+        for _ in range(sweeps):
+            for index, (*row, target) in enumerate(equations):
+                if row[index]:
+                    residual = target - sum(map(float.__mul__, row, weights))
+                    weights[index] = max(0.0, weights[index] + residual / row[index])
+        for span in range(1, len(_SPANS)):
+            if not equations[span][span]:  # never measured: go on as the curve was going
+                weights[span] = weights[span - 1]
+        self._heights = [0.0, *accumulate(weight * span for weight, span in zip(weights, _SPANS, strict=False))]
+        self._per_logits, self._per_pair = weights[-2:]
+
+
+def _features(shapes: Sequence[Shape]) -> list[float]:
+    """The rows that fall in each span of the curve; then runs, keys read, rows with logits, and query-key pairs."""
+    total = keys = logit_rows = pairs = 0
+    for rows, logits, context in shapes:
+        total += rows
+        keys += context
+        logit_rows += logits
+        pairs += rows * (context + rows // 2)
+    ramps = [min(max(total - low, 0), span) for low, span in zip(KNOTS, _SPANS, strict=False)]
+    return [*ramps, len(shapes), keys, logit_rows, pairs]
+
+
+def _relative(features: list[float], seconds: float, target: float = 1.0) -> list[float]:
+    return [*(feature / seconds for feature in features), target]
+
+
+def _moments(samples: list[list[float]]) -> np.ndarray:
+    matrix = np.array(samples)
+    moments: np.ndarray = np.einsum("si,sj->ij", matrix, matrix)  # not BLAS, whose threads would spin on our cores
+    return moments

@@ -1,0 +1,111 @@
+"""Fills a step with the guesses, across all sequences, that give the most expected tokens a second.
+
+A guess is worth its chance of being committed: its own times those before it. It costs a row. So the best step holds
+the likeliest guesses, down to where a row earns less than the step's average. On an idle machine rows are nearly
+free and long shots pay; under load only near-certain guesses do. Nothing here knows about batch sizes.
+"""
+
+from collections.abc import Iterable, Sequence
+from heapq import heapify, heappop, heappush
+from typing import Protocol
+
+from asyncspec.scheduling.costs import CostModel, Shape
+
+_LOOKAHEAD = (1, 3, 8)  # rows; a jump in the curve can be worth crossing for the plateau behind it
+_LEAST_GAIN = 0.03  # tokens; below this, finding the guess costs more than it brings
+
+
+class Chain(Protocol):
+    """One sequence's draft, which grows a guess at a time, on demand."""
+
+    @property
+    def context(self) -> int: ...
+
+    @property
+    def survival(self) -> float:
+        """The chance that every guess so far is accepted."""
+
+    def next_chance(self) -> float:
+        """The chance of the next guess if it is reached, or 0 if there is none."""
+
+    def extend(self) -> bool:
+        """Takes the next guess. False if it could not."""
+
+    def retract(self) -> None:
+        """Gives the last guess back."""
+
+
+class Planner:
+    """For one step."""
+
+    def __init__(self, costs: CostModel, shapes: Sequence[Shape], max_rows: int, *, backlog: bool) -> None:
+        """`shapes` are the step without drafts. `backlog` says that prompts will still be waiting after it."""
+        self._costs = costs
+        self._max_rows = max_rows
+        self.spent = 0.0  # on the draft model
+        self._rows = sum(shape.rows for shape in shapes)
+        self._taken: list[tuple[float, float, Chain]] = []  # a guess's gain, and its seconds beside the curve
+        if backlog:  # every row could have gone to a prompt, where it is sure to count
+            self._tokens, self.seconds = float(self._rows), costs.seconds(shapes)
+        else:  # a token gained now shortens the decoding that follows, which is as this step without its prefill
+            decodes = [Shape(1, 1, shape.context + shape.rows) for shape in shapes]
+            self._tokens, self.seconds = float(len(decodes)), costs.seconds(decodes)
+
+    @property
+    def rate(self) -> float:
+        """Expected tokens a second of the step as it stands."""
+        return self._tokens / self.seconds
+
+    def price(self, chain: Chain) -> float:
+        """The expected tokens that one more row of this chain must bring."""
+        curve, rows = self._costs.curve, self._rows
+        here = curve(rows)
+        slope = min((curve(rows + ahead) - here) / ahead for ahead in _LOOKAHEAD)
+        return max(_LEAST_GAIN, self.rate * (slope + self._costs.row_seconds(chain.context)))
+
+    def spend(self, seconds: float) -> None:
+        """Counts time that went into drafting."""
+        self.spent += seconds
+        self.seconds += seconds
+
+    def pays(self, chain: Chain) -> bool:
+        """Whether the chain's next guess is worth its row. A certain one needs a row sooner or later anyway."""
+        gain = chain.survival * chain.next_chance()
+        return gain == 1 or gain > self.price(chain)
+
+    def fill(self, chains: Iterable[Chain], least_chance: float = 0.0, *, free: bool = False) -> None:
+        """Takes guesses of at least `least_chance`, likeliest first, while they pay; or all of them, if `free`."""
+        heap = [(-chain.survival * chain.next_chance(), order, chain) for order, chain in enumerate(chains)]
+        heapify(heap)
+        while heap and self._rows < self._max_rows:
+            loss, order, chain = heappop(heap)
+            if not loss or not (free or self.pays(chain)):
+                return
+            if chain.next_chance() >= least_chance and self.take(chain):
+                heappush(heap, (-chain.survival * chain.next_chance(), order, chain))
+
+    def take(self, chain: Chain) -> bool:
+        if self._rows == self._max_rows or not chain.extend():
+            return False
+        seconds = self._costs.row_seconds(chain.context)
+        self._taken.append((chain.survival, seconds, chain))
+        self._tokens += chain.survival
+        self.seconds += seconds + self._costs.curve(self._rows + 1) - self._costs.curve(self._rows)
+        self._rows += 1
+        return True
+
+    def settle(self) -> None:
+        """Gives back the least likely guesses, as many as leaves the best rate. Certain ones always stay."""
+        self._taken.sort(key=lambda taken: -taken[0])
+        curve = self._costs.curve
+        tokens, seconds = self._tokens, self.seconds - curve(self._rows)
+        best, surplus = self.rate, 0
+        for dropped, (gain, row_seconds, _) in enumerate(reversed(self._taken), 1):
+            if gain == 1:
+                break
+            tokens -= gain
+            seconds -= row_seconds
+            if (rate := tokens / (seconds + curve(self._rows - dropped))) > best:
+                best, surplus = rate, dropped
+        for _ in range(surplus):
+            self._taken.pop()[2].retract()
