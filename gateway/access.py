@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gateway.errors import ApiError, logger
+from gateway.errors import REQUEST_ID, ApiError, logger
 from gateway.settings import GatewayConfig
 
 # A browser cannot set a WebSocket's headers, so it offers two subprotocols: this one, and its key after the prefix.
@@ -23,7 +23,7 @@ def guarded(app: ASGIApp, config: GatewayConfig, public_paths: Collection[str]) 
     origins = [origin.lower().rstrip("/") for origin in config.allowed_origins]
     app = _KeyGuard(app, config.api_key, public_paths)
     if origins:
-        exposed = ["x-request-id", "retry-after"]
+        exposed = [REQUEST_ID, "retry-after"]
         app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)
     return _SiteGuard(app, config, origins)
 

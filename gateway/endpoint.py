@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager
 from typing import Generic
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from gateway.errors import ApiError, json_response
+from gateway.errors import REQUEST_ID, ApiError, json_response
 from gateway.job import Job
 from gateway.parsing import Body, convert, parse_object
 from gateway.service import CLIENT_LEFT, Service
@@ -34,27 +34,18 @@ class Endpoint(Generic[Body]):
         config = self.service.config
         try:
             with self.service.admit(scope["path"]) as job:
-                send = _with_request_id(send, job.id)
+                headers = {REQUEST_ID: job.id}
                 data = await _read(Request(scope, receive), config)
                 body = convert(parse_object(data, config.max_json_depth), self.body)
                 async with _while_connected(receive):
                     reply = await self.handler(job, body)
                     if isinstance(reply, AsyncIterator):
-                        job.error = await send_frames(send, reply, config.keep_alive_seconds) or job.error
+                        job.error = await send_frames(send, reply, headers, config.keep_alive_seconds) or job.error
                     else:
-                        await json_response(reply)(scope, receive, send)
+                        await json_response(reply, headers=headers)(scope, receive, send)
         except ApiError as error:
             if error.status != CLIENT_LEFT:
                 await error.response()(scope, receive, send)
-
-
-def _with_request_id(send: Send, request_id: str) -> Send:
-    def send_with_id(message: Message) -> Awaitable[None]:
-        if "headers" in message:
-            message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
-        return send(message)
-
-    return send_with_id
 
 
 async def _read(request: Request, config: GatewayConfig) -> bytes:

@@ -10,6 +10,8 @@ from asyncspec.errors import EngineError, OverloadedError, RequestError
 
 logger = logging.getLogger("asyncspec")
 
+REQUEST_ID = "x-request-id"  # the header
+
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
@@ -29,11 +31,12 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.headers = dict(_HEADERS.get(status, {}))
         kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
         self.detail = ErrorDetail(message, kind, param, code)
 
     def response(self) -> Response:
-        return json_response(ErrorBody(self.detail), self.status, _HEADERS.get(self.status))
+        return json_response(ErrorBody(self.detail), self.status, self.headers)
 
 
 def as_api_error(error: Exception) -> ApiError:

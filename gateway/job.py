@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from asyncspec.chat.messages import Message
+from asyncspec.chat.messages import Message, text_of
 from asyncspec.chat.prompt import ChatPrompt
 from asyncspec.events import Event, Finish, Speculation
 from asyncspec.guides.protocol import GuideReport
@@ -43,10 +43,13 @@ class Job:
 
     async def prepare_chat(self, messages: list[Message], params: SamplingParams, **options: Any) -> ChatPrompt:
         """`Chat.prepare`, off the loop."""
+        self.service.check_length(sum(len(text_of(message.content)) for message in messages))
         return await self.service.offload(lambda: self.service.chat.prepare(messages, params, **options))
 
     async def tokenize(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        return await self.service.offload(lambda: self.service.encode(text, add_special_tokens))
+        self.service.check_length(len(text))
+        tokenizer = self.service.engine.tokenizer
+        return await self.service.offload(lambda: tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
     async def submit(self, body: GenerationFields, prompts: list[list[int]], params: SamplingParams) -> None:
         """Raises whatever is wrong with the request, so call it before sending anything."""

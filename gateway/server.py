@@ -95,6 +95,8 @@ class Server(uvicorn.Server):
                 await self._service.drain()
         self._patience = None
         await self._service.engine.close()
+        with suppress(TimeoutError):  # the requests that were cut off tell their clients
+            await asyncio.wait_for(self._service.drain(), _FLUSH_SECONDS)
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

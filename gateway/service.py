@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from asyncspec.chat.prompt import Chat
 from asyncspec.errors import OverloadedError
-from gateway.errors import ApiError, as_api_error, logger
+from gateway.errors import REQUEST_ID, ApiError, as_api_error, logger
 from gateway.job import Job
 from gateway.metrics import Meters
 from gateway.settings import GatewayConfig
@@ -67,6 +67,7 @@ class Service:
             status = CLIENT_LEFT if job.cut_short else 200
         except Exception as error:
             job.error = as_api_error(error)
+            job.error.headers[REQUEST_ID] = job.id
             raise job.error from None
         finally:
             job.close()
@@ -92,13 +93,12 @@ class Service:
         finally:
             self._offloaded -= 1
 
-    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+    def check_length(self, characters: int) -> None:
         """Refuses, without tokenizing it, a text that is too long even if every token were the longest."""
-        if len(text) > self._max_characters:
+        if characters > self._max_characters:
             context = self.engine.info.max_model_len
-            message = f"A text of {len(text)} characters cannot fit the maximum context length of {context} tokens."
+            message = f"A text of {characters} characters cannot fit the maximum context length of {context} tokens."
             raise ApiError(400, message, code="context_length_exceeded")
-        return self.engine.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def check_choices(self, choices: int) -> None:
         if choices > self.config.max_choices:

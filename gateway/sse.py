@@ -4,17 +4,18 @@ import asyncio
 from collections.abc import AsyncIterator
 
 import msgspec
+from starlette.datastructures import Headers
 from starlette.types import Send
 
 from gateway.errors import ApiError, ErrorBody, as_api_error
 
 DONE = b"data: [DONE]\n\n"
 
-_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache, no-transform"),
-    (b"x-accel-buffering", b"no"),
-]
+_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache, no-transform",
+    "x-accel-buffering": "no",
+}
 _encode = msgspec.json.Encoder().encode
 
 
@@ -23,7 +24,9 @@ def frame(data: object, event: str | None = None) -> bytes:
     return b"event: %b\n%b" % (event.encode(), line) if event else line
 
 
-async def send_frames(send: Send, frames: AsyncIterator[bytes], keep_alive_seconds: float) -> ApiError | None:
+async def send_frames(
+    send: Send, frames: AsyncIterator[bytes], headers: dict[str, str], keep_alive_seconds: float
+) -> ApiError | None:
     """Sends a whole response. A failure after the headers becomes its last event, and is returned."""
     silent = True
 
@@ -38,7 +41,7 @@ async def send_frames(send: Send, frames: AsyncIterator[bytes], keep_alive_secon
             if silent:
                 await write(b": keep-alive\n\n")
 
-    await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+    await send({"type": "http.response.start", "status": 200, "headers": Headers(_HEADERS | headers).raw})
     timer = asyncio.create_task(keep_alive())
     failure = None
     try:

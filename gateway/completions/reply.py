@@ -1,5 +1,6 @@
 """The envelope around the choices, whole or as a stream of chunks."""
 
+import asyncio
 from collections.abc import AsyncIterator, Sequence
 from typing import Generic, Protocol, TypeVar
 
@@ -55,7 +56,12 @@ class Envelope(Struct, frozen=True):
         events: list[list[Event]] = [[] for _ in writers]
         async for choice, event in self.job.events():
             events[choice].append(event)
-        choices = [writer.whole(_joined(own)) for writer, own in zip(writers, events, strict=True)]
+
+        def render() -> list[object]:
+            return [writer.whole(_joined(own)) for writer, own in zip(writers, events, strict=True)]
+
+        # A long reply's logprobs are millions of objects.
+        choices = render() if events[0][0].logprobs is None else await asyncio.to_thread(render)
         return self._summed_up(self._wrap(self.whole_kind, choices), with_usage=True)
 
     async def _chunks(self, writers: Sequence[Writer], options: StreamOptions) -> AsyncIterator[bytes]:
