@@ -6,6 +6,7 @@ from msgspec import Struct
 from loadtest.reply import Reply, ReplyError
 from loadtest.workload import Body
 
+DEFAULT_URL = "http://127.0.0.1:8000"
 STREAMING = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 SILENCE_LIMIT = 900  # seconds; a saturated CPU server can keep a request waiting for minutes
 
@@ -28,6 +29,14 @@ def open_session(api_key: str | None = None) -> aiohttp.ClientSession:
     )
 
 
+async def served_model(session: aiohttp.ClientSession, server: Server) -> str:
+    try:
+        async with session.get(server.route("/v1/models"), raise_for_status=True) as response:
+            return str((await response.json())["data"][0]["id"])
+    except (aiohttp.ClientError, LookupError, TypeError, ValueError) as error:
+        raise ReplyError(f"{server.name} did not list its models: {error}") from None
+
+
 async def chat(session: aiohttp.ClientSession, server: Server, body: Body) -> Reply:
     """Streams one chat completion to its end, or raises ReplyError."""
     reply = Reply()
@@ -39,5 +48,5 @@ async def chat(session: aiohttp.ClientSession, server: Server, body: Body) -> Re
                 reply.read_line(line)
         reply.check_complete()
     except (ReplyError, aiohttp.ClientError, TimeoutError) as error:
-        raise ReplyError(f"A request to {server.name} failed. {error or type(error).__name__}") from None
+        raise ReplyError(f"A request to {server.name} failed. {str(error) or type(error).__name__}") from None
     return reply

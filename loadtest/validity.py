@@ -12,9 +12,9 @@ from loadtest.reply import Reply
 from loadtest.workload import Body
 
 
-def is_guided(body: Body) -> bool:
-    """Whether there is anything to check. Grammars are not checked."""
-    return bool(_formats(body) or body.get("tools"))
+def kind_of(body: Body) -> str:
+    """One of tools, json, regex, choice and text. A grammar counts as text, since it is not checked."""
+    return "tools" if body.get("tools") else next(iter(_formats(body)), "text")
 
 
 def violation(body: Body, reply: Reply) -> str | None:

@@ -27,6 +27,10 @@ class _Request(msgspec.Struct, omit_defaults=True):
     n: int | None = None
 
 
+def ask(text: str, **fields: Any) -> Body:
+    return {"messages": [{"role": "user", "content": text}], **fields}
+
+
 def read_workload(path: Path) -> list[Body]:
     """A line is a request's body, or a line of an OpenAI batch file, which holds one."""
     requests = []

@@ -17,7 +17,7 @@ from loadtest.benchmark.figures import Comparison
 from loadtest.benchmark.plan import Case, Load, Settings, plan
 from loadtest.benchmark.report import describe
 from loadtest.benchmark.run import run
-from loadtest.client import Server, open_session
+from loadtest.client import DEFAULT_URL, Server, open_session
 from loadtest.reply import ReplyError
 from loadtest.workload import SAMPLE, WorkloadError
 
@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _servers(args: argparse.Namespace) -> list[Server]:
-    servers = [_server(words) for words in args.server or [["asyncspec", "http://127.0.0.1:8000"]]]
+    servers = [_server(words) for words in args.server or [["asyncspec", DEFAULT_URL]]]
     names = [server.name for server in servers]
     if len(set(names)) < len(names):
         raise argparse.ArgumentTypeError("each --server needs a name of its own")

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from loadtest.benchmark.plan import Case, Load
 from loadtest.reply import Reply
-from loadtest.validity import is_guided, violation
+from loadtest.validity import kind_of, violation
 
 
 class Figure(Struct, frozen=True):
@@ -106,7 +106,7 @@ def _result(case: Case, rounds: list[list[Reply]], baseline: list[list[Reply]]) 
 
     bodies = [body for round_ in case.rounds for body in round_.requests]
     replies, expected = ([reply for round_ in side for reply in round_] for side in (rounds, baseline))
-    guided = [(body, reply) for body, reply in zip(bodies, replies, strict=True) if is_guided(body)]
+    guided = [(body, reply) for body, reply in zip(bodies, replies, strict=True) if kind_of(body) != "text"]
     invalid = [reply for body, reply in guided if violation(body, reply)]
     return Result(
         figures,

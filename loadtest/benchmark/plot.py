@@ -1,5 +1,6 @@
 """Speed-up against load: a panel for each workload and kind of load."""
 
+import itertools
 from pathlib import Path
 
 from matplotlib.axes import Axes
@@ -47,15 +48,13 @@ def _draw(axes: Axes, points: list[Comparison], figure: str) -> None:
         colour, marker = _COLOURS[index % len(_COLOURS)], _MARKERS[index % len(_MARKERS)]
         axes.vlines(xs, [s.low for s in speedups], [s.high for s in speedups], colour, linewidth=5, alpha=0.25)
         axes.plot(xs, [s.median for s in speedups], color=colour, marker=marker, linewidth=2, label=name)
-        for x, speedup in zip(xs, speedups, strict=True):
-            is_best = speedup.median >= max(
-                r.speedups[figure].median for n, r in points[x].results.items() if n != baseline
-            )
-            offset = (6, 6 if is_best else -14)
-            label = f"{speedup.median:.2f}x"
-            axes.annotate(label, (x, speedup.median), offset, textcoords="offset points", color=colour, fontsize=9)
+    for x, point in enumerate(points):
+        medians = [result.speedups[figure].median for name, result in point.results.items() if name != baseline]
+        for colour, median in zip(itertools.cycle(_COLOURS), medians):
+            offset, side = ((6, 6), "left") if median == max(medians) else ((-6, -13), "right")
+            axes.annotate(f"{median:.2f}x", (x, median), offset, textcoords="offset points", color=colour, ha=side)
     axes.set_xticks(xs, [format(p.load.value, ".0%" if p.load.kind == "capacity" else "g") for p in points])
-    axes.set_xlim(-0.3, len(points) - 0.5)
+    axes.set_xlim(-0.6, len(points) - 0.4)
     axes.margins(y=0.2)
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}x"))
     axes.grid(axis="y", color="#e6e6e6")

@@ -9,11 +9,11 @@ from tqdm import tqdm
 
 from loadtest.benchmark.figures import Comparison, compare
 from loadtest.benchmark.plan import Case, Load, Round
-from loadtest.client import Server, chat
-from loadtest.reply import Reply, ReplyError
-from loadtest.workload import Body
+from loadtest.client import Server, chat, served_model
+from loadtest.reply import Reply
+from loadtest.workload import Body, ask
 
-_WARM_UP: Body = {"messages": [{"role": "user", "content": "Count from one to ten."}], "max_tokens": 8}
+_WARM_UP = ask("Count from one to ten.", max_tokens=8)
 _WARM_UP_FORMAT = {"type": "json_schema", "json_schema": {"name": "warm_up", "schema": {"type": "array"}}}
 
 
@@ -44,12 +44,7 @@ def _arrival_rate(load: Load, capacity: float) -> float | None:
 async def _prepare(session: aiohttp.ClientSession, server: Server) -> Server:
     """Learns the model's name, and has the server do its first-request work, guided and not."""
     if "model" not in server.extra:
-        try:
-            async with session.get(server.route("/v1/models"), raise_for_status=True) as response:
-                model = (await response.json())["data"][0]["id"]
-        except (aiohttp.ClientError, LookupError, TypeError, ValueError) as error:
-            raise ReplyError(f"{server.name} did not list its models: {error}") from None
-        server = Server(server.name, server.url, server.extra | {"model": model})
+        server = Server(server.name, server.url, server.extra | {"model": await served_model(session, server)})
     for body in _WARM_UP, _WARM_UP | {"response_format": _WARM_UP_FORMAT}:
         await chat(session, server, body | {"cache_salt": secrets.token_hex()})
     return server
