@@ -49,7 +49,7 @@ class Dialect:
 
 
 def _find_style(template: Template) -> CallStyle:
-    function = Function("sample", "A sample tool.", {"type": "object", "properties": {}})
+    function = Function("sample", "A sample tool.")
     call = ToolCall(id="123456789", function=FunctionCall("sample", {"key": "value"}))
     messages = [Message("user", "Hello."), Message("assistant", tool_calls=[call])]
     text = _try_render(template, [message.for_template() for message in messages], [function.for_template()])

@@ -12,7 +12,7 @@ from asyncspec.errors import RequestError
 MAX_TOOLS = 128
 _TOOL_NAME = re.compile(r'[^\s"\\\x00-\x1f]{1,128}')  # reads the same inside a JSON string, and holds no whitespace
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "refusal")
-_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 class Part(Struct, frozen=True):
@@ -77,7 +77,9 @@ class Message(Struct, frozen=True):
             "reasoning_content": self.reasoning_content or self.reasoning,
         }
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": text_of(self.content)} | _present(optional)
+        return {"role": role, "content": text_of(self.content)} | {
+            key: value for key, value in optional.items() if value
+        }
 
 
 class Function(Struct, frozen=True):
@@ -87,8 +89,9 @@ class Function(Struct, frozen=True):
     strict: bool | None = None
 
     def for_template(self) -> dict[str, Any]:
-        fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
-        return {"type": "function", "function": _present(fields)}
+        """No field is left out, since some templates fail without one."""
+        fields = {"description": self.description or "", "parameters": self.parameters or _NO_PARAMETERS}
+        return {"type": "function", "function": {"name": self.name, **fields}}
 
     def for_guide(self) -> Tool:
         if not _TOOL_NAME.fullmatch(self.name):
@@ -151,7 +154,3 @@ def choose_tools(tools: list[FunctionTool], choice: ToolChoice) -> tuple[list[Fu
     if required and not names:
         raise RequestError("tool_choice requires a call, but there is no tool to call.", "tool_choice")
     return [function for name, function in functions.items() if name in names], required
-
-
-def _present(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value}

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import AsyncIterator, Iterator
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from asyncspec.chat.messages import Message
 from asyncspec.chat.parser import THINK_CLOSING
@@ -134,7 +134,7 @@ class Turn:
             input_tokens=job.prompt_tokens,
             input_tokens_details=InputDetails(job.cached_tokens),
             output_tokens=job.completion_tokens,
-            output_tokens_details=OutputDetails(*msgspec.structs.astuple(predicted), self._reasoning_tokens),
+            output_tokens_details=OutputDetails(**asdict(predicted), reasoning_tokens=self._reasoning_tokens),
             total_tokens=job.prompt_tokens + job.completion_tokens,
         )
 
