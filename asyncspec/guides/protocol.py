@@ -31,6 +31,13 @@ class Guide(Protocol):
     def hurried(self) -> bool:
         """Whether the budget has narrowed the choice here or earlier, so that a value may be cut short."""
 
+    @property
+    def retry(self) -> "Guide | None":
+        """None, unless the token that led here leaves no room to finish within the budget.
+
+        Then drop that token and go on from this position instead, which forces one that does leave room.
+        """
+
 
 class GuideReport(Struct, frozen=True):
     """What a reply says about its guide."""

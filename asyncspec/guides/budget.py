@@ -1,0 +1,137 @@
+"""Makes a reply finish within its budget. The rule: every position knows an ending that still fits.
+
+A token after which none fits is taken back (`retry`), and once the ending needs every token left, it is forced.
+Until then the masks are the plain guide's, so a reply that fits is unchanged.
+"""
+
+from dataclasses import dataclass, replace
+
+from asyncspec.errors import RequestError
+from asyncspec.guides.ending import Search, ends_with
+from asyncspec.guides.markers import CallsOrValue, Dormant
+from asyncspec.guides.matcher import Matched
+from asyncspec.guides.position import Position
+from asyncspec.guides.vocabulary import Vocabulary
+from asyncspec.mask import Mask, mask_of
+
+_MAX_ENDING_BYTES = 1 << 16
+_FIRST_STEPS = 40_000  # of search, before the reply starts
+_LATER_STEPS = 4_000  # for one token, which other replies wait for
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    text: bytes
+    tokens: list[int] | None = None  # worked out only once the budget is less than the text has bytes
+
+    @property
+    def cost(self) -> int:
+        """At most this many tokens, with EOS."""
+        return 1 + len(self.text if self.tokens is None else self.tokens)
+
+
+class Endings:
+    """Finds endings for one request, from positions in the byte vocabulary."""
+
+    def __init__(self, vocabulary: Vocabulary, phrases: list[bytes]) -> None:
+        self.vocabulary = vocabulary
+        self._phrases = phrases
+        self._after_marker: dict[Position, bytes | None] = {}
+
+    def find(self, text: Position, hint: bytes, left: int, steps: int) -> Ending | None:
+        """One that costs less than `left` if it can be found, and otherwise the cheapest found."""
+        found = self._search(text, hint, Search(self._phrases, steps))
+        if found is None or len(found) + 1 < left:
+            return None if found is None else Ending(found)
+        ending = self._spelled(found)
+        if ending.cost >= left and isinstance(text, Matched):
+            shorter = self._spelled(Search(self._phrases, steps).shorten(text.matcher, found))
+            return min(shorter, ending, key=lambda ending: ending.cost)
+        return ending
+
+    def _spelled(self, text: bytes) -> Ending:
+        return Ending(text, self.vocabulary.spell(text))
+
+    def _search(self, text: Position, hint: bytes, search: Search) -> bytes | None:
+        if text.can_end:
+            return b""
+        if isinstance(text, Matched):
+            return search.find(text.matcher, hint, _MAX_ENDING_BYTES)
+        if isinstance(text, Dormant):
+            then = text.marker.then
+            if then not in self._after_marker:
+                self._after_marker[then] = self._shortest(then, b"", _FIRST_STEPS)
+            rest = self._after_marker[then]
+            return None if rest is None else text.marker.text[len(text.seen) :] + rest
+        assert isinstance(text, CallsOrValue)
+        found = (self._shortest(branch, hint, _LATER_STEPS) for branch in (text.value, text.calls))
+        valid = [ending for ending in found if ending is not None and (end := text.read(ending)) and end.can_end]
+        return min(valid, key=len, default=None)
+
+    def _shortest(self, text: Position, hint: bytes, steps: int) -> bytes | None:
+        ending = self.find(text, hint, 0, steps)
+        return ending.text if ending else None
+
+
+def within_budget(guide: Position, text: Position, endings: Endings, budget: int) -> "Budgeted":
+    """`guide` and `text` are one constraint's first position, in the model's vocabulary and in bytes."""
+    ending = endings.find(text, b"", budget, _FIRST_STEPS)
+    if ending is None:
+        raise RequestError("No way to end a reply under this constraint was found.", "finish_within_budget")
+    if ending.cost > budget:
+        message = f"finish_within_budget needs at least {ending.cost} tokens for this constraint, but has {budget}."
+        raise RequestError(message, "max_tokens")
+    return Budgeted(endings, guide, text, ending, budget, steered=ending.cost == budget)
+
+
+@dataclass(frozen=True, slots=True)
+class Budgeted:
+    endings: Endings
+    guide: Position
+    text: Position  # the same place, in bytes
+    ending: Ending
+    left: int  # tokens, with EOS
+    steered: bool = False  # the ending's first token is forced
+    was_hurried: bool = False
+    retry: "Budgeted | None" = None
+
+    @property
+    def hurried(self) -> bool:
+        return self.was_hurried or (self.steered and self.forced() != self.guide.forced())
+
+    def forced(self) -> int | None:
+        if not self.steered:
+            return self.guide.forced()
+        return self.ending.tokens[0] if self.ending.tokens else self.endings.vocabulary.eos_token_id
+
+    def allows(self, token: int) -> bool:
+        return token == self.forced() if self.steered else self.guide.allows(token)
+
+    def mask(self) -> Mask | None:
+        if not self.steered:
+            return self.guide.mask()
+        vocabulary = self.endings.vocabulary
+        return mask_of(self.ending.tokens[:1], vocabulary.size) if self.ending.tokens else vocabulary.eos_mask
+
+    def after(self, token: int) -> "Budgeted":
+        guide, left = self.guide.after(token), self.left - 1
+        piece = self.endings.vocabulary.tokens[token]
+        text = None if self.retry else self.text.read(piece)
+        ending = text and self._next_ending(token, piece, text)
+        if text is None or ending is None or ending.cost > left:
+            return replace(self, guide=guide, steered=False, retry=self.retry or self._steering())
+        return Budgeted(self.endings, guide, text, ending, left, ending.cost == left, self.hurried)
+
+    def _next_ending(self, token: int, piece: bytes, text: Position) -> Ending | None:
+        known, left = self.ending, self.left - 1
+        if known.tokens and known.tokens[0] == token:
+            return Ending(known.text[len(piece) :], known.tokens[1:])
+        hint = known.text.removeprefix(piece)
+        if isinstance(text, Matched) and len(hint) + 1 < left and ends_with(text.matcher, hint):
+            return Ending(hint)
+        return self.endings.find(text, hint, left, _LATER_STEPS)
+
+    def _steering(self) -> "Budgeted":
+        text, tokens = self.ending.text, self.ending.tokens
+        ending = Ending(text, self.endings.vocabulary.spell(text) if tokens is None else tokens)
+        return replace(self, ending=ending, steered=True, was_hurried=True)

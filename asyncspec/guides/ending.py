@@ -1,0 +1,165 @@
+"""Finds a short way to end a reply, by searching the bytes that its grammar allows.
+
+llguidance's states are opaque, so the search tells them apart by the bytes that each allows. It can miss an ending
+or find a longer one than exists, but what it returns is always valid. Its limits count steps, never time.
+"""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+from llguidance import LLMatcher
+
+from asyncspec.guides.matcher import raise_if_failed
+
+_END = 256  # the byte vocabulary's EOS
+_CLOSERS = b'"}])'
+_LIKELY = _CLOSERS + f",:0a{string.digits}{string.ascii_letters}{string.punctuation} \n\t".encode().replace(b"\\", b"")
+_PREFERENCE = bytes(dict.fromkeys([*_LIKELY, *range(256)]))
+_OPEN_TEXT = 80  # this many options mean text, not syntax
+_RUN_LENGTH = 1024
+_JOIN_TRIES = 6
+_DETOURS = 12
+
+
+def phrases_of(grammar: str) -> list[bytes]:
+    """What a pattern such as `.*foo` might be waiting for: runs of one character, and the grammar's own words."""
+    patterns = re.findall(r'"pattern": "((?:\\.|[^"\\])*)"', grammar) if "%json" in grammar else [grammar]
+    text = re.sub(r"\\+([^\w\\])", r"\1", " ".join(patterns))
+    words = list(dict.fromkeys(re.findall(r"[\w.:/@-]{2,}", text) + re.findall(r"\w{2,}", text)))[:64]
+    return [*(char.encode() * _RUN_LENGTH for char in "a0A"), *(word.encode() for word in words)]
+
+
+@lru_cache(maxsize=1024)
+def _in_order(bitmask: bytes) -> bytes:
+    allowed = np.unpackbits(np.frombuffer(bitmask, np.uint8), bitorder="little").tobytes()
+    return bytes(byte for byte in _PREFERENCE if allowed[byte])
+
+
+class Search:
+    """Over matchers of the byte vocabulary, which it leaves as they are."""
+
+    def __init__(self, phrases: list[bytes], steps: int) -> None:
+        self._phrases = phrases
+        self._steps = steps
+
+    def find(self, matcher: LLMatcher, hint: bytes, limit: int) -> bytes | None:
+        """An ending of at most `limit` bytes. It is quick if the ending is, or leads into, a tail of `hint`."""
+        ending = self._walk(matcher, hint, limit, trust_closers=True)
+        return self._walk(matcher, hint, limit, trust_closers=False) if ending is None else ending
+
+    def shorten(self, matcher: LLMatcher, ending: bytes) -> bytes:
+        """Goes along an ending, and at each choice looks for a part to skip or a shorter branch."""
+        matcher, done = matcher.deep_copy(), b""
+        while ending and self._steps > 0:
+            options = self._options(matcher)
+            if matcher.is_accepting():
+                return done
+            if len(options) > 1 and ending[:1] != done[-1:]:
+                ending = self._shorter(matcher, options, ending)
+            matcher.consume_token(ending[0])
+            done, ending = done + ending[:1], ending[1:]
+        return done + ending
+
+    def _shorter(self, matcher: LLMatcher, options: bytes, ending: bytes) -> bytes:
+        tails = (ending[start:] for start in range(len(ending) - 1, 0, -1) if ending[start] in options)
+        ending = next((tail for tail in tails if self._ends(matcher, tail)), ending)
+        for byte in options[:_DETOURS] if len(options) < _OPEN_TEXT else b"":
+            if byte != ending[0] and len(ending) > 1:
+                rest = self._walk(_moved(matcher, bytes([byte])), ending[1:], len(ending) - 2, trust_closers=True)
+                ending = ending if rest is None else bytes([byte]) + rest
+        return ending
+
+    def _walk(self, matcher: LLMatcher, hint: bytes, limit: int, *, trust_closers: bool) -> bytes | None:
+        """Takes the most promising move at each choice, and one not yet tried when it meets that choice again."""
+        path = b""
+        tried: Counter[tuple[bytes, bytes]] = Counter()
+        options = self._options(matcher)
+        give_up = self._steps // 2 if trust_closers else 0
+        while len(path) <= limit and self._steps > give_up:
+            if matcher.is_accepting():
+                return path
+            if not options:
+                return None
+            tail = self._join(matcher, options, hint, limit - len(path))
+            if tail is not None:
+                return path + tail
+            move, matcher, next_options = self._choose(matcher, options, tried)
+            if not (trust_closers and move in _CLOSERS):
+                tried[options, move] += 1
+            path, options = path + move, next_options
+        return None
+
+    def _join(self, matcher: LLMatcher, options: bytes, hint: bytes, limit: int) -> bytes | None:
+        entries = options if len(options) < _OPEN_TEXT else options[:1]
+        first = max(len(hint) - limit, 0)
+        starts = [start for start, byte in enumerate(hint[first : first + 64], first) if byte in entries]
+        return next((hint[start:] for start in starts[:_JOIN_TRIES] if self._ends(matcher, hint[start:])), None)
+
+    def _choose(
+        self, matcher: LLMatcher, options: bytes, tried: Counter[tuple[bytes, bytes]]
+    ) -> tuple[bytes, LLMatcher, bytes]:
+        """The first move that seems to get somewhere, with the matcher and the options after it."""
+        if len(options) == 1:
+            move = matcher.deep_copy().compute_ff_bytes() or options
+            moved = _moved(matcher, move)
+            return move, moved, self._options(moved)
+        fallback = None
+        for move in self._moves(matcher, options, tried):
+            moved = _moved(matcher, move)
+            choice = move, moved, self._options(moved)
+            closes = move in _CLOSERS and len(options) < _OPEN_TEXT  # one bracket looks like the next
+            if choice[2] != options or closes or moved.is_accepting():
+                return choice
+            fallback = fallback or choice
+        assert fallback
+        return fallback
+
+    def _moves(self, matcher: LLMatcher, options: bytes, tried: Counter[tuple[bytes, bytes]]) -> Iterator[bytes]:
+        """Escapes and wide characters come last, since they change the options whether or not they help."""
+        singles = [options[at : at + 1] for at in range(len(options))]
+        moves = [move for move in singles if move in _LIKELY]
+        moves += [phrase for phrase in self._phrases if phrase[0] in options]
+        moves += [move for move in singles if move not in _LIKELY]
+        for move in sorted(moves, key=lambda move: tried[options, move[:1] if len(move) > 64 else move]):
+            yield self._useful_part(matcher, options, move) if len(move) > 1 else move
+
+    def _useful_part(self, matcher: LLMatcher, options: bytes, phrase: bytes) -> bytes:
+        """The phrase up to where the options first change, found by bisection."""
+
+        def changes(size: int) -> bool:
+            moved = _moved(matcher, phrase[:size])
+            return self._options(moved) != options or moved.is_accepting()
+
+        low, high = 0, matcher.validate_tokens(list(phrase))
+        if not changes(high):
+            return phrase[:1]
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if changes(middle) else (middle, high)
+        return phrase[:high]
+
+    def _options(self, matcher: LLMatcher) -> bytes:
+        """The bytes that may come next, the most promising first."""
+        self._steps -= 1
+        bitmask = matcher.compute_bitmask()
+        if "NoExtension" not in matcher.get_error():  # a dead end is no failure
+            raise_if_failed(matcher)
+        return _in_order(bitmask[:32])
+
+    def _ends(self, matcher: LLMatcher, data: bytes) -> bool:
+        self._steps -= 1
+        return self._steps > 0 and ends_with(matcher, data)
+
+
+def ends_with(matcher: LLMatcher, data: bytes) -> bool:
+    return matcher.validate_tokens([*data, _END]) > len(data) if data else matcher.is_accepting()
+
+
+def _moved(matcher: LLMatcher, data: bytes) -> LLMatcher:
+    moved = matcher.deep_copy()
+    moved.consume_tokens(list(data))
+    return moved

@@ -1,0 +1,112 @@
+"""Positions in a Lark grammar, followed by llguidance."""
+
+import json
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits
+
+from asyncspec.errors import GuideError
+from asyncspec.guides.position import Position
+from asyncspec.guides.vocabulary import Vocabulary, byte_vocabulary
+from asyncspec.mask import Mask, mask_of
+
+# These count work, not time, so they stop a grammar at the same place on any machine.
+_LIMITS = LLParserLimits(
+    initial_lexer_fuel=4_000_000,
+    step_lexer_fuel=1_000_000,
+    step_max_items=200_000,
+    max_lexer_states=100_000,
+    verbose_errors=False,
+)
+
+
+def new_matcher(lark: str, vocabulary: Vocabulary) -> LLMatcher:
+    """Releases the GIL. Copies share one lexer, and fail together, so no two requests share a matcher."""
+    if vocabulary is byte_vocabulary():  # bytes can be spelled in one way only
+        lark += '\n%llguidance {"no_forcing": true}\n'
+    grammar = json.dumps({"grammars": [{"lark_grammar": lark}]})
+    return LLMatcher(vocabulary.llguidance, grammar, log_level=0, limits=_LIMITS)
+
+
+def raise_if_failed(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        cause = matcher.get_error().strip().partition("\n")[0].rstrip(".")
+        raise GuideError(f"The guide cannot continue: {cause}.")
+
+
+class Matched(Position):
+    """Holds an earlier position's matcher and the tokens since, and copies it only when it has to be asked.
+
+    So a run of forced tokens costs one copy, and the end of a rejected draft costs none.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        matcher: LLMatcher,
+        unread: tuple[int, ...] = (),
+        run: list[int] | None = None,
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._matcher = matcher
+        self._unread = unread
+        self._run = run  # the tokens forced from here on; None until known
+        self._mask: Mask | None = None
+
+    @property
+    def matcher(self) -> LLMatcher:
+        """For questions only: other positions share it."""
+        if self._unread:
+            matcher = self._matcher.deep_copy()
+            matcher.consume_tokens(list(self._unread))
+            self._matcher, self._unread = matcher, ()
+        raise_if_failed(self._matcher)
+        return self._matcher
+
+    @property
+    def can_end(self) -> bool:
+        return self.matcher.is_accepting()
+
+    def forced(self) -> int | None:
+        if self._run is None:
+            matcher = self.matcher
+            run = [self._vocabulary.eos_token_id] if matcher.is_stopped() else matcher.compute_ff_tokens()
+            raise_if_failed(matcher)
+            self._run = run
+        return self._run[0] if self._run else None
+
+    def allows(self, token: int) -> bool:
+        vocabulary = self._vocabulary
+        if token in vocabulary.eos_ids:
+            return self.can_end
+        if (forced := self.forced()) is not None:
+            return token == forced
+        if not 0 <= token < vocabulary.size or not vocabulary.tokens[token]:
+            return False
+        return self.matcher.validate_tokens([token]) == 1
+
+    def mask(self) -> Mask:
+        if self._mask is None:
+            forced = self.forced()
+            if forced is None:
+                mask = np.frombuffer(self.matcher.compute_bitmask(), dtype=np.uint32)
+                raise_if_failed(self.matcher)
+                self._mask = mask[: len(self._vocabulary.eos_mask)]
+            elif forced == self._vocabulary.eos_token_id:
+                self._mask = self._vocabulary.eos_mask
+            else:
+                self._mask = mask_of([forced], self._vocabulary.size)
+        return self._mask
+
+    def after(self, token: int) -> "Matched":
+        # Asking first makes the run that a position inherits independent of what its parent was asked.
+        rest = self._run[1:] if self.forced() == token and self._run else None
+        return Matched(self._vocabulary, self._matcher, (*self._unread, token), rest or None)
+
+    def read(self, data: bytes) -> "Matched | None":
+        if not data:
+            return self
+        tokens = self._vocabulary.spell_by_byte(data)
+        if self.matcher.validate_tokens(tokens) < len(data):
+            return None
+        return Matched(self._vocabulary, self.matcher, tuple(tokens))
