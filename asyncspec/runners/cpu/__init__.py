@@ -1,0 +1,1 @@
+"""The native runner: C++ kernels for Llama-family models on the CPU."""

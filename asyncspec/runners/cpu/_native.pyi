@@ -1,0 +1,21 @@
+from collections.abc import Sequence
+
+from asyncspec.mask import Mask
+from asyncspec.runners.cpu.architecture import Architecture
+from asyncspec.runners.cpu.tensors import Tensor
+from asyncspec.runners.protocol import Plan
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU can run, fastest first."""
+
+class Runner:
+    def __init__(
+        self, architecture: Architecture, dtype: str, tokenizer_size: int, instruction_set: str, threads: int, /
+    ) -> None: ...
+    def load_layer(self, index: int, tensors: dict[str, Tensor], /) -> None: ...
+    def load_ends(self, tensors: dict[str, Tensor], /) -> None: ...
+    def page_bytes(self) -> int: ...
+    def allocate(self, pages: int, /) -> None: ...
+    def forward(self, plan: Plan, /) -> None: ...
+    def pick(self, masks: Sequence[Sequence[Mask | None]], /) -> list[list[tuple[int, float, list[tuple[int, float]]]]]:
+        """For each pick of each run, the fields of a Logprob. Only the token means anything unless they were asked for."""

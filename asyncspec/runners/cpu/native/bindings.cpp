@@ -1,0 +1,163 @@
+// The Python module; see _native.pyi. Arguments are copied while the GIL is held, and the work is done without it.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "runner.h"
+
+namespace nb = nanobind;
+
+namespace asyncspec {
+namespace {
+
+using MaskArray = nb::ndarray<const uint32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+template <class T>
+void read(nb::handle object, const char* name, T& field) {
+  if (!nb::try_cast(object.attr(name), field)) {
+    throw std::invalid_argument(std::string("The runner cannot use this value of ") + name + ".");
+  }
+}
+
+Dtype to_dtype(const std::string& name) {
+  static const std::map<std::string, Dtype> dtypes = {
+      {"int8", Dtype::int8}, {"bfloat16", Dtype::bfloat16}, {"float16", Dtype::float16}, {"float32", Dtype::float32}};
+  return dtypes.at(name);
+}
+
+Shape to_shape(nb::handle architecture, const std::string& dtype) {
+  Shape shape{};
+  read(architecture, "vocab_size", shape.vocab_size);
+  read(architecture, "hidden_size", shape.hidden_size);
+  read(architecture, "intermediate_size", shape.intermediate_size);
+  read(architecture, "heads", shape.heads);
+  read(architecture, "kv_heads", shape.kv_heads);
+  read(architecture, "head_dim", shape.head_dim);
+  read(architecture, "norm_epsilon", shape.norm_epsilon);
+  read(architecture, "windows", shape.windows);
+  read(architecture, "frequencies", shape.frequencies);
+  shape.dtype = to_dtype(dtype);
+  return shape;
+}
+
+Tensors to_tensors(const nb::dict& objects) {
+  Tensors tensors;
+  for (const auto [name, object] : objects) {
+    Tensor& tensor = tensors[nb::cast<std::string>(name)];
+    read(object, "file", tensor.file);
+    read(object, "offset", tensor.offset);
+    tensor.dtype = to_dtype(nb::cast<std::string>(object.attr("dtype")));
+  }
+  return tensors;
+}
+
+Sampling to_sampling(nb::handle object) {
+  Sampling sampling;
+  read(object, "temperature", sampling.temperature);
+  read(object, "top_k", sampling.top_k);
+  read(object, "top_p", sampling.top_p);
+  read(object, "min_p", sampling.min_p);
+  read(object, "presence_penalty", sampling.presence_penalty);
+  read(object, "frequency_penalty", sampling.frequency_penalty);
+  read(object, "repetition_penalty", sampling.repetition_penalty);
+  read(object, "logit_bias", sampling.logit_bias);
+  read(object, "logprobs", sampling.logprobs);
+  return sampling;
+}
+
+Run to_run(nb::handle object) {
+  Run run;
+  read(object, "tokens", run.tokens);
+  read(object, "start", run.start);
+  read(object, "pages", run.pages);
+  read(object, "prompt", run.prompt);
+  read(object, "output", run.output);
+  run.sampling = to_sampling(object.attr("sampling"));
+  for (nb::handle source : object.attr("rows")) {
+    Row& row = run.rows.emplace_back();
+    read(source, "key", row.key);
+    read(source, "forced", row.forced);
+  }
+  return run;
+}
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const Kernels* kernels : runnable_kernels()) names.push_back(kernels->name);
+  return names;
+}
+
+void construct(Runner* runner, nb::handle architecture, const std::string& dtype, int tokenizer_size,
+               const std::string& instruction_set, int threads) {
+  for (const Kernels* kernels : runnable_kernels()) {
+    if (kernels->name != instruction_set) continue;
+    new (runner) Runner(to_shape(architecture, dtype), tokenizer_size, *kernels, threads);
+    return;
+  }
+  throw std::invalid_argument("This CPU cannot run " + instruction_set + ".");
+}
+
+void load_layer(Runner& runner, int index, const nb::dict& objects) {
+  const Tensors tensors = to_tensors(objects);
+  nb::gil_scoped_release release;
+  runner.model.weights.load_layer(index, tensors);
+}
+
+void load_ends(Runner& runner, const nb::dict& objects) {
+  const Tensors tensors = to_tensors(objects);
+  nb::gil_scoped_release release;
+  runner.model.weights.load_ends(tensors);
+}
+
+void forward(Runner& runner, const nb::list& runs) {
+  Plan plan;
+  for (nb::handle run : runs) plan.push_back(to_run(run));
+  nb::gil_scoped_release release;
+  runner.forward(std::move(plan));
+}
+
+nb::list pick(Runner& runner, const std::vector<std::vector<std::optional<MaskArray>>>& arrays) {
+  Masks masks;
+  for (const auto& rows : arrays) {
+    masks.emplace_back();
+    for (const auto& array : rows) {
+      if (array && array->size() < runner.mask_words()) throw std::invalid_argument("A mask must span the vocabulary.");
+      masks.back().push_back(array ? array->data() : nullptr);
+    }
+  }
+  const auto picks = [&] {
+    nb::gil_scoped_release release;
+    return runner.pick(masks);
+  }();
+  nb::list runs;
+  for (const auto& run : picks) {
+    nb::list rows;
+    for (const Pick& pick : run) rows.append(nb::make_tuple(pick.token, pick.logprob, pick.top));
+    runs.append(rows);
+  }
+  return runs;
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // a runner may rightly still be alive when the interpreter exits
+  module.def("instruction_sets", instruction_sets);
+  nb::class_<Runner>(module, "Runner")
+      .def("__init__", construct)
+      .def("load_layer", load_layer)
+      .def("load_ends", load_ends)
+      .def("page_bytes", [](const Runner& runner) { return runner.model.cache.page_bytes; })
+      .def("allocate", [](Runner& runner, int pages) { runner.model.cache.allocate(pages); })
+      .def("forward", forward)
+      .def("pick", pick);
+}
+
+}  // namespace asyncspec

@@ -1,0 +1,72 @@
+// All the arithmetic, compiled once for each instruction set (isa/) from one source (kernels/).
+//
+// A result depends on its own row alone: the order of its operations never follows the batch, the tile, the thread or
+// the vector width. So every instruction set gives the same bits.
+#pragma once
+
+// The kernels' standard headers come here, ahead of any target pragma. The linker keeps one copy of each inline
+// function, and that copy must run on every CPU.
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <functional>
+#include <limits>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "cache.h"
+#include "matrix.h"
+#include "plan.h"
+
+namespace asyncspec {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr int kTileQueries = 6;  // attention scores this many at once
+
+struct Kernels {
+  const char* name;
+  int tile_rows;
+
+  // kernels/pack.h
+  void (*widen)(Dtype dtype, const void* source, int count, float* values);
+  void (*pack)(const Matrix& matrix, int output, const float* weights);
+  void (*unpack)(const Matrix& matrix, int output, float* weights);
+
+  // kernels/rows.h
+  void (*normalize)(const float* values, const float* weights, int count, float epsilon, float* normalized);
+  void (*rotate)(float* heads, int count, int head_dim, const float* rotation);
+  void (*set_input)(Activations& input, int row, const float* values);
+
+  // kernels/product.h
+  void (*multiply)(const Product& product, int block, const std::byte* upcoming);
+
+  // kernels/attention.h
+  void (*remember)(const Attention& attention, int row);
+  void (*attend)(const Attention& attention, Queries queries, float* scores);
+
+  // kernels/logits.h
+  void (*exclude)(float* logits, int count, Mask mask);
+  float (*log_sum_exp)(const float* logits, int count);
+  void (*largest)(const float* logits, int count, int wanted, std::vector<std::pair<int, float>>& found);
+  int (*sample)(float* logits, int count, const Sampling& sampling, uint64_t key);
+};
+
+extern const Kernels kPortable, kAvx2, kAvx512, kNeon;
+
+// Those that this CPU can run, fastest first.
+std::vector<const Kernels*> runnable_kernels();
+
+}  // namespace asyncspec
+
+#define ASYNCSPEC_PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define BEGIN_TARGET(features) \
+  ASYNCSPEC_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define END_TARGET ASYNCSPEC_PRAGMA(clang attribute pop)
+#else
+#define BEGIN_TARGET(features) ASYNCSPEC_PRAGMA(GCC push_options) ASYNCSPEC_PRAGMA(GCC target(features))
+#define END_TARGET ASYNCSPEC_PRAGMA(GCC pop_options)
+#endif

@@ -1,0 +1,79 @@
+// Moves one output's weights into and out of a Matrix.
+
+constexpr int kPanel = 2 * kLanes;  // outputs
+
+template <class T>
+struct PanelGroup {
+  T weights[kGroup][kPanel];
+};
+
+template <>
+struct PanelGroup<int8_t> {
+  Bfloat16 scales[kPanel];
+  int8_t weights[kGroup / 2][kPanel][2];
+};
+
+template <class T>
+PanelGroup<T>* panel_of(const Matrix& matrix, int output) {
+  return reinterpret_cast<PanelGroup<T>*>(matrix.data) + size_t(output / kPanel) * matrix.groups;
+}
+
+void widen(Dtype dtype, const void* source, int count, float* values) {
+  with_float_type(dtype, [&]<class T>() {
+    for (int i = 0; i < count; i += kLanes) {
+      store_first(values + i, load_first(static_cast<const T*>(source) + i, count - i), count - i);
+    }
+  });
+}
+
+float to_float(Bfloat16 value) { return std::bit_cast<float>(uint32_t(value) << 16); }
+
+void pack_group(PanelGroup<int8_t>& group, int column, const float* weights) {
+  const float peak = max_of(kGroup, [&](int i) { return abs(load(weights + i)); });
+  // Rounded up, so that the peak still fits.
+  group.scales[column] = Bfloat16((std::bit_cast<uint32_t>(std::max(peak, 1e-30f) / 127) + 0xFFFF) >> 16);
+  const float inverse = 1 / to_float(group.scales[column]);
+  int16_t levels[kGroup];
+  for (int i = 0; i < kGroup; i += kLanes) store(levels + i, round_to_int(load(weights + i) * inverse));
+  for (int i = 0; i < kGroup; ++i) group.weights[i / 2][column][i % 2] = int8_t(levels[i]);
+}
+
+template <class T>
+void pack_group(PanelGroup<T>& group, int column, const float* weights) {
+  T narrow[kGroup];
+  for (int i = 0; i < kGroup; i += kLanes) store(narrow + i, load(weights + i));
+  for (int i = 0; i < kGroup; ++i) group.weights[i][column] = narrow[i];
+}
+
+void unpack_group(const PanelGroup<int8_t>& group, int column, float* weights) {
+  const float scale = to_float(group.scales[column]);
+  for (int i = 0; i < kGroup; ++i) weights[i] = group.weights[i / 2][column][i % 2] * scale;
+}
+
+template <class T>
+void unpack_group(const PanelGroup<T>& group, int column, float* weights) {
+  T narrow[kGroup];
+  for (int i = 0; i < kGroup; ++i) narrow[i] = group.weights[i][column];
+  for (int i = 0; i < kGroup; i += kLanes) store(weights + i, load(narrow + i));
+}
+
+template <class Body>
+INLINE void with_weight_type(const Matrix& matrix, Body body) {
+  if (matrix.dtype == Dtype::int8) return body.template operator()<int8_t>();
+  with_float_type(matrix.dtype, body);
+}
+
+// Here and in `unpack`, `weights` spans whole groups.
+void pack(const Matrix& matrix, int output, const float* weights) {
+  with_weight_type(matrix, [&]<class T>() {
+    PanelGroup<T>* panel = panel_of<T>(matrix, output);
+    for (int g = 0; g < matrix.groups; ++g) pack_group(panel[g], output % kPanel, weights + g * kGroup);
+  });
+}
+
+void unpack(const Matrix& matrix, int output, float* weights) {
+  with_weight_type(matrix, [&]<class T>() {
+    const PanelGroup<T>* panel = panel_of<T>(matrix, output);
+    for (int g = 0; g < matrix.groups; ++g) unpack_group(panel[g], output % kPanel, weights + g * kGroup);
+  });
+}

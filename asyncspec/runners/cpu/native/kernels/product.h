@@ -1,0 +1,104 @@
+// Matrix products. A block of weights comes from memory once, and from the CPU's cache for each further tile of rows.
+
+// Fetches the next block at an even pace while this one is multiplied, so that memory and arithmetic overlap.
+struct Prefetcher {
+  INLINE void step() {
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    address += stride;
+  }
+
+  uintptr_t address;
+  size_t stride;
+};
+
+using BlockRow = Floats[kBlock / kLanes];
+
+// The two functions below fill vectors `v` and `v + 1` of each row's results.
+
+template <int kRows>
+void multiply_panel(const Activations& input, int tile, const PanelGroup<int8_t>* panel, Prefetcher& shared,
+                    BlockRow* results, int v) {
+  Prefetcher prefetcher = shared;
+  const int16_t* inputs = input.tile<int16_t>(tile);
+  UNROLL for (int r = 0; r < kRows; ++r) results[r][v] = results[r][v + 1] = Floats{};
+
+  for (const auto *group = panel, *end = panel + input.groups; group < end; ++group, inputs += kRows * kGroup) {
+    Sums sums[kRows][2] = {};  // exact: 64 * 127 * 32767 < 2^31
+    _Pragma("GCC unroll 2") for (long pair = 0; pair < kGroup / 2; ++pair) {
+      prefetcher.step();
+      const Pairs left = load_pairs(group->weights[pair][0]), right = load_pairs(group->weights[pair][kLanes]);
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        const Pairs repeated = repeat_pair(load_as<int32_t>(inputs + r * kGroup + 2 * pair));
+        add_products(sums[r][0], left, repeated);
+        add_products(sums[r][1], right, repeated);
+      }
+    }
+    prefetcher.step();
+    UNROLL for (int side = 0; side < 2; ++side) {
+      const Floats scales = load(group->scales + side * kLanes);
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        Floats& result = results[r][v + side];
+        result = fma(__builtin_convertvector(total(sums[r][side]), Floats), scales, result);
+      }
+    }
+  }
+
+  const float* scales = &input.scales[input.tiling.begin(tile)];
+  UNROLL for (int r = 0; r < kRows; ++r) results[r][v] *= scales[r], results[r][v + 1] *= scales[r];
+  shared = prefetcher;
+}
+
+template <int kRows, class T>
+void multiply_panel(const Activations& input, int tile, const PanelGroup<T>* panel, Prefetcher& shared,
+                    BlockRow* results, int v) {
+  Prefetcher prefetcher = shared;
+  const float* inputs = input.tile<float>(tile);
+  Floats sums[kRows][2] = {};
+  for (const auto *group = panel, *end = panel + input.groups; group < end; ++group, inputs += kRows * kGroup) {
+    const float* rows[kRows];
+    UNROLL for (int r = 0; r < kRows; ++r) rows[r] = inputs + r * kGroup;
+    const T* const sides[2] = {group->weights[0], group->weights[0] + kLanes};
+    add_outer_products(sums, rows, sides, kPanel, 0, kGroup, [&](long) { prefetcher.step(); });
+  }
+  UNROLL for (int r = 0; r < kRows; ++r) results[r][v] = sums[r][0], results[r][v + 1] = sums[r][1];
+  shared = prefetcher;
+}
+
+INLINE Floats silu(Floats x) { return x / (1.f + exp(min(-x, repeat(80)))); }
+
+INLINE void finish_row(const Product& product, int block, int row, BlockRow& results) {
+  constexpr int kVectors = kBlock / kLanes;
+  if (!product.matrix.bias.empty()) {
+    const float* bias = &product.matrix.bias[block * kBlock];
+    UNROLL for (int v = 0; v < kVectors; ++v) results[v] += load(bias + v * kLanes);
+  }
+  if (product.ending == Ending::gate) {
+    float* output = product.output[row] + block * kBlock / 2;
+    UNROLL for (int v = 0; v < kVectors / 2; ++v) store(output + v * kLanes, silu(results[v]) * results[v + kVectors / 2]);
+    return;
+  }
+  float* output = product.output[row] + block * kBlock;
+  UNROLL for (int v = 0; v < kVectors; ++v, output += kLanes) {
+    store(output, product.ending == Ending::add ? load(output) + results[v] : results[v]);
+  }
+}
+
+// `upcoming` is the block that this thread expects to multiply next.
+void multiply(const Product& product, int block, const std::byte* upcoming) {
+  const Tiling& tiling = product.input.tiling;
+  with_weight_type(product.matrix, [&]<class T>() {
+    constexpr size_t kStepBytes = kPanel * std::max<size_t>(sizeof(T), 2);
+    Prefetcher prefetcher{reinterpret_cast<uintptr_t>(upcoming), divide_up<size_t>(kStepBytes, tiling.tiles)};
+    for (int tile = 0; tile < tiling.tiles; ++tile) {
+      const int first = tiling.begin(tile), rows = tiling.size(tile);
+      BlockRow results[kTileRows];
+      for (int column = 0; column < kBlock; column += kPanel) {
+        const PanelGroup<T>* panel = panel_of<T>(product.matrix, block * kBlock + column);
+        with_constant<kTileRows>(rows, [&]<int kRows>() {
+          multiply_panel<kRows>(product.input, tile, panel, prefetcher, results, column / kLanes);
+        });
+      }
+      for (int r = 0; r < rows; ++r) finish_row(product, block, first + r, results[r]);
+    }
+  });
+}

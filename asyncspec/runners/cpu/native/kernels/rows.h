@@ -1,0 +1,43 @@
+// Work on one row at a time.
+
+// RMS norm. `normalized` may be `values`.
+void normalize(const float* values, const float* weights, int count, float epsilon, float* normalized) {
+  const float squares = sum_of(count, [&](int i) {
+    const Floats value = load_first(values + i, count - i);
+    return value * value;
+  });
+  const float scale = 1 / std::sqrt(squares / count + epsilon);
+  for (int i = 0; i < count; ++i) normalized[i] = values[i] * scale * weights[i];
+}
+
+// The rotary embedding of `count` heads. `rotation` holds head_dim / 2 cosines, then as many sines.
+void rotate(float* heads, int count, int head_dim, const float* rotation) {
+  const int half = head_dim / 2;
+  for (float* head = heads; head < heads + count * head_dim; head += head_dim) {
+    for (int i = 0; i < half; i += kLanes) {
+      const int left = half - i;
+      const Floats cosine = load_first(rotation + i, left), sine = load_first(rotation + half + i, left);
+      const Floats x = load_first(head + i, left), y = load_first(head + half + i, left);
+      store_first(head + i, x * cosine - y * sine, left);
+      store_first(head + half + i, y * cosine + x * sine, left);
+    }
+  }
+}
+
+template <class T, class Convert>
+INLINE void lay_out(const Activations& input, int row, const float* values, Convert convert) {
+  const int tile = input.tiling.tile_of(row), stride = input.tiling.size(tile) * kGroup, groups = input.groups;
+  T* target = input.tile<T>(tile) + (row - input.tiling.begin(tile)) * kGroup;
+  for (int g = 0; g < groups; ++g, target += stride, values += kGroup) {
+    UNROLL for (int i = 0; i < kGroup; i += kLanes) store(target + i, convert(load(values + i)));
+  }
+}
+
+// `values` spans whole groups.
+void set_input(Activations& input, int row, const float* values) {
+  if (!input.quantized) return lay_out<float>(input, row, values, [&](Floats value) { return value; });
+  const float peak = max_of(input.groups * kGroup, [&](int i) { return abs(load(values + i)); });
+  input.scales[row] = std::max(peak, 1e-30f) / 32767;
+  const float inverse = 1 / input.scales[row];
+  lay_out<int16_t>(input, row, values, [=](Floats value) { return round_to_int(value * inverse); });
+}

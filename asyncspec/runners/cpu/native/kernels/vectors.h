@@ -1,0 +1,132 @@
+// Vector helpers that are the same for every instruction set.
+
+#define UNROLL _Pragma("GCC unroll 16")
+#define INLINE inline __attribute__((always_inline))
+
+using Words = uint32_t __attribute__((vector_size(sizeof(Ints))));
+using Shorts = int16_t __attribute__((vector_size(sizeof(Ints) / 2)));
+
+constexpr int kCacheLine = 64;
+constexpr int kStripe = 16;  // floats in the widest vector
+constexpr int kStripeVectors = kStripe / kLanes;
+
+template <class Value>
+INLINE Value load_as(const void* source) {
+  Value value;
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+
+INLINE Floats load(const float* source) { return load_as<Floats>(source); }
+INLINE void store(float* target, Floats values) { std::memcpy(target, &values, sizeof values); }
+
+INLINE void store(int16_t* target, Ints values) {
+  const Shorts narrow = __builtin_convertvector(values, Shorts);
+  std::memcpy(target, &narrow, sizeof narrow);
+}
+
+// Truncates, which is exact for values that came from bfloat16.
+INLINE void store(Bfloat16* target, Floats values) { store(reinterpret_cast<int16_t*>(target), Ints(values) >> 16); }
+
+// Loads no more than `count` values, and zeros after them.
+template <class T>
+INLINE Floats load_first(const T* source, int count) {
+  if (count >= kLanes) return load(source);
+  T padded[kLanes] = {};
+  for (int lane = 0; lane < count; ++lane) padded[lane] = source[lane];
+  return load(padded);
+}
+
+INLINE void store_first(float* target, Floats values, int count) {
+  if (count >= kLanes) return store(target, values);
+  for (int lane = 0; lane < count; ++lane) target[lane] = values[lane];
+}
+
+INLINE Ints lane_numbers() {
+  static constexpr int32_t numbers[kStripe] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load_as<Ints>(numbers);
+}
+
+INLINE Floats repeat(float value) { return value - Floats{}; }
+INLINE Floats max(Floats a, Floats b) { return b > a ? b : a; }  // ignores a NaN in b
+INLINE Floats min(Floats a, Floats b) { return b < a ? b : a; }
+INLINE Floats abs(Floats values) { return Floats(Ints(values) & 0x7FFFFFFF); }
+
+INLINE float max_lane(Floats values) {
+  auto lanes = load_as<std::array<float, kLanes>>(&values);
+  UNROLL for (int half = kLanes / 2; half; half /= 2) {
+    UNROLL for (int lane = 0; lane < half; ++lane) lanes[lane] = std::max(lanes[lane], lanes[lane + half]);
+  }
+  return lanes[0];
+}
+
+// The largest of `term(i)` for i = 0, kLanes, ... below `count`, which is a whole number of vectors.
+template <class Term>
+INLINE float max_of(int count, Term term) {
+  Floats even = repeat(-kInfinity), odd = even;
+  int i = 0;
+  for (; i + kLanes < count; i += 2 * kLanes) even = max(even, term(i)), odd = max(odd, term(i + kLanes));
+  if (i < count) even = max(even, term(i));
+  return max_lane(max(even, odd));
+}
+
+// The sum of `term(i)` for i = 0, kLanes, ... over whole stripes, in an order that ignores the vector width.
+template <class Term>
+INLINE float sum_of(int count, Term term) {
+  Floats sums[kStripeVectors] = {};
+  for (int i = 0; i < count; i += kStripe) {
+    UNROLL for (int v = 0; v < kStripeVectors; ++v) sums[v] += term(i + v * kLanes);
+  }
+  auto lanes = load_as<std::array<float, kStripe>>(sums);
+  UNROLL for (int half = kStripe / 2; half; half /= 2) {
+    UNROLL for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  }
+  return lanes[0];
+}
+
+// Adding this leaves a small float's nearest integer in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+INLINE Ints round_to_int(Floats values) { return Ints(Words(values + kRounder) - Words(repeat(kRounder))); }
+
+// For x up to 88; exactly 0 below -80. The polynomial is that of the Cephes library's expf.
+INLINE Floats exp(Floats x) {
+  const Floats shifted = fma(x, repeat(1.44269504f), repeat(kRounder)), twos = shifted - kRounder;
+  const Floats rest = fma(twos, repeat(2.12194440e-4f), fma(twos, repeat(-0.693359375f), x));
+  Floats power = repeat(1.9875691500e-4f);
+  UNROLL for (float factor : {1.3981999507e-3f, 8.3334519073e-3f, 4.1665795894e-2f, 1.6666665459e-1f, 0.5f, 1.f, 1.f}) {
+    power = fma(power, rest, repeat(factor));
+  }
+  return x < -80.f ? Floats{} : Floats(Words(power) + (Words(shifted) << 23));
+}
+
+// sums[r][v] += scalars[r][i] * vectors[v][i * stride], for each i from `begin` to `end` in turn.
+template <int kRows, int kVectors, class T, class Prefetch>
+INLINE void add_outer_products(Floats (&sums)[kRows][kVectors], const float* const (&scalars)[kRows],
+                               const T* const (&vectors)[kVectors], int stride, long begin, long end,
+                               Prefetch prefetch) {
+  for (long i = begin; i < end; ++i) {
+    prefetch(i);
+    Floats loaded[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) loaded[v] = load(vectors[v] + i * stride);
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      const Floats scalar = repeat(scalars[r][i]);
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(scalar, loaded[v], sums[r][v]);
+    }
+  }
+}
+
+// Calls `body.operator()<count>()`, for a count from 1 to kLimit.
+template <int kLimit, class Body>
+INLINE void with_constant(int count, Body body) {
+  if (count == kLimit) return body.template operator()<kLimit>();
+  if constexpr (kLimit > 1) with_constant<kLimit - 1>(count, body);
+}
+
+// Calls `body.operator()<T>()` for the floating-point type that `dtype` names.
+template <class Body>
+INLINE void with_float_type(Dtype dtype, Body body) {
+  if (dtype == Dtype::bfloat16) return body.template operator()<Bfloat16>();
+  if (dtype == Dtype::float16) return body.template operator()<Float16>();
+  body.template operator()<float>();
+}

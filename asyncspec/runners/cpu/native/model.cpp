@@ -1,0 +1,184 @@
+#include "model.h"
+
+#include <stdexcept>
+
+namespace asyncspec {
+namespace {
+
+constexpr int kTaskRows = 8;                      // fewer are not worth handing to another thread
+constexpr int kTaskQueries = 16 * kTileQueries;  // these share one fetch of their keys and values
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+bool all_below(const std::vector<int>& values, int limit) {
+  return std::all_of(values.begin(), values.end(), [&](int value) { return 0 <= value && value < limit; });
+}
+
+Shape checked(Shape shape) {
+  require(std::min({shape.vocab_size, shape.hidden_size, shape.intermediate_size, shape.heads, shape.kv_heads,
+                    shape.head_dim, shape.layers()}) > 0 &&
+              shape.heads % shape.kv_heads == 0 && shape.head_dim == 2 * std::ssize(shape.frequencies) &&
+              *std::min_element(shape.windows.begin(), shape.windows.end()) > 0,
+          "The model's sizes do not fit together.");
+  return shape;
+}
+
+}  // namespace
+
+Model::Model(Shape unchecked, const Kernels& kernels, std::shared_ptr<Pool> pool)
+    : shape(checked(std::move(unchecked))),
+      kernels(kernels),
+      pool(pool),
+      weights(shape, kernels, *pool),
+      cache(shape),
+      residual_(shape.hidden_size),
+      rotations_(shape.head_dim),
+      qkv_(shape.qkv_size()),
+      attended_(shape.q_size()),
+      gated_(shape.intermediate_size),
+      normalized_(shape.hidden_size) {
+  normalized_.reserve(pool->threads());
+}
+
+void Model::forward(const Plan& plan) {
+  require(weights.loaded(), "The weights are not loaded.");
+  require(!plan.empty(), "A plan needs at least one run.");
+  for (const Run& run : plan) check(run);
+  embed(plan);
+  for (int layer = 0; layer < shape.layers(); ++layer) {
+    const Attention attention{shape, cache, layer, places_.data(), qkv_, attended_};
+    start_layer(attention);
+    if (layer == shape.layers() - 1) keep_rows_with_logits(plan);
+    if (rows() == 0) return;
+    attend(attention);
+    finish_layer(weights.layers[layer]);
+  }
+}
+
+void Model::check(const Run& run) const {
+  require(!run.tokens.empty() && run.rows.size() <= run.tokens.size(), "A run needs a token, and one for each row.");
+  const int64_t end = run.start + std::ssize(run.tokens);
+  require(run.start >= 0 && std::ssize(run.pages) == divide_up<int64_t>(end, kPageSize),
+          "A run's pages must be exactly those that hold its positions.");
+  require(all_below(run.pages, cache.pages()), "A run names a page that does not exist.");
+  const auto known = [&](const Row& row) { return !row.forced || (0 <= *row.forced && *row.forced < shape.vocab_size); };
+  require(all_below(run.tokens, shape.vocab_size) && std::all_of(run.rows.begin(), run.rows.end(), known),
+          "A run has a token outside the model's vocabulary.");
+}
+
+template <class Body>
+void Model::for_each_row(int rows, const Body& body) {
+  const Tiling tasks(rows, kTaskRows);
+  pool->for_each(tasks.tiles, [&](int task, int thread) {
+    for (int row = tasks.begin(task), end = tasks.begin(task + 1); row < end; ++row) body(row, thread);
+  });
+}
+
+void Model::embed(const Plan& plan) {
+  std::vector<int> tokens;
+  places_.clear();
+  for (const Run& run : plan) {
+    tokens.insert(tokens.end(), run.tokens.begin(), run.tokens.end());
+    for (int i = 0; i < std::ssize(run.tokens); ++i) places_.push_back({run.start + i, run.pages.data()});
+  }
+  for (Rows* buffer : {&residual_, &rotations_, &qkv_, &attended_, &gated_}) buffer->reserve(rows());
+  for_each_row(rows(), [&](int row, int) {
+    kernels.unpack(weights.embedding, tokens[row], residual_[row]);
+    const int half = shape.head_dim / 2;
+    for (int i = 0; i < half; ++i) {
+      const double angle = places_[row].position * shape.frequencies[i];  // a float product, as in transformers
+      rotations_[row][i] = float(std::cos(angle));
+      rotations_[row][half + i] = float(std::sin(angle));
+    }
+  });
+}
+
+// As far as the keys and values.
+void Model::start_layer(const Attention& attention) {
+  const Layer& layer = weights.layers[attention.layer];
+  multiply(residual_, layer.attention_norm, layer.qkv, Ending::store, qkv_);
+  for_each_row(rows(), [&](int row, int) {
+    const int heads = shape.heads + shape.kv_heads;
+    for (int h = 0; h < heads && !layer.q_norm.empty(); ++h) {
+      float* head = qkv_[row] + h * shape.head_dim;
+      const auto& norm = h < shape.heads ? layer.q_norm : layer.k_norm;
+      kernels.normalize(head, norm.data(), shape.head_dim, shape.norm_epsilon, head);
+    }
+    kernels.rotate(qkv_[row], heads, shape.head_dim, rotations_[row]);
+    kernels.remember(attention, row);
+  });
+}
+
+// Nothing reads the rest of the last layer for the other rows.
+void Model::keep_rows_with_logits(const Plan& plan) {
+  size_t kept = 0, first = 0;
+  for (const Run& run : plan) {
+    for (size_t r = 0; r < run.rows.size(); ++r) {
+      if (!run.needs_logits(r)) continue;
+      const size_t row = first + run.token_of(r);
+      places_[kept] = places_[row];
+      for (Rows* buffer : {&residual_, &qkv_}) {
+        std::memmove((*buffer)[kept], (*buffer)[row], buffer->stride() * sizeof(float));
+      }
+      ++kept;
+    }
+    first += run.tokens.size();
+  }
+  places_.resize(kept);
+}
+
+void Model::attend(const Attention& attention) {
+  std::vector<Queries> tasks;
+  int positions = 0;
+  const int group = shape.heads_per_kv();
+  for (int begin = 0, end = 0; begin < rows(); begin = end) {
+    while (end < rows() && places_[end].pages == places_[begin].pages) ++end;
+    positions = std::max(positions, round_up(places_[end - 1].position + 1, kPageSize));
+    const Tiling tiling((end - begin) * group, kTaskQueries);
+    for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
+      for (int t = 0; t < tiling.tiles; ++t) tasks.push_back({kv_head, begin * group + tiling.begin(t), tiling.size(t)});
+    }
+  }
+  const size_t room = size_t(kTileQueries) * positions;
+  scores_.reserve(room * pool->threads());
+  pool->for_each(int(tasks.size()), [&](int task, int thread) {
+    kernels.attend(attention, tasks[task], scores_.data() + thread * room);
+  });
+}
+
+void Model::finish_layer(const Layer& layer) {
+  multiply(attended_, {}, layer.attention_output, Ending::add, residual_);
+  multiply(residual_, layer.mlp_norm, layer.gate_up, Ending::gate, gated_);
+  multiply(gated_, {}, layer.down, Ending::add, residual_);
+}
+
+// An empty `norm` leaves the values as they are.
+void Model::set_input(int row, const float* values, const std::vector<float>& norm, int thread) {
+  if (!norm.empty()) {
+    kernels.normalize(values, norm.data(), shape.hidden_size, shape.norm_epsilon, normalized_[thread]);
+    values = normalized_[thread];
+  }
+  kernels.set_input(input_, row, values);
+}
+
+void Model::multiply(const Rows& source, const std::vector<float>& norm, const Matrix& matrix, Ending ending,
+                     const Rows& target) {
+  input_.reshape(rows(), kernels.tile_rows, matrix);
+  for_each_row(rows(), [&](int row, int thread) { set_input(row, source[row], norm, thread); });
+  const Product product{input_, matrix, ending, target};
+  pool->for_each(matrix.blocks, [&](int block, int) { kernels.multiply(product, block, matrix.block(block + 1)); });
+}
+
+void Model::project(const std::vector<int>& states, const std::vector<int>& blocks, const Rows& logits) {
+  const int count = int(states.size()), tasks = int(blocks.size());
+  input_.reshape(count, kernels.tile_rows, weights.head);
+  for_each_row(count, [&](int row, int thread) { set_input(row, residual_[states[row]], weights.final_norm, thread); });
+  const Product product{input_, weights.head, Ending::store, logits};
+  pool->for_each(tasks, [&](int task, int) {
+    kernels.multiply(product, blocks[task], weights.head.block(blocks[std::min(task + 1, tasks - 1)]));
+  });
+}
+
+}  // namespace asyncspec

@@ -1,0 +1,53 @@
+// The step as the engine describes it; see runners/protocol.py.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <utility>
+#include <vector>
+
+namespace asyncspec {
+
+struct Sampling {
+  float temperature = 0;
+  int64_t top_k = 0;
+  float top_p = 1;
+  float min_p = 0;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  float repetition_penalty = 1;
+  std::map<int64_t, float> logit_bias;
+  std::optional<int> logprobs;
+};
+
+struct Row {
+  uint64_t key;
+  std::optional<int> forced;
+};
+
+struct Run {
+  std::vector<int> tokens;
+  int start = 0;
+  std::vector<int> pages;
+  std::vector<Row> rows;
+  Sampling sampling;
+  std::vector<int> prompt;
+  std::vector<int> output;
+
+  size_t token_of(size_t row) const { return tokens.size() - rows.size() + row; }
+  bool needs_logits(size_t row) const { return !rows[row].forced || sampling.logprobs; }
+};
+
+using Plan = std::vector<Run>;
+
+using Mask = const uint32_t*;  // null allows every token
+using Masks = std::vector<std::vector<Mask>>;
+
+struct Pick {
+  int token = -1;  // stays so if no token is possible
+  float logprob = 0;
+  std::vector<std::pair<int, float>> top;
+};
+
+}  // namespace asyncspec

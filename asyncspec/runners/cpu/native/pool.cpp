@@ -1,0 +1,117 @@
+#include "pool.h"
+
+#include <chrono>
+#include <map>
+#include <stdexcept>
+
+namespace asyncspec {
+namespace {
+
+// Longer than the engine's work between two steps, so that a busy server never pays for a wake-up.
+constexpr auto kSpinTime = std::chrono::milliseconds(2);
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
+// Returns whether `ready` came true in time. Any other thread that wants the core gets it.
+template <class Ready>
+bool spin_until(const Ready& ready) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  do {
+    for (int spin = 0; spin < 1024; ++spin) {
+      if (ready()) return true;
+      relax();
+    }
+    std::this_thread::yield();
+  } while (std::chrono::steady_clock::now() < deadline);
+  return false;
+}
+
+}  // namespace
+
+std::shared_ptr<Pool> Pool::shared(int threads) {
+  static std::mutex mutex;
+  static std::map<int, std::weak_ptr<Pool>> pools;
+  std::lock_guard lock(mutex);
+  auto pool = pools[threads].lock();
+  if (!pool) pools[threads] = pool = std::make_shared<Pool>(threads);
+  return pool;
+}
+
+Pool::Pool(int threads) : stretches_(threads) {
+  if (threads < 1) throw std::invalid_argument("A pool needs at least one thread.");
+  try {
+    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back(&Pool::serve, this, thread);
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Pool::~Pool() { stop(); }
+
+void Pool::stop() {
+  stopping_ = true;
+  announce();
+  for (auto& worker : workers_) worker.join();
+}
+
+int Pool::Stretch::claim(bool from_front) {
+  Range range = unclaimed.load();
+  while (range.begin < range.end) {
+    const Range rest = from_front ? Range{range.begin + 1, range.end} : Range{range.begin, range.end - 1};
+    if (unclaimed.compare_exchange_weak(range, rest)) return from_front ? range.begin : rest.end;
+  }
+  return -1;
+}
+
+void Pool::run(int count, const void* task, Call call) {
+  std::lock_guard lock(caller_);
+  task_ = task;
+  call_ = call;
+  unfinished_ = count;
+  const auto boundary = [&](int64_t thread) { return static_cast<int32_t>(thread * count / threads()); };
+  for (int thread = 0; thread < threads(); ++thread) {
+    stretches_[thread].unclaimed.store({boundary(thread), boundary(thread + 1)}, std::memory_order_release);
+  }
+  announce();
+  drain(0);
+  while (!spin_until([&] { return unfinished_ == 0; })) continue;
+}
+
+void Pool::announce() {
+  ++jobs_;
+  if (sleepers_ == 0) return;
+  std::lock_guard lock(sleep_);
+  wake_.notify_all();
+}
+
+void Pool::drain(int thread) {
+  int finished = 0;
+  for (int offset = 0; offset < threads(); ++offset) {
+    Stretch& stretch = stretches_[(thread + offset) % threads()];
+    for (int index; (index = stretch.claim(offset == 0)) >= 0; ++finished) call_(task_, index, thread);
+  }
+  if (finished) unfinished_ -= finished;
+}
+
+void Pool::serve(int thread) {
+  for (uint64_t seen = 0; !stopping_;) {
+    const auto announced = [&] { return jobs_ != seen; };
+    if (!spin_until(announced)) {
+      std::unique_lock lock(sleep_);
+      ++sleepers_;
+      wake_.wait(lock, announced);
+      --sleepers_;
+    }
+    seen = jobs_;
+    drain(thread);
+  }
+}
+
+}  // namespace asyncspec

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <vector>
+
+#include "model.h"
+#include "sampler.h"
+
+namespace asyncspec {
+
+// The two halves of a step; see runners/protocol.py.
+class Runner {
+ public:
+  Runner(Shape shape, int tokenizer_size, const Kernels& kernels, int threads);
+
+  void forward(Plan plan);
+
+  // Each mask has at least `mask_words()` words.
+  std::vector<std::vector<Pick>> pick(const Masks& masks);
+
+  size_t mask_words() const { return divide_up(vocab_size_, kBlock); }
+
+  Model model;
+
+ private:
+  // A row that needs logits.
+  struct Job {
+    const Run* run;
+    size_t row;
+    Mask mask;
+    int state;  // its final state in the model
+    Pick* pick;
+  };
+  struct Cursor;
+
+  void run_wave(const std::vector<Job>& jobs);
+  std::vector<int> blocks_for(const std::vector<Job>& jobs) const;
+
+  int vocab_size_;  // tokens that both the model and the tokenizer know
+  Plan plan_;       // empty unless a forward pass awaits its picks
+  Rows logits_;
+  std::vector<Sampler> samplers_;  // one for each thread
+};
+
+}  // namespace asyncspec

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <vector>
+
+#include "kernels.h"
+#include "plan.h"
+
+namespace asyncspec {
+
+// The one sampler of runners/protocol.py, with the working memory of one thread.
+class Sampler {
+ public:
+  // Tokens from `vocab_size` to `logit_count` are padding: they count in the softmax of logprobs, and are never named.
+  Sampler(const Kernels& kernels, int logit_count, int vocab_size)
+      : kernels_(kernels), logit_count_(logit_count), vocab_size_(vocab_size) {}
+
+  // Overwrites `logits`, which spans whole blocks.
+  Pick pick(const Run& run, size_t row, Mask mask, float* logits);
+
+ private:
+  int choose(const Run& run, size_t row, Mask mask, float* logits);
+  void penalize(const Run& run, size_t row, float* logits);
+
+  const Kernels& kernels_;
+  int logit_count_;
+  int vocab_size_;
+  std::vector<float> processed_;
+  std::vector<int> counts_;  // of each token in the output; all 0 between calls
+};
+
+}  // namespace asyncspec

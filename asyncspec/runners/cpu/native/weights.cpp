@@ -1,0 +1,116 @@
+#include "weights.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <stdexcept>
+
+namespace asyncspec {
+namespace {
+
+constexpr const char* kUnreadable = "A weights file could not be read to its end.";
+
+bool read_bytes(const Tensor& tensor, size_t skip, size_t size, std::byte* target) {
+  for (size_t done = 0; done < size;) {
+    const ssize_t got = pread(tensor.file, target + done, size - done, tensor.offset + skip + done);
+    if (got < 0 && errno == EINTR) continue;
+    if (got <= 0) return false;
+    done += got;
+  }
+  return true;
+}
+
+}  // namespace
+
+Weights::Weights(const Shape& shape, const Kernels& kernels, Pool& pool)
+    : layers(shape.layers()), shape_(shape), kernels_(kernels), pool_(pool) {
+  std::vector<Matrix*> matrices;
+  const auto add = [&](Matrix& matrix, int inputs, int outputs) {
+    matrix = Matrix(shape.dtype, inputs, outputs);
+    matrices.push_back(&matrix);
+  };
+  for (Layer& layer : layers) {
+    add(layer.qkv, shape.hidden_size, shape.qkv_size());
+    add(layer.attention_output, shape.q_size(), shape.hidden_size);
+    add(layer.gate_up, shape.hidden_size, 2 * shape.intermediate_size);
+    add(layer.down, shape.intermediate_size, shape.hidden_size);
+  }
+  add(head, shape.hidden_size, shape.vocab_size);
+
+  size_t bytes = 0;
+  for (const Matrix* matrix : matrices) bytes += matrix->bytes();
+  memory_ = Buffer<std::byte>(bytes);
+  std::byte* next = memory_.data();
+  for (Matrix* matrix : matrices) matrix->data = std::exchange(next, next + matrix->bytes());
+}
+
+void Weights::load_layer(int index, const Tensors& tensors) {
+  Layer& layer = layers.at(index);
+  const int hidden = shape_.hidden_size, inner = shape_.intermediate_size, q = shape_.q_size(), kv = shape_.kv_size();
+  load_part(layer.qkv, hidden, tensors, {"self_attn.q_proj", q});
+  load_part(layer.qkv, hidden, tensors, {"self_attn.k_proj", kv, q});
+  load_part(layer.qkv, hidden, tensors, {"self_attn.v_proj", kv, q + kv});
+  load_part(layer.attention_output, q, tensors, {"self_attn.o_proj", hidden});
+  load_part(layer.gate_up, hidden, tensors, {"mlp.gate_proj", inner, 0, true});
+  load_part(layer.gate_up, hidden, tensors, {"mlp.up_proj", inner, kBlock / 2, true});
+  load_part(layer.down, inner, tensors, {"mlp.down_proj", hidden});
+  if (tensors.contains("self_attn.q_norm.weight")) {
+    layer.q_norm = read_vector(tensors.at("self_attn.q_norm.weight"), shape_.head_dim);
+    layer.k_norm = read_vector(tensors.at("self_attn.k_norm.weight"), shape_.head_dim);
+  }
+  layer.attention_norm = read_vector(tensors.at("input_layernorm.weight"), hidden);
+  layer.mlp_norm = read_vector(tensors.at("post_attention_layernorm.weight"), hidden);
+}
+
+void Weights::load_ends(const Tensors& tensors) {
+  embedding = head;
+  if (tensors.contains("lm_head.weight")) {
+    embedding_memory_ = Buffer<std::byte>(embedding.bytes());
+    embedding.data = embedding_memory_.data();
+    load_part(head, shape_.hidden_size, tensors, {"lm_head", shape_.vocab_size});
+  }
+  load_part(embedding, shape_.hidden_size, tensors, {"embed_tokens", shape_.vocab_size});
+  final_norm = read_vector(tensors.at("norm.weight"), shape_.hidden_size);
+}
+
+bool Weights::loaded() const {
+  const auto missing = [](const Layer& layer) { return layer.mlp_norm.empty(); };  // each load ends with its norm
+  return !final_norm.empty() && std::none_of(layers.begin(), layers.end(), missing);
+}
+
+void Weights::load_part(Matrix& matrix, int inputs, const Tensors& tensors, const Part& part) {
+  const auto place_of = [&](int output) {
+    return part.first + (part.interleaved ? output + output / (kBlock / 2) * (kBlock / 2) : output);
+  };
+  const Tensor& tensor = tensors.at(part.name + ".weight");
+  const size_t row_bytes = inputs * size_of(tensor.dtype);
+  std::vector<std::vector<std::byte>> chunks(pool_.threads(), std::vector<std::byte>(kBlock * row_bytes));
+  Rows widened(inputs);
+  widened.reserve(pool_.threads());
+  std::atomic<bool> unreadable = false;
+  pool_.for_each(divide_up(part.outputs, kBlock), [&](int task, int thread) {
+    const int first = task * kBlock, count = std::min(kBlock, part.outputs - first);
+    if (!read_bytes(tensor, first * row_bytes, count * row_bytes, chunks[thread].data())) unreadable = true;
+    for (int row = 0; row < count; ++row) {
+      kernels_.widen(tensor.dtype, &chunks[thread][row * row_bytes], inputs, widened[thread]);
+      kernels_.pack(matrix, place_of(first + row), widened[thread]);
+    }
+  });
+  if (unreadable) throw std::runtime_error(kUnreadable);
+
+  if (!tensors.contains(part.name + ".bias")) return;
+  const std::vector<float> bias = read_vector(tensors.at(part.name + ".bias"), part.outputs);
+  matrix.bias.resize(matrix.blocks * kBlock);
+  for (int output = 0; output < part.outputs; ++output) matrix.bias[place_of(output)] = bias[output];
+}
+
+std::vector<float> Weights::read_vector(const Tensor& tensor, int size) const {
+  std::vector<std::byte> bytes(size * size_of(tensor.dtype));
+  if (!read_bytes(tensor, 0, bytes.size(), bytes.data())) throw std::runtime_error(kUnreadable);
+  std::vector<float> values(size);
+  kernels_.widen(tensor.dtype, bytes.data(), size, values.data());
+  return values;
+}
+
+}  // namespace asyncspec

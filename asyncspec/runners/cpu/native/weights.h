@@ -1,0 +1,61 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+#include "pool.h"
+#include "shape.h"
+
+namespace asyncspec {
+
+// A row-major tensor in an open file. The caller has checked its shape.
+struct Tensor {
+  int file;
+  int64_t offset;
+  Dtype dtype;
+};
+
+// By the checkpoint's names, less the prefix of the model or layer.
+using Tensors = std::map<std::string, Tensor>;
+
+struct Layer {
+  std::vector<float> attention_norm, mlp_norm;
+  std::vector<float> q_norm, k_norm;  // empty if the model has none
+  Matrix qkv, attention_output, gate_up, down;
+};
+
+// A model's packed weights. Tensors are read a few rows at a time, so loading takes no memory beyond these.
+class Weights {
+ public:
+  Weights(const Shape& shape, const Kernels& kernels, Pool& pool);
+
+  void load_layer(int index, const Tensors& tensors);
+  void load_ends(const Tensors& tensors);  // the embedding, the final norm and, unless it is tied, the head
+  bool loaded() const;
+
+  std::vector<Layer> layers;
+  std::vector<float> final_norm;
+  Matrix embedding, head;
+
+ private:
+  // One linear module, as a matrix or a share of one.
+  struct Part {
+    std::string name;
+    int outputs;
+    int first = 0;             // its first output's place in the matrix
+    bool interleaved = false;  // whether it takes every other half block
+  };
+
+  void load_part(Matrix& matrix, int inputs, const Tensors& tensors, const Part& part);
+  std::vector<float> read_vector(const Tensor& tensor, int size) const;
+
+  const Shape& shape_;
+  const Kernels& kernels_;
+  Pool& pool_;
+  Buffer<std::byte> memory_;            // the layers and the head, in the order of use
+  Buffer<std::byte> embedding_memory_;  // empty if the head is tied
+};
+
+}  // namespace asyncspec

@@ -1,0 +1,80 @@
+"""The Runner protocol on the C++ kernels."""
+
+import os
+from collections.abc import Sequence
+
+from tqdm import tqdm
+
+from asyncspec.checkpoint import Checkpoint
+from asyncspec.config import EngineConfig
+from asyncspec.errors import StartupError
+from asyncspec.events import Logprob
+from asyncspec.host import available_cores, available_memory
+from asyncspec.mask import Mask
+from asyncspec.runners.cpu._native import Runner, instruction_sets
+from asyncspec.runners.cpu.architecture import read_architecture
+from asyncspec.runners.cpu.tensors import open_tensors
+from asyncspec.runners.protocol import Picks, Plan, Row, Run, RunnerInfo, Sampling
+
+INSTRUCTION_SET_VARIABLE = "ASYNCSPEC_INSTRUCTION_SET"
+_CACHE_SHARE = 0.5  # of the available memory; the rest is for guides, a draft model and the machine's other work
+
+
+class NativeRunner:
+    def __init__(self, checkpoint: Checkpoint, config: EngineConfig, vocab_size: int) -> None:
+        architecture = read_architecture(checkpoint)
+        instruction_set = _choose_instruction_set()
+        threads = config.threads or available_cores()
+        with open_tensors(checkpoint, architecture) as tensors:
+            dtype = "int8" if config.quantization == "int8" else tensors.exact_dtype()
+            try:
+                self._native = Runner(architecture, dtype, vocab_size, instruction_set, threads)
+                self._native.load_ends(tensors.ends)
+                layers = tqdm(tensors.layers, f"Loading {checkpoint.name}", unit="layer", leave=False, delay=0.2)
+                for index, layer in enumerate(layers):
+                    self._native.load_layer(index, layer)
+            except (RuntimeError, MemoryError) as error:
+                raise StartupError(f"{checkpoint.name} could not be loaded: {str(error).rstrip('.')}.") from None
+        self.info = RunnerInfo(
+            name="native",
+            hardware=f"{instruction_set}, {threads} thread{'s' * (threads > 1)}",
+            precision="int8" if dtype == "int8" else "float32",
+            max_positions=architecture.max_positions,
+            page_bytes=self._native.page_bytes(),
+        )
+        self._wants_logprobs: list[bool] = []  # of each run of the step
+
+    def cache_bytes(self) -> int:
+        return int(available_memory() * _CACHE_SHARE)
+
+    def allocate(self, pages: int) -> None:
+        try:
+            self._native.allocate(pages)
+        except (MemoryError, TypeError):  # the latter for a count that overflows
+            raise StartupError(f"There is no room for a cache of {pages * self.info.page_bytes:,} bytes.") from None
+        self.forward([Run(tokens=[0], start=0, pages=[0], rows=[Row(key=0)], sampling=Sampling())])
+        try:
+            self.pick([[None]])
+        except ValueError:
+            raise StartupError("The model's logits are not numbers, so its weights are damaged.") from None
+
+    def forward(self, plan: Plan) -> None:
+        self._wants_logprobs = [run.sampling.logprobs is not None for run in plan]
+        self._native.forward(plan)
+
+    def pick(self, masks: Sequence[Sequence[Mask | None]]) -> list[Picks]:
+        return [
+            Picks([pick[0] for pick in picks], [Logprob(*pick) for pick in picks] if wants_logprobs else [])
+            for picks, wants_logprobs in zip(self._native.pick(masks), self._wants_logprobs, strict=True)
+        ]
+
+    def close(self) -> None:
+        vars(self).pop("_native", None)
+
+
+def _choose_instruction_set() -> str:
+    runnable = instruction_sets()
+    chosen = os.environ.get(INSTRUCTION_SET_VARIABLE, "").strip().lower() or runnable[0]
+    if chosen not in runnable:
+        raise StartupError(f"{INSTRUCTION_SET_VARIABLE} is {chosen}, but this CPU runs {', '.join(runnable)}.")
+    return chosen
