@@ -18,6 +18,7 @@ from gateway.completions.reply import Reply
 from gateway.completions.text import TextChoice, TextRequest, create_completion
 from gateway.endpoint import Endpoint
 from gateway.errors import ApiError, as_api_error, json_response
+from gateway.responses import routes as responses
 from gateway.service import Service
 
 
@@ -38,6 +39,7 @@ def create_app(service: Service) -> ASGIApp:
     }
     routes: list[BaseRoute] = [
         *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()),
+        *responses.routes(service),
         Route("/v1/models", about.models),
         Route("/v1/models/{model:path}", about.model),
         *public,

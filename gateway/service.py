@@ -29,9 +29,7 @@ class Service:
     def __init__(self, engine: Engine, config: GatewayConfig) -> None:
         self.engine = engine
         self.config = config
-        self.chat = Chat(
-            engine.checkpoint, engine.tokenizer, config.chat_template, config.reasoning_parser, self.encode
-        )
+        self.chat = Chat(engine.checkpoint, engine.tokenizer, config.chat_template, config.reasoning_parser)
         self.model_names = [name for name in config.served_model_names if name] or [engine.info.model]
         self.meters = Meters(self.model_names[0], engine.stats)
         self.draining = False

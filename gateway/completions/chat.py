@@ -8,7 +8,7 @@ from asyncspec.chat.messages import FunctionTool, Message, ToolCall, ToolChoice
 from asyncspec.chat.parser import Delta
 from asyncspec.chat.prompt import ChatPrompt
 from asyncspec.errors import RequestError
-from asyncspec.events import Event
+from asyncspec.events import Event, Logprob
 from asyncspec.tokenizer import Tokenizer
 from gateway.completions.reply import Envelope, finite, token_text
 from gateway.completions.request import CompletionFields
@@ -107,7 +107,7 @@ class _Writer:
         self._body = body
         self._prompt_ids = prompt.tokens if body.return_token_ids else None
         self._parser = prompt.parser()
-        self._pieces = tokenizer.pieces
+        self._tokenizer = tokenizer
 
     def opening(self) -> list[object]:
         delta = {"role": "assistant", "content": ""}
@@ -156,15 +156,14 @@ class _Writer:
         return event.tokens if self._body.return_token_ids else None
 
     def _logprobs(self, event: Event) -> ChatLogprobs | None:
-        if not self._body.logprobs:
-            return None
-        return ChatLogprobs(
-            [
-                TokenLogprob(*self._entry(own.token, own.logprob), [TopLogprob(*self._entry(*top)) for top in own.top])
-                for own in event.logprobs or ()
-            ]
-        )
+        return ChatLogprobs(token_logprobs(self._tokenizer, event.logprobs or [])) if self._body.logprobs else None
 
-    def _entry(self, token: int, logprob: float) -> tuple[str, float, list[int]]:
-        piece = self._pieces[token]
+
+def token_logprobs(tokenizer: Tokenizer, logprobs: list[Logprob]) -> list[TokenLogprob]:
+    def entry(token: int, logprob: float) -> tuple[str, float, list[int]]:
+        piece = tokenizer.pieces[token]
         return token_text(piece), finite(logprob), list(piece)
+
+    return [
+        TokenLogprob(*entry(own.token, own.logprob), [TopLogprob(*entry(*top)) for top in own.top]) for own in logprobs
+    ]
