@@ -37,9 +37,9 @@ class Engine:
         self.checkpoint = Checkpoint(config.model, config.revision)
         self.tokenizer = Tokenizer(self.checkpoint)
         with ExitStack() as cleanup:
-            self._core, self.info = load_core(config, self.checkpoint, self.tokenizer, cleanup)
-            self._guides = GuideCompiler(self.tokenizer, config.guided_decoding_backend)
+            self._guides = GuideCompiler(self.tokenizer, config.guided_decoding_backend)  # gets ready meanwhile
             cleanup.callback(self._guides.close)
+            self._core, self.info = load_core(config, self.checkpoint, self.tokenizer, cleanup)
             self._worker = cleanup.enter_context(ThreadPoolExecutor(1, "step"))
             self._cleanup = cleanup.pop_all()
 

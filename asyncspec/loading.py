@@ -94,6 +94,6 @@ def _idle_pages(config: EngineConfig, runners: list[Runner], max_model_len: int)
     Host memory is taken as it is touched, and is shared with everything else, so a quiet server should not creep
     through all of it. A cache that was sized by the user, or lives on a GPU, is there to be filled.
     """
-    if config.kv_cache_tokens or runners[0].info.hardware.startswith("cuda"):
+    if config.kv_cache_tokens or runners[0].info.on_gpu:
         return None
     return max(pages_for(max_model_len), _IDLE_CACHE_BYTES // runners[0].info.page_bytes)

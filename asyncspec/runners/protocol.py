@@ -80,6 +80,7 @@ class RunnerInfo(Struct, frozen=True):
     precision: str  # such as "int8"
     max_positions: int  # the model's context length
     page_bytes: int  # of keys and values, over all layers
+    on_gpu: bool = False
 
 
 class Runner(Protocol):

@@ -1,0 +1,148 @@
+"""Driving a real core by hand, and drafters for testing it."""
+
+import asyncio
+import random
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+from asyncspec.checkpoint import Checkpoint
+from asyncspec.config import EngineConfig
+from asyncspec.core import Core
+from asyncspec.decoding.choice import Choice
+from asyncspec.decoding.rules import Rules
+from asyncspec.drafters.protocol import Guess
+from asyncspec.drafters.speculator import Speculator
+from asyncspec.guides.compiler import GuideCompiler
+from asyncspec.loading import load_core
+from asyncspec.request import Request, SamplingParams
+from asyncspec.scheduling.pages import PagePool
+from asyncspec.scheduling.scheduler import Scheduler
+from asyncspec.tokenizer import Tokenizer
+
+
+@dataclass
+class Reply:
+    """Equal when everything that speculation must not change is equal."""
+
+    tokens: list = field(default_factory=list)
+    text: str = ""
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list | None = None
+    ending: tuple | None = None
+    events: list = field(default_factory=list, compare=False, repr=False)
+
+    def add(self, event):
+        assert len(event.sources) == len(event.tokens)
+        self.events.append(event)
+        self.tokens += event.tokens
+        self.text += event.text
+        self.logprobs += event.logprobs or []
+        self.prompt_logprobs = self.prompt_logprobs or event.prompt_logprobs
+        if event.finish:
+            self.ending = event.finish.reason, event.finish.stop_reason, event.finish.completion_tokens
+
+    @property
+    def finish(self):
+        return self.events[-1].finish
+
+
+class Rig:
+    """One loaded model, under as many fresh cores as a test wants."""
+
+    def __init__(self, model, cleanup, **settings):
+        checkpoint = Checkpoint(model)
+        self.tokenizer = Tokenizer(checkpoint)
+        config = EngineConfig(model=model, **{"threads": 1, "kv_cache_tokens": 4096} | settings)
+        self.loaded, self.info = load_core(config, checkpoint, self.tokenizer, cleanup)
+        self.compiler = GuideCompiler(self.tokenizer, "auto")
+        cleanup.callback(self.compiler.close)
+        self.loop = cleanup.enter_context(asyncio.Runner())
+
+    def core(self, drafters=None, *, pages=256, rows=512, sequences=64, speculation="fixed", guesses=5):
+        config = EngineConfig(model="", speculation=speculation, num_speculative_tokens=guesses)
+        usual = self.loaded.speculator
+        speculator = Speculator(config, usual.drafters if drafters is None else drafters, usual.model)
+        scheduler = Scheduler(PagePool(pages), self.loaded.scheduler.costs, sequences, rows)
+        return Core(self.loaded.runner, scheduler, speculator)
+
+    def request(self, prompt="How are you?", prediction=(), cache_salt="", committed=(), **params):
+        tokens = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        params = SamplingParams(**{"seed": 0, "max_tokens": 40} | params)
+        return Request(tokens, params, list(prediction), cache_salt, list(committed))
+
+    def choices(self, request):
+        constraint = request.params.structured_outputs
+        guide = constraint and self.loop.run(self.compiler.compile(constraint))
+        rules = Rules(request, guide, self.tokenizer, self.info.max_model_len)
+        return [Choice(rules, index) for index in range(request.params.n)]
+
+    def run(self, core, requests, stagger=0):
+        """Every choice's reply, in order. With `stagger`, a choice arrives every so many steps."""
+        replies = {choice: Reply() for request in requests for choice in self.choices(request)}
+        unsent, steps = list(replies), 0
+        while unsent or core.busy:
+            while unsent and (not stagger or not core.busy or steps % stagger == 0):
+                core.add(unsent.pop(0))
+                if stagger:
+                    break
+            for choice, outcome in core.step().items():
+                if isinstance(outcome, Exception):
+                    raise outcome
+                replies[choice].add(outcome)
+            steps += 1
+        assert core.scheduler.pool.used == 0
+        assert not core.speculator.model or core.speculator.model.pool.used == 0
+        return list(replies.values())
+
+    def baseline(self, *requests):
+        """Each request alone, with speculation off and nothing cached."""
+        return [reply for request in requests for reply in self.run(self.core(speculation="off"), [request])]
+
+
+@contextmanager
+def open_rig(model, **settings):
+    with ExitStack() as cleanup:
+        yield Rig(model, cleanup, **settings)
+
+
+class Stateless:
+    def learn(self, choice):
+        pass
+
+    def forget(self, choice):
+        pass
+
+
+class Oracle(Stateless):
+    """Knows the baselines' tokens, and goes on past their end. Right with the given chance."""
+
+    def __init__(self, rig, requests, accuracy=1.0):
+        self.random = random.Random(0)
+        self.accuracy = accuracy
+        self.outputs = {
+            (id(request), index): reply.tokens
+            for request in requests
+            for index, reply in enumerate(rig.baseline(request))
+        }
+
+    def guess(self, tip):
+        output = self.outputs[id(tip.choice.rules.request), tip.choice.index]
+        token = output[(tip.choice.written + len(tip.tokens)) % len(output)]
+        return [Guess(token + (self.random.random() > self.accuracy), "suffix", 0.9, None)]
+
+
+class Junk(Stateless):
+    def __init__(self):
+        self.random = random.Random(0)
+
+    def guess(self, tip):
+        while True:
+            token = self.random.choice([1, 2, -1, 447, 10**12, 7.0, None, *self.random.sample(range(300), 20)])
+            yield Guess(token, "suffix", self.random.choice([0.0, 0.5, 1.0, 7.0, float("nan")]), None)
+
+
+class Raising:
+    def guess(self, _):
+        raise RuntimeError("A drafter failed.")
+
+    learn = forget = guess

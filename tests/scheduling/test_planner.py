@@ -1,0 +1,94 @@
+import pytest
+
+from tests.simulation import CURVES, Simulation
+
+
+@pytest.fixture
+def simulate(monkeypatch):
+    return lambda *args, **settings: Simulation(monkeypatch, *args, **settings)
+
+
+@pytest.mark.parametrize("curve", CURVES)
+@pytest.mark.parametrize("clients", [1, 4, 16, 64])
+def test_speculation_is_never_slower_and_near_the_best_fixed_length(simulate, curve, clients):
+    plain = simulate(curve, speculation="off").throughput(clients)
+    assert simulate(curve, accuracy=0.05).throughput(clients) >= 0.97 * plain
+
+    fixed = [
+        simulate(curve, accuracy=0.7, speculation="fixed", num_speculative_tokens=length).throughput(clients)
+        for length in (1, 3, 7)
+    ]
+    assert simulate(curve, accuracy=0.7).throughput(clients) >= 0.97 * max(plain, *fixed)
+
+
+def test_a_fixed_length_is_slower_under_load(simulate):
+    fixed = simulate("cpu", accuracy=0.5, speculation="fixed", num_speculative_tokens=5).throughput(16)
+    assert fixed < 0.6 * simulate("cpu", speculation="off").throughput(16)
+
+
+def test_throughput_has_no_dip_where_the_draft_length_changes(simulate):
+    rates = [simulate("cpu", accuracy=0.6).throughput(clients, 6 * clients) for clients in range(1, 9)]
+    assert all(rate >= 0.97 * max(rates[: index + 1]) for index, rate in enumerate(rates))
+
+
+@pytest.mark.parametrize("model", [(1.0, 1.0), (0.3, 0.0)], ids=["perfect but as costly", "junk"])
+@pytest.mark.parametrize("clients", [1, 16])
+def test_a_draft_model_that_does_not_pay_settles_at_no_work(simulate, model, clients):
+    plain = simulate("cpu", speculation="off").throughput(clients)
+    simulation = simulate("cpu", model=model)
+    assert simulation.throughput(clients) >= 0.97 * plain
+
+    drafting, target = simulation.small.seconds, simulation.runner.seconds
+    simulation.throughput(clients)
+    assert simulation.small.seconds - drafting < 0.01 * (simulation.runner.seconds - target)
+
+
+@pytest.mark.parametrize("curve", ["cpu", "gpu"])
+def test_a_good_cheap_draft_model_pays(simulate, curve):
+    assert simulate(curve, model=(0.1, 0.8)).throughput(1) > 2 * simulate(curve, speculation="off").throughput(1)
+
+
+def test_a_draft_model_is_tried_again_after_doing_badly(simulate):
+    simulation = simulate("cpu", model=(0.1, 0.0))
+    useless = simulation.throughput(1)
+    simulation.small.accuracy = 0.9
+    simulation.throughput(1)
+    assert simulation.throughput(1) > 2 * useless
+
+
+def test_drafting_returns_after_a_busy_spell(simulate):
+    simulation = simulate("cpu", accuracy=0.7)
+    quiet = simulation.throughput(1)
+    simulation.throughput(64)
+    assert simulation.throughput(1) >= 0.95 * quiet
+
+
+def test_the_curve_follows_a_machine_that_changes(simulate):
+    simulation = simulate("cpu", accuracy=0.7)
+    simulation.runner.curve = lambda rows: 0.014 * rows  # no row is free any more
+    simulation.throughput(1)
+    assert simulation.throughput(1) >= 0.97 * 60 / (79 * 0.014)
+
+
+def test_a_long_prompt_does_not_freeze_a_running_stream(simulate):
+    simulation = simulate("cpu", speculation="off")
+    stream = simulation.add(tokens=1000)
+    simulation.core.step()
+    long = simulation.add(prompt=4000)
+    started = simulation.now
+    while not long.written:
+        before = simulation.now
+        assert stream in simulation.core.step()
+        assert simulation.now - before < 5 * CURVES["cpu"](1)
+    assert simulation.now - started < 1.2 * CURVES["cpu"](4000)
+
+
+def test_neither_long_nor_short_prompts_starve(simulate):
+    simulation = simulate("cpu", speculation="off", max_num_batched_tokens=64)
+    long = simulation.add(prompt=640)
+    first_short = simulation.add(prompt=60, tokens=1)
+    for step in range(22):
+        simulation.add(prompt=60, tokens=1)
+        simulation.core.step()
+        assert first_short.ending or step < 2
+    assert long.written

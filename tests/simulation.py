@@ -1,0 +1,119 @@
+"""The real core, scheduler and planner over a model that only takes time, on a clock that only it advances."""
+
+import random
+import time
+from types import SimpleNamespace
+
+from asyncspec.config import EngineConfig
+from asyncspec.core import Core
+from asyncspec.decoding.choice import Choice
+from asyncspec.decoding.rules import Rules
+from asyncspec.drafters.model import DraftModel
+from asyncspec.drafters.protocol import Guess
+from asyncspec.drafters.speculator import Speculator
+from asyncspec.events import Logprob
+from asyncspec.probe import measure_costs
+from asyncspec.request import Request, SamplingParams
+from asyncspec.runners.protocol import Picks, RunnerInfo
+from asyncspec.scheduling.pages import PagePool
+from asyncspec.scheduling.scheduler import Scheduler
+
+VOCAB = 1000
+PAGES = 4096
+TOKENIZER = SimpleNamespace(vocab_size=VOCAB, eos_ids=[0], special_ids=frozenset(), pieces=[b"x"] * VOCAB)
+
+# Seconds for a step of so many rows.
+CURVES = {
+    "cpu": lambda rows: max(0.014, 0.003 * rows),
+    "gpu": lambda rows: max(0.010, 0.00004 * rows) + 0.00001 * rows,
+    "jump": lambda rows: 0.030 if rows == 1 else max(0.042, 0.004 * rows),  # a float32 BLAS
+}
+
+
+def truth(key):
+    return 1 + key % (VOCAB - 1)
+
+
+def guess_at(key, accuracy):
+    return truth(key) if (key >> 32) / 2**32 < accuracy else truth(key + 1)
+
+
+class SimulatedRunner:
+    info = RunnerInfo("simulated", "none", "none", 1 << 20, 1)
+
+    def __init__(self, clock, curve, accuracy=1.0):
+        self.clock, self.curve, self.accuracy = clock, curve, accuracy
+        self.seconds = 0.0
+        self.noise = random.Random(0)
+
+    def forward(self, plan):
+        self.plan = plan
+        seconds = self.curve(sum(len(run.tokens) for run in plan)) * self.noise.uniform(0.95, 1.05)
+        self.seconds += seconds
+        self.clock.now += seconds
+
+    def pick(self, masks):
+        return [self.picks(run) for run in self.plan]
+
+    def picks(self, run):
+        tokens = []
+        for row, drafted in zip(run.rows, [*run.tokens[len(run.tokens) - len(run.rows) + 1 :], None], strict=False):
+            tokens.append(guess_at(row.key, self.accuracy))
+            if tokens[-1] != drafted:
+                break
+        return Picks(tokens, [Logprob(token, -0.5, []) for token in tokens])
+
+
+class SimulatedDrafter:
+    """Claims the same chance whatever its accuracy, so only calibration can tell. Now and then it has no guess."""
+
+    def __init__(self, accuracy):
+        self.accuracy = accuracy
+
+    def guess(self, tip):
+        key = tip.choice.row(len(tip.tokens), None).key
+        return [Guess(guess_at(key, self.accuracy), "suffix", 0.5, None)] if key % 8 else []
+
+    def learn(self, choice):
+        pass
+
+    def forget(self, choice):
+        pass
+
+
+class Simulation:
+    def __init__(self, monkeypatch, curve, *, accuracy=0.0, model=None, **settings):
+        """`model` is a draft model's cost, as a share of the target's, and its accuracy."""
+        self.now = 0.0
+        monkeypatch.setattr(time, "perf_counter", lambda: self.now)
+        config = EngineConfig(model="simulated", **settings)
+        rows = config.max_num_batched_tokens
+        self.runner = SimulatedRunner(self, CURVES[curve])
+        self.drafter = SimulatedDrafter(accuracy)
+        draft_model = None
+        if model:
+            self.small = SimulatedRunner(self, lambda rows: model[0] * CURVES[curve](rows), model[1])
+            draft_model = DraftModel(self.small, PagePool(PAGES), measure_costs(self.small, PAGES, rows), rows)
+        scheduler = Scheduler(PagePool(PAGES), measure_costs(self.runner, PAGES, rows), config.max_num_seqs, rows)
+        self.core = Core(self.runner, scheduler, Speculator(config, [self.drafter], draft_model))
+        self.requests = 0
+
+    def add(self, prompt=20, tokens=60):
+        self.requests += 1
+        params = SamplingParams(max_tokens=tokens, seed=self.requests)
+        choice = Choice(
+            Rules(Request([1] * prompt, params, cache_salt=str(self.requests)), None, TOKENIZER, 1 << 20), 0
+        )
+        self.core.add(choice)
+        return choice
+
+    def throughput(self, clients, requests=None):
+        """Tokens a second, with each client sending its next request when its last has ended."""
+        unsent = requests or max(20, clients)
+        started, before, live = self.now, self.core.totals.generation_tokens, 0
+        while unsent or live:
+            while unsent and live < clients:
+                self.add()
+                unsent, live = unsent - 1, live + 1
+            live -= sum(bool(event.finish) for event in self.core.step().values())
+        return (self.core.totals.generation_tokens - before) / (self.now - started)
