@@ -8,6 +8,7 @@ from msgspec import Struct
 from asyncspec.constraint import Constraint, Schema, ToolCalls
 from asyncspec.errors import RequestError
 from asyncspec.guides import lark
+from asyncspec.guides.ending import phrases_of
 from asyncspec.guides.index import Index, build_index, schema_regex
 from asyncspec.guides.matcher import new_matcher
 from asyncspec.guides.schema import Prepared, prepare
@@ -29,6 +30,7 @@ class Blueprint(Struct):
     calls: str | None = None  # a grammar for the calls, less its marker rules
     index: Index | None = None  # Outlines' for the format
     relaxed: dict[str, dict[str, Any]] = {}  # by tool name, the schema that stands in for one we cannot enforce
+    phrases: list[bytes] = []  # clues for the search for an ending
     notes: list[str] = []
 
 
@@ -56,6 +58,8 @@ def draw_up(order: Order) -> Blueprint:
         blueprint.calls = lark.calls_grammar(constraint.calls, schemas, constraint.whitespace_pattern, padded=padded)
         _proven(blueprint.calls + lark.marker_rules(constraint.calls.style), "A tool's schema", "tools")
 
+    if constraint.finish_within_budget:
+        blueprint.phrases = phrases_of(blueprint.value or "") + phrases_of(blueprint.calls or "")
     if order.outlines:
         try:
             blueprint.index = build_index(_outlines_regex(constraint, schema, padded), *order.outlines)
@@ -127,6 +131,5 @@ def _cause(message: str, located: bool = False) -> str:
     """One line of a library's message. Only in the user's own grammar does a place mean anything."""
     lines = [line.strip() for line in message.splitlines() if not re.match(r"\s*(\d*\s*\||\^|$)", line)]
     place = r"line \1, column \2: " if located else ""
-    return re.sub(r"(?:at )?(\d+)\((\d+)\): ", place, " ".join(lines).replace("<non-verbose/>", ""))[
-        :_MAX_CAUSE_LENGTH
-    ].rstrip(". ")
+    cause = re.sub(r"(?:at )?(\d+)\((\d+)\): ", place, " ".join(lines).replace("<non-verbose/>", ""))
+    return cause[:_MAX_CAUSE_LENGTH].rstrip(". ")

@@ -12,7 +12,7 @@ from asyncspec.guides.markers import CallsOrValue, Dormant
 from asyncspec.guides.matcher import Matched
 from asyncspec.guides.position import Position
 from asyncspec.guides.vocabulary import Vocabulary
-from asyncspec.mask import Mask, mask_of
+from asyncspec.mask import Mask
 
 _MAX_ENDING_BYTES = 1 << 16
 _FIRST_STEPS = 40_000  # of search, before the reply starts
@@ -81,7 +81,7 @@ def within_budget(guide: Position, text: Position, endings: Endings, budget: int
     if ending.cost > budget:
         message = f"finish_within_budget needs at least {ending.cost} tokens for this constraint, but has {budget}."
         raise RequestError(message, "max_tokens")
-    return Budgeted(endings, guide, text, ending, budget, steered=ending.cost == budget)
+    return Budgeted(endings, guide, text, ending, budget)
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,47 +91,46 @@ class Budgeted:
     text: Position  # the same place, in bytes
     ending: Ending
     left: int  # tokens, with EOS
-    steered: bool = False  # the ending's first token is forced
     was_hurried: bool = False
+    second_try: bool = False  # a token was taken back here
     retry: "Budgeted | None" = None
 
     @property
     def hurried(self) -> bool:
-        return self.was_hurried or (self.steered and self.forced() != self.guide.forced())
+        return self.was_hurried or self.second_try or (self._steered and self.forced() != self.guide.forced())
+
+    @property
+    def _steered(self) -> bool:
+        return self.second_try or self.ending.cost == self.left
 
     def forced(self) -> int | None:
-        if not self.steered:
+        if not self._steered:
             return self.guide.forced()
-        return self.ending.tokens[0] if self.ending.tokens else self.endings.vocabulary.eos_token_id
+        vocabulary, ending = self.endings.vocabulary, self.ending
+        return [*(ending.tokens or vocabulary.spell(ending.text)), vocabulary.eos_token_id][0]
 
     def allows(self, token: int) -> bool:
-        return token == self.forced() if self.steered else self.guide.allows(token)
+        return token == self.forced() if self._steered else self.guide.allows(token)
 
     def mask(self) -> Mask | None:
-        if not self.steered:
-            return self.guide.mask()
-        vocabulary = self.endings.vocabulary
-        return mask_of(self.ending.tokens[:1], vocabulary.size) if self.ending.tokens else vocabulary.eos_mask
+        token = self.forced()
+        return self.guide.mask() if token is None else self.endings.vocabulary.forcing(token)
 
     def after(self, token: int) -> "Budgeted":
         guide, left = self.guide.after(token), self.left - 1
         piece = self.endings.vocabulary.tokens[token]
         text = None if self.retry else self.text.read(piece)
-        ending = text and self._next_ending(token, piece, text)
+        ending = self._next_ending(token, piece, text) if text else None
         if text is None or ending is None or ending.cost > left:
-            return replace(self, guide=guide, steered=False, retry=self.retry or self._steering())
-        return Budgeted(self.endings, guide, text, ending, left, ending.cost == left, self.hurried)
+            return replace(self, guide=guide, retry=self.retry or replace(self, second_try=True))
+        return Budgeted(self.endings, guide, text, ending, left, self.hurried)
 
     def _next_ending(self, token: int, piece: bytes, text: Position) -> Ending | None:
         known, left = self.ending, self.left - 1
-        if known.tokens and known.tokens[0] == token:
-            return Ending(known.text[len(piece) :], known.tokens[1:])
         hint = known.text.removeprefix(piece)
-        if isinstance(text, Matched) and len(hint) + 1 < left and ends_with(text.matcher, hint):
+        if known.tokens and known.tokens[0] == token:
+            return Ending(hint, known.tokens[1:])
+        still_valid = hint != known.text or (isinstance(text, Matched) and ends_with(text.matcher, hint))
+        if still_valid and len(hint) + 1 < left:
             return Ending(hint)
         return self.endings.find(text, hint, left, _LATER_STEPS)
-
-    def _steering(self) -> "Budgeted":
-        text, tokens = self.ending.text, self.ending.tokens
-        ending = Ending(text, self.endings.vocabulary.spell(text) if tokens is None else tokens)
-        return replace(self, ending=ending, steered=True, was_hurried=True)

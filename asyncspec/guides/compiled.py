@@ -6,7 +6,6 @@ from asyncspec.guides import lark
 from asyncspec.guides.blueprint import Blueprint
 from asyncspec.guides.budget import Endings, within_budget
 from asyncspec.guides.checker import CALL_START, Checker, call_heads
-from asyncspec.guides.ending import phrases_of
 from asyncspec.guides.index import Index, Indexed
 from asyncspec.guides.markers import CallsOrValue, LeadingMarker, Marker
 from asyncspec.guides.matcher import Matched, new_matcher
@@ -30,7 +29,7 @@ class Compiled:
             first.mask()  # the slowest one, so it is better computed here than during a step
             if not self._constraint.finish_within_budget:
                 return first
-            endings = Endings(self._vocabulary, phrases_of(f"{blueprint.value or ''}{blueprint.calls or ''}"))
+            endings = Endings(self._vocabulary, blueprint.phrases)
             return within_budget(first, self._first(byte_vocabulary()), endings, budget)
         except GuideError as error:
             raise RequestError(str(error)) from None

@@ -4,6 +4,8 @@ llguidance's states are opaque, so the search tells them apart by the bytes that
 or find a longer one than exists, but what it returns is always valid. Its limits count steps, never time.
 """
 
+import contextlib
+import json
 import re
 import string
 from collections import Counter
@@ -13,24 +15,36 @@ from functools import lru_cache
 import numpy as np
 from llguidance import LLMatcher
 
-from asyncspec.guides.matcher import raise_if_failed
+from asyncspec.errors import GuideError
+from asyncspec.guides.lark import regex_grammar
+from asyncspec.guides.matcher import new_matcher, raise_if_failed
+from asyncspec.guides.vocabulary import byte_vocabulary
 
 _END = 256  # the byte vocabulary's EOS
 _CLOSERS = b'"}])'
-_LIKELY = _CLOSERS + f",:0a{string.digits}{string.ascii_letters}{string.punctuation} \n\t".encode().replace(b"\\", b"")
-_PREFERENCE = bytes(dict.fromkeys([*_LIKELY, *range(256)]))
+_PUNCTUATION = _CLOSERS + b",:"  # nearly always the way forward, where it is allowed
+_LIKELY = _PUNCTUATION + f"0a{string.digits}{string.ascii_letters}{string.punctuation}".encode().replace(b"\\", b"")
+_PREFERENCE = bytes(dict.fromkeys([*_LIKELY, *b" \n", *range(256)]))
 _OPEN_TEXT = 80  # this many options mean text, not syntax
-_RUN_LENGTH = 1024
+_RUNS = [char * 1024 for char in (b"a", b"0", b"A")]
 _JOIN_TRIES = 6
 _DETOURS = 12
+_MAX_PATTERNS = 64
 
 
 def phrases_of(grammar: str) -> list[bytes]:
-    """What a pattern such as `.*foo` might be waiting for: runs of one character, and the grammar's own words."""
-    patterns = re.findall(r'"pattern": "((?:\\.|[^"\\])*)"', grammar) if "%json" in grammar else [grammar]
-    text = re.sub(r"\\+([^\w\\])", r"\1", " ".join(patterns))
-    words = list(dict.fromkeys(re.findall(r"[\w.:/@-]{2,}", text) + re.findall(r"\w{2,}", text)))[:64]
-    return [*(char.encode() * _RUN_LENGTH for char in "a0A"), *(word.encode() for word in words)]
+    """A match of each pattern in a grammar, since in `.*foo` no byte seems to help until all of foo is there."""
+    patterns = [json.loads(text) for text in re.findall(r'"pattern": ("(?:\\.|[^"\\])*")', grammar)]
+    if "%json" not in grammar:
+        patterns = re.findall(r"/((?:\\.|[^/\\\n])+)/", grammar)
+    parts = [part for pattern in patterns for part in re.split(r"(?<!\\)(?:\.|\[\\s\\S\])[*+]\??", pattern)]
+    words = [word for pattern in patterns for word in re.findall(r"(?<!\\)\w{2,}", pattern)]
+    phrases = []
+    for part in list(dict.fromkeys(parts + words))[:_MAX_PATTERNS]:
+        matcher = new_matcher(regex_grammar(part), byte_vocabulary())
+        with contextlib.suppress(GuideError):  # a part need not be a whole regex
+            phrases.append(Search([], 1000).find(matcher, b"", 256))
+    return [phrase for phrase in phrases if phrase and len(phrase) > 1]
 
 
 @lru_cache(maxsize=1024)
@@ -43,13 +57,13 @@ class Search:
     """Over matchers of the byte vocabulary, which it leaves as they are."""
 
     def __init__(self, phrases: list[bytes], steps: int) -> None:
-        self._phrases = phrases
+        self._phrases = phrases + _RUNS
         self._steps = steps
 
     def find(self, matcher: LLMatcher, hint: bytes, limit: int) -> bytes | None:
         """An ending of at most `limit` bytes. It is quick if the ending is, or leads into, a tail of `hint`."""
-        ending = self._walk(matcher, hint, limit, trust_closers=True)
-        return self._walk(matcher, hint, limit, trust_closers=False) if ending is None else ending
+        ending = self._walk(matcher, hint, limit, trusting=True)
+        return self._walk(matcher, hint, limit, trusting=False) if ending is None else ending
 
     def shorten(self, matcher: LLMatcher, ending: bytes) -> bytes:
         """Goes along an ending, and at each choice looks for a part to skip or a shorter branch."""
@@ -69,16 +83,16 @@ class Search:
         ending = next((tail for tail in tails if self._ends(matcher, tail)), ending)
         for byte in options[:_DETOURS] if len(options) < _OPEN_TEXT else b"":
             if byte != ending[0] and len(ending) > 1:
-                rest = self._walk(_moved(matcher, bytes([byte])), ending[1:], len(ending) - 2, trust_closers=True)
+                rest = self._walk(_moved(matcher, bytes([byte])), ending[1:], len(ending) - 2, trusting=True)
                 ending = ending if rest is None else bytes([byte]) + rest
         return ending
 
-    def _walk(self, matcher: LLMatcher, hint: bytes, limit: int, *, trust_closers: bool) -> bytes | None:
+    def _walk(self, matcher: LLMatcher, hint: bytes, limit: int, *, trusting: bool) -> bytes | None:
         """Takes the most promising move at each choice, and one not yet tried when it meets that choice again."""
         path = b""
         tried: Counter[tuple[bytes, bytes]] = Counter()
         options = self._options(matcher)
-        give_up = self._steps // 2 if trust_closers else 0
+        give_up = self._steps // 2 if trusting else 0
         while len(path) <= limit and self._steps > give_up:
             if matcher.is_accepting():
                 return path
@@ -87,9 +101,9 @@ class Search:
             tail = self._join(matcher, options, hint, limit - len(path))
             if tail is not None:
                 return path + tail
-            move, matcher, next_options = self._choose(matcher, options, tried)
-            if not (trust_closers and move in _CLOSERS):
-                tried[options, move] += 1
+            move, matcher, next_options = self._choose(matcher, options, self._moves(options, tried, trusting))
+            if not (trusting and move in _PUNCTUATION):
+                tried[options, move[:1]] += 1
             path, options = path + move, next_options
         return None
 
@@ -97,18 +111,17 @@ class Search:
         entries = options if len(options) < _OPEN_TEXT else options[:1]
         first = max(len(hint) - limit, 0)
         starts = [start for start, byte in enumerate(hint[first : first + 64], first) if byte in entries]
-        return next((hint[start:] for start in starts[:_JOIN_TRIES] if self._ends(matcher, hint[start:])), None)
+        return next((hint[start:] for start in starts[:_JOIN_TRIES] if ends_with(matcher, hint[start:])), None)
 
-    def _choose(
-        self, matcher: LLMatcher, options: bytes, tried: Counter[tuple[bytes, bytes]]
-    ) -> tuple[bytes, LLMatcher, bytes]:
+    def _choose(self, matcher: LLMatcher, options: bytes, moves: Iterator[bytes]) -> tuple[bytes, LLMatcher, bytes]:
         """The first move that seems to get somewhere, with the matcher and the options after it."""
         if len(options) == 1:
             move = matcher.deep_copy().compute_ff_bytes() or options
             moved = _moved(matcher, move)
             return move, moved, self._options(moved)
         fallback = None
-        for move in self._moves(matcher, options, tried):
+        for phrase in moves:
+            move = self._useful_part(matcher, options, phrase) if len(phrase) > 1 else phrase
             moved = _moved(matcher, move)
             choice = move, moved, self._options(moved)
             closes = move in _CLOSERS and len(options) < _OPEN_TEXT  # one bracket looks like the next
@@ -118,14 +131,13 @@ class Search:
         assert fallback
         return fallback
 
-    def _moves(self, matcher: LLMatcher, options: bytes, tried: Counter[tuple[bytes, bytes]]) -> Iterator[bytes]:
-        """Escapes and wide characters come last, since they change the options whether or not they help."""
+    def _moves(self, options: bytes, tried: Counter[tuple[bytes, bytes]], trusting: bool) -> Iterator[bytes]:
+        """Spaces, escapes and wide characters come last, since they change the options whether or not they help."""
         singles = [options[at : at + 1] for at in range(len(options))]
-        moves = [move for move in singles if move in _LIKELY]
-        moves += [phrase for phrase in self._phrases if phrase[0] in options]
-        moves += [move for move in singles if move not in _LIKELY]
-        for move in sorted(moves, key=lambda move: tried[options, move[:1] if len(move) > 64 else move]):
-            yield self._useful_part(matcher, options, move) if len(move) > 1 else move
+        likely = [move for move in singles if move in _LIKELY] + [p for p in self._phrases if p[0] in options]
+        unlikely = [move for move in singles if move not in _LIKELY]
+        for moves in (likely, unlikely) if trusting else (likely + unlikely,):
+            yield from sorted(moves, key=lambda move: tried[options, move[:1]])
 
     def _useful_part(self, matcher: LLMatcher, options: bytes, phrase: bytes) -> bytes:
         """The phrase up to where the options first change, found by bisection."""

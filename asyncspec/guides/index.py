@@ -31,7 +31,7 @@ class Index(Struct, frozen=True):
 
 def schema_regex(schema: dict[str, Any], whitespace: str | None, *, padded: bool) -> str:
     """Raises ValueError if Outlines cannot express the schema."""
-    from outlines_core.json_schema import build_regex_from_schema
+    from outlines_core.json_schema import build_regex_from_schema  # type: ignore[import-untyped]
 
     if _is_recursive(schema):
         raise ValueError("the schema is recursive")
@@ -41,7 +41,7 @@ def schema_regex(schema: dict[str, Any], whitespace: str | None, *, padded: bool
 
 def build_index(regex: str, pieces: list[bytes], eos_ids: list[int]) -> Index:
     """`pieces` is empty for special tokens. Raises ValueError if Outlines cannot express the regex."""
-    import outlines_core
+    import outlines_core  # type: ignore[import-untyped]
 
     ids_by_piece: dict[bytes, list[int]] = {}
     for token, piece in enumerate(pieces):

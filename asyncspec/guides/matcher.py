@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLParserLimits
 from asyncspec.errors import GuideError
 from asyncspec.guides.position import Position
 from asyncspec.guides.vocabulary import Vocabulary, byte_vocabulary
-from asyncspec.mask import Mask, mask_of
+from asyncspec.mask import Mask
 
 # These count work, not time, so they stop a grammar at the same place on any machine.
 _LIMITS = LLParserLimits(
@@ -92,10 +92,8 @@ class Matched(Position):
                 mask = np.frombuffer(self.matcher.compute_bitmask(), dtype=np.uint32)
                 raise_if_failed(self.matcher)
                 self._mask = mask[: len(self._vocabulary.eos_mask)]
-            elif forced == self._vocabulary.eos_token_id:
-                self._mask = self._vocabulary.eos_mask
             else:
-                self._mask = mask_of([forced], self._vocabulary.size)
+                self._mask = self._vocabulary.forcing(forced)
         return self._mask
 
     def after(self, token: int) -> "Matched":

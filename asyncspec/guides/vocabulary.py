@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
-from asyncspec.mask import mask_of
+from asyncspec.mask import Mask, mask_of
 from asyncspec.tokenizer import Tokenizer
 
 
@@ -49,6 +49,10 @@ class Vocabulary:
     def spell_by_byte(self, data: bytes) -> list[int]:
         """A byte that has no token is left out."""
         return [token for byte in data if (token := self._byte_ids[byte]) is not None]
+
+    def forcing(self, token: int) -> Mask:
+        """The mask where `token` is forced. One EOS id stands for all."""
+        return self.eos_mask if token == self.eos_token_id else mask_of([token], self.size)
 
     def special_id(self, text: str) -> int | None:
         piece = text.encode()

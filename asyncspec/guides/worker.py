@@ -74,7 +74,7 @@ class Workers:
         with theirs:
             self._parent = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", limits],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=environment,
                 process_group=0,  # Ctrl-C is for the server
