@@ -10,10 +10,8 @@ from asyncspec.chat.messages import Message
 from asyncspec.chat.parser import THINK_CLOSING
 from asyncspec.chat.prompt import ChatPrompt
 from asyncspec.errors import RequestError
-from asyncspec.events import Event, Logprob
-from asyncspec.tokenizer import Tokenizer
-from gateway.completions.chat import TokenLogprob, TopLogprob
-from gateway.completions.reply import finite, token_text
+from asyncspec.events import Event
+from gateway.completions.chat import token_logprobs
 from gateway.errors import ApiError
 from gateway.figures import prediction_details
 from gateway.job import Job
@@ -192,13 +190,3 @@ def _new_response(job: Job, body: ResponseRequest, prompt: ChatPrompt, model: st
         seed=job.seed,
         guide=job.guide,
     )
-
-
-def token_logprobs(tokenizer: Tokenizer, logprobs: list[Logprob]) -> list[TokenLogprob]:
-    def entry(token: int, logprob: float) -> tuple[str, float, list[int]]:
-        piece = tokenizer.pieces[token]
-        return token_text(piece), finite(logprob), list(piece)
-
-    return [
-        TokenLogprob(*entry(own.token, own.logprob), [TopLogprob(*entry(*top)) for top in own.top]) for own in logprobs
-    ]
