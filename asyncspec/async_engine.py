@@ -1,0 +1,124 @@
+"""The Python API for asyncio programs: prompts in, a stream of outputs out, through the engine the server uses."""
+
+import asyncio
+import itertools
+import os
+import random
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing, closing
+from typing import Any, Self
+
+from msgspec.structs import asdict, replace
+
+from asyncspec.chat.messages import Message
+from asyncspec.chat.prompt import Chat, ChatPrompt, ReasoningParser
+from asyncspec.engine import Engine
+from asyncspec.events import Stats
+from asyncspec.inputs import ChatOptions, Hints, PromptLike, read, read_params, read_prompt
+from asyncspec.options import engine_config
+from asyncspec.outputs import CompletionOutput, RequestOutput, advance
+from asyncspec.request import Request, SamplingParams
+
+Conversation = Sequence[Mapping[str, Any] | Message]
+Outputs = AsyncGenerator[RequestOutput, None]
+
+
+class AsyncEngine:
+    """Loads a model, and blocks until it is ready. Use it on one event loop; requests made at once share steps."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        seed: int | None = None,
+        chat_template: str | None = None,
+        reasoning_parser: ReasoningParser | None = None,
+        max_waiting_requests: int | None = None,
+        **options: Any,
+    ) -> None:
+        """`options` are the flags of `asyncspec serve`. `seed` decides the seeds of requests that have none."""
+        config = replace(engine_config({"model": model, **options}), max_waiting_requests=max_waiting_requests)
+        self._engine = Engine(config)
+        self._tokenizer = self._engine.tokenizer
+        self._chat = Chat(self._engine.checkpoint, self._tokenizer, chat_template, reasoning_parser)
+        self._seeds = random.Random(seed)
+        self._ids = itertools.count()
+
+    async def generate(
+        self,
+        prompt: PromptLike,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        output_type: Any = None,
+    ) -> Outputs:
+        """Yields the output so far after each step. Closing the generator or cancelling its task ends the request."""
+        given = read_prompt(prompt)
+        params, request_id = self._begin(sampling_params, output_type, request_id)
+        tokens = given.prompt_token_ids
+        if tokens is None:
+            tokens = await asyncio.to_thread(self._tokenizer.encode, given.prompt or "", add_special_tokens=True)
+        async with aclosing(self._run(request_id, given.prompt, tokens, params, given)) as outputs:
+            async for output in outputs:
+                yield output
+
+    async def chat(
+        self,
+        messages: Conversation,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        output_type: Any = None,
+        **options: Any,
+    ) -> Outputs:
+        """As `generate`, for a conversation. `options` are the fields of ChatOptions."""
+        conversation = read(messages, list[Message], "messages")
+        given = read(options, ChatOptions, "chat options")
+        params, request_id = self._begin(sampling_params, output_type, request_id)
+        rendering = {name: value for name, value in asdict(given).items() if name not in Hints.__struct_fields__}
+        prompt = await asyncio.to_thread(self._chat.prepare, conversation, params, **rendering)
+        async with aclosing(self._run(request_id, prompt.text, prompt.tokens, prompt.params, given)) as outputs:
+            async for output in outputs:
+                yield replace(output, outputs=[_with_message(choice, prompt) for choice in output.outputs])
+
+    def stats(self) -> Stats:
+        return self._engine.stats()
+
+    async def close(self) -> None:
+        """Frees the model. Requests that are still running raise EngineError."""
+        await self._engine.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _begin(
+        self, params: SamplingParams | None, output_type: Any, request_id: str | None
+    ) -> tuple[SamplingParams, str]:
+        """Runs before a request first waits, so that ids and seeds follow the order of the calls."""
+        params = read_params(params, output_type)
+        if params.seed is None:
+            params.seed = self._seeds.getrandbits(53)
+        return params, request_id or str(next(self._ids))
+
+    async def _run(
+        self, request_id: str, text: str | None, tokens: list[int], params: SamplingParams, hints: Hints
+    ) -> Outputs:
+        prediction = await asyncio.to_thread(self._tokenizer.encode, hints.prediction) if hints.prediction else []
+        with closing(await self._engine.submit(Request(tokens, params, prediction, hints.cache_salt or ""))) as stream:
+            choices = [CompletionOutput(index) for index in range(params.n)]
+            output = RequestOutput(request_id, text, tokens, choices, stream.seed, stream.guide)
+            async for event in stream:
+                output = advance(output, event, self._tokenizer)
+                yield output
+
+
+def _with_message(choice: CompletionOutput, prompt: ChatPrompt) -> CompletionOutput:
+    if not choice.finished():
+        return choice
+    parser = prompt.parser()
+    parser.feed(choice.text, final=True)
+    message = Message("assistant", parser.content, tool_calls=parser.calls, reasoning_content=parser.reasoning or None)
+    return replace(choice, message=message)
