@@ -1,19 +1,172 @@
-"""The final check of a value, against the schema as the user wrote it."""
+"""The final check of a value: the jsonschema library, on the schema as the user wrote it.
 
+Its keywords are replaced where they would call a correct reply invalid or never return: it reads patterns as Python
+does, with backtracking, and divides floats.
+"""
+
+import math
+import time
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
-from jsonschema import Draft202012Validator, validators
+import attrs
+from jsonschema import Draft7Validator, ValidationError, validators
 from referencing import Registry
+from referencing.exceptions import Unresolvable
 
 from asyncspec.constraint import Schema
 from asyncspec.errors import GuideError
+from asyncspec.guides.schema.document import Dialect, Document
+from asyncspec.guides.schema.formats import FORMATS
+from asyncspec.guides.schema.patterns import read_pattern
+from asyncspec.guides.schema.terms import exact
+
+MAX_SECONDS = 2.0  # of the checking thread's own time
+MAX_MESSAGE = 300  # characters; the library quotes whole values
+
+_SPELLED_AS_IN_DRAFT_7 = ("dependencies", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+
+Errors = Iterator[ValidationError]
+Json = dict[str, Any]
+_deadline: ContextVar[float] = ContextVar("deadline")
 
 
 class Validator:
     def __init__(self, schema: Schema) -> None:
-        draft = validators.validator_for(schema, default=Draft202012Validator)
-        self._validator = draft(schema, registry=Registry())
+        """Raises RequestError if the schema is too large or of an unsupported draft."""
+        document = Document(schema)
+        self._validator = _validator_class(document.dialect)(document.schema, registry=Registry())
 
     def check(self, value: Any) -> None:
-        for error in self._validator.iter_errors(value):
-            raise GuideError(f"The reply breaks its schema at {error.json_path}: {error.message}.")
+        """Raises GuideError unless the value is valid."""
+        watch = _deadline.set(time.thread_time() + MAX_SECONDS)
+        try:
+            error = next(self._validator.iter_errors(value), None)
+        except TimeoutError:
+            raise GuideError("The reply took too long to check against its schema.") from None
+        except (Unresolvable, RecursionError, ArithmeticError, AttributeError, TypeError, ValueError) as cause:
+            raise GuideError(f"The reply cannot be checked against its schema: {cause!s:.{MAX_MESSAGE}}.") from None
+        finally:
+            _deadline.reset(watch)
+        if error is not None:
+            raise GuideError(f"The reply breaks its schema at {error.json_path}: {error.message:.{MAX_MESSAGE}}.")
+
+
+@cache
+def _validator_class(dialect: Dialect) -> Any:
+    def applicable(schema: Json) -> Iterable[tuple[str, Any]]:
+        _watch_clock()
+        return dialect.keywords(schema).items()
+
+    def items(validator: Any, _: Any, value: Any, schema: Json) -> Errors:
+        prefix, rest = dialect.split_items(schema)
+        for index, item in enumerate(value if isinstance(value, list) else ()):
+            if (subschema := prefix[index] if index < len(prefix) else rest) is not None:
+                yield from validator.descend(item, subschema, path=index)
+
+    base = dialect.validator_class
+    ours = {
+        "pattern": _pattern,
+        "format": _format,
+        "patternProperties": _pattern_properties,
+        "additionalProperties": _additional_properties,
+        "unevaluatedProperties": _unevaluated_properties,
+        "multipleOf": _multiple_of,
+        "items": items,
+        "additionalItems": lambda *_: None,  # part of `items`
+        **{name: Draft7Validator.VALIDATORS[name] for name in _SPELLED_AS_IN_DRAFT_7},
+    }
+    made: Any = validators.create(
+        meta_schema=base.META_SCHEMA,
+        validators=base.VALIDATORS | {keyword: check for keyword, check in ours.items() if dialect.knows(keyword)},
+        type_checker=base.TYPE_CHECKER,
+        id_of=base.ID_OF,
+        applicable_validators=applicable,
+    )
+    made.evolve = attrs.evolve  # the library's own would return to its stock keywords at every "$schema"
+    return made
+
+
+def _watch_clock(_steps: int = 0) -> None:
+    if time.thread_time() > _deadline.get(math.inf):
+        raise TimeoutError
+
+
+def _search(source: str, text: str) -> bool:
+    return read_pattern(source).search(text, _watch_clock)
+
+
+def _pattern(validator: Any, source: str, value: Any, schema: Json) -> Errors:
+    if isinstance(value, str) and not _search(source, value):
+        yield ValidationError(f"{value!r} does not match {source!r}")
+
+
+def _format(validator: Any, name: Any, value: Any, schema: Json) -> Errors:
+    if isinstance(value, str) and isinstance(name, str) and name in FORMATS and not _search(FORMATS[name], value):
+        yield ValidationError(f"{value!r} is not a {name}")
+
+
+def _multiple_of(validator: Any, step: float, value: Any, schema: Json) -> Errors:
+    if validator.is_type(value, "number") and (abs(value) == math.inf or exact(value) % exact(step)):
+        yield ValidationError(f"{value!r} is not a multiple of {step}")
+
+
+def _pattern_properties(validator: Any, patterns: Json, value: Any, schema: Json) -> Errors:
+    for name in value if isinstance(value, dict) else ():
+        for source, subschema in patterns.items():
+            if _search(source, name):
+                yield from validator.descend(value[name], subschema, path=name)
+
+
+def _additional_properties(validator: Any, subschema: Any, value: Any, schema: Json) -> Errors:
+    for name in value if isinstance(value, dict) else ():
+        if not _declares(schema, name):
+            yield from _other_member(validator, subschema, value, name)
+
+
+def _unevaluated_properties(validator: Any, subschema: Any, value: Any, schema: Json) -> Errors:
+    if not isinstance(value, dict):
+        return
+    applied = list(_applied(validator, value))
+    if any(inner.get("additionalProperties") is not None for inner in applied):
+        return
+    if any(inner.get("unevaluatedProperties") is not None for inner in applied[1:]):
+        return
+    for name in value:
+        if not any(_declares(inner, name) for inner in applied):
+            yield from _other_member(validator, subschema, value, name)
+
+
+def _other_member(validator: Any, subschema: Any, value: Json, name: str) -> Errors:
+    if subschema is False:
+        yield ValidationError(f"the key {name!r} is not allowed")
+    else:
+        yield from validator.descend(value[name], subschema, path=name)
+
+
+def _declares(schema: Json, name: str) -> bool:
+    patterns = schema.get("patternProperties") or ()
+    return name in (schema.get("properties") or ()) or any(_search(source, name) for source in patterns)
+
+
+def _applied(validator: Any, value: Json) -> Iterator[Json]:
+    """The validator's schema, then every subschema that applies to the value itself and accepts it."""
+    schema = validator.schema
+    if not isinstance(schema, dict):
+        return
+    yield schema
+    children = [child for keyword in ("allOf", "anyOf", "oneOf") for child in schema.get(keyword) or ()]
+    children += [child for name, child in (schema.get("dependentSchemas") or {}).items() if name in value]
+    if schema.get("if") is not None:
+        met = validator.evolve(schema=schema["if"]).is_valid(value)
+        children += [schema["if"], schema.get("then" if met else "else")]
+    inner = [validator.evolve(schema=child) for child in children if child is not None]
+    for keyword in ("$ref", "$dynamicRef", "$recursiveRef"):
+        if schema.get(keyword) is not None:
+            found = validator._resolver.lookup(schema[keyword])
+            inner.append(validator.evolve(schema=found.contents, _resolver=found.resolver))
+    for child in inner:
+        if child.is_valid(value):
+            yield from _applied(child, value)

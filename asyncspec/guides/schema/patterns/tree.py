@@ -1,0 +1,141 @@
+"""Regular expressions as trees, and their text in the syntax that llguidance and Outlines share."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from itertools import groupby
+
+from msgspec import Struct
+
+LAST = 0x10FFFF
+MAX_SHARED_PREFIX = 40  # characters; each nests two groups, and the back ends limit nesting
+
+
+class TooComplexError(Exception):
+    """The expression is not regular, or working with it would pass a limit."""
+
+
+class Chars(Struct, frozen=True, cache_hash=True):
+    ranges: tuple[tuple[int, int], ...]  # inclusive, sorted and apart
+
+    def holds(self, code: int) -> bool:
+        index = bisect_right(self.ranges, (code, LAST))
+        return index > 0 and code <= self.ranges[index - 1][1]
+
+    def inverse(self) -> "Chars":
+        firsts = [0, *(last + 1 for _, last in self.ranges)]
+        lasts = [*(first - 1 for first, _ in self.ranges), LAST]
+        return Chars(tuple((first, last) for first, last in zip(firsts, lasts, strict=True) if first <= last))
+
+
+class Chain(Struct, frozen=True, cache_hash=True):
+    parts: tuple["Node", ...]
+
+
+class Choice(Struct, frozen=True, cache_hash=True):
+    options: tuple["Node", ...]
+
+
+class Repeat(Struct, frozen=True, cache_hash=True):
+    body: "Node"
+    least: int = 0
+    most: int | None = None
+
+
+class Edge(Struct, frozen=True):
+    kind: str  # ^ $ b B
+
+
+class Ahead(Struct, frozen=True, cache_hash=True):
+    """Consumes nothing. The whole rest of the text matches one of the threads or, if not `wanted`, none."""
+
+    threads: frozenset["Thread"]
+    wanted: bool
+
+
+Node = Chars | Chain | Choice | Repeat | Edge | Ahead
+Thread = tuple[Node, ...]  # what is left to match
+
+EMPTY = Chain(())
+ANY_CHAR = Chars(((0, LAST),))
+ANY_TEXT = Repeat(ANY_CHAR)
+START, END = Edge("^"), Edge("$")
+WORD = Chars(((48, 57), (65, 90), (95, 95), (97, 122)))
+SURROGATES = (0xD800, 0xDFFF)
+
+
+def chars(ranges: Iterable[tuple[int, int]]) -> Chars:
+    merged: list[tuple[int, int]] = []
+    for first, last in sorted(ranges):
+        if merged and first <= merged[-1][1] + 1:
+            merged[-1] = merged[-1][0], max(merged[-1][1], last)
+        else:
+            merged.append((first, last))
+    return Chars(tuple(merged))
+
+
+def one_of(text: Iterable[str]) -> Chars:
+    return chars((ord(char), ord(char)) for char in text)
+
+
+def chain(*nodes: Node) -> Node:
+    parts = tuple(part for node in nodes for part in parts_of(node))
+    return parts[0] if len(parts) == 1 else Chain(parts)
+
+
+def choice(*nodes: Node) -> Node:
+    options = tuple(option for node in nodes for option in (node.options if isinstance(node, Choice) else [node]))
+    return options[0] if len(options) == 1 else Choice(options)
+
+
+def parts_of(node: Node) -> Thread:
+    return node.parts if isinstance(node, Chain) else (node,)
+
+
+def any_text_but(words: Iterable[str], depth: int = 0) -> Node:
+    """Leaves out, too, whatever shares a very long prefix with one of the words."""
+    groups = {char: list(group) for char, group in groupby(sorted(words), lambda word: word[depth : depth + 1])}
+    options = [chain(one_of(char for char in groups if char).inverse(), ANY_TEXT)]
+    if groups.pop("", None) is None:
+        options.append(EMPTY)
+    if depth < MAX_SHARED_PREFIX:
+        options += [chain(one_of(char), any_text_but(group, depth + 1)) for char, group in groups.items()]
+    return choice(*options)
+
+
+def render(node: Node) -> str:
+    """Raises TooComplexError at an edge or a lookahead, which the back ends lack."""
+    match node:
+        case Chars():
+            return _render_chars(node)
+        case Chain(parts):
+            return "".join(map(render, parts))
+        case Choice(options):
+            return f"(?:{'|'.join(map(render, options))})"
+        case Repeat(body, least, most):
+            count = {(0, None): "*", (1, None): "+", (0, 1): "?"}.get((least, most))
+            text = render(body) if isinstance(body, Chars | Choice) else f"(?:{render(body)})"
+            return text + (count or f"{{{least},{'' if most is None else most}}}")
+    raise TooComplexError
+
+
+def _render_chars(node: Chars) -> str:
+    """No text holds a surrogate, and the back ends cannot name one."""
+    outside = chars([*node.inverse().ranges, SURROGATES])
+    inside = outside.inverse()
+    if len(inside.ranges) == 1 and inside.ranges[0][0] == inside.ranges[0][1]:
+        return _escape(inside.ranges[0][0])
+    if not inside.holds(LAST):
+        return f"[{_render_ranges(inside)}]" if inside.ranges else r"[^\s\S]"
+    excluded = chars([*node.ranges, SURROGATES]).inverse()
+    return f"[^{_render_ranges(excluded)}]" if excluded.ranges else r"[\s\S]"
+
+
+def _render_ranges(node: Chars) -> str:
+    return "".join(_escape(first) + (f"-{_escape(last)}" if last > first else "") for first, last in node.ranges)
+
+
+def _escape(code: int) -> str:
+    char = chr(code)
+    if char in r"\.+*?()|[]{}^$-&~":
+        return "\\" + char
+    return char if char.isprintable() or code > 0xFF else f"\\x{code:02x}"

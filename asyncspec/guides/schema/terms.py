@@ -1,0 +1,177 @@
+"""The algebra's two forms. A term says what a schema says; a shape is one plain case of it, of one JSON type.
+
+A shape's children are terms again, solved only when someone asks. So recursion needs no special care.
+"""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from functools import cached_property
+from typing import Any
+
+from msgspec import Struct
+
+from asyncspec.guides.schema.patterns import Pattern
+
+Term = tuple["Clause", ...]  # all of them hold
+ANY: Term = ()
+
+
+class Subschema:
+    """A schema object of the document, read on first use."""
+
+    def __init__(self, contents: dict[str, Any], read: Callable[[], Term]) -> None:
+        self.contents = contents
+        self._read = read
+
+    @cached_property
+    def term(self) -> Term:
+        return self._read()
+
+
+class Either(Struct, frozen=True, cache_hash=True):
+    options: tuple[Term, ...]
+
+
+class Not(Struct, frozen=True, cache_hash=True):
+    term: Term
+
+
+class Kinds(Struct, frozen=True):
+    names: frozenset[str]  # JSON types; "integer" is not one
+
+
+class Values(Struct, frozen=True, cache_hash=True):
+    """Exactly these values: both a clause and a shape."""
+
+    keys: tuple["Key", ...]
+
+
+class Number(Struct, frozen=True, kw_only=True):
+    low: tuple[Fraction | float, bool] = (-math.inf, False)  # and whether it is left out; so the greater is stricter
+    high: tuple[Fraction | float, bool] = (math.inf, True)  # and whether it is let in; so the lesser is stricter
+    step: Fraction | None = None
+    avoided_steps: tuple[Fraction, ...] = ()
+    never: tuple[Fraction, ...] = ()
+
+
+class Sized(Struct, frozen=True, kw_only=True, cache_hash=True):
+    least: int = 0
+    most: int | None = None
+
+    def fits(self, size: int) -> bool:
+        return self.least <= size and (self.most is None or size <= self.most)
+
+
+class Text(Sized, frozen=True, kw_only=True):
+    patterns: tuple[tuple[Pattern, bool], ...] = ()  # and whether a match is wanted
+    never: tuple[str, ...] = ()
+
+
+class Contains(Sized, frozen=True, kw_only=True):
+    """How many of the items from `start` on satisfy the term."""
+
+    term: Term
+    start: int = 0
+
+
+class Array(Sized, frozen=True, kw_only=True):
+    prefix: tuple[Term, ...] = ()
+    rest: Term = ANY
+    contains: tuple[Contains, ...] = ()
+    unique: bool = False
+    repeats: bool = False
+
+    def item(self, index: int) -> Term:
+        return self.prefix[index] if index < len(self.prefix) else self.rest
+
+
+class Members(Struct, frozen=True):
+    """The members whose key satisfies one term, and a term for their values."""
+
+    key: Term
+    value: Term
+
+
+class Properties(dict[str, Term]):
+    """Never changed once made. Its order is that of the reply."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self.items()))
+
+
+class Object(Sized, frozen=True, kw_only=True):
+    properties: Properties = Properties()
+    required: tuple[str, ...] = ()
+    every: tuple[Members, ...] = ()  # patternProperties, additionalProperties and propertyNames alike
+    some: tuple[Members, ...] = ()  # their negations
+    declares: bool = False  # the schema lists properties, so a key that it does not mention is not offered
+
+
+Typed = Number | Text | Array | Object  # as a clause, it lets values of the other types pass
+Shape = Values | Typed
+Clause = Subschema | Either | Not | Kinds | Shape
+Key = tuple[str, Any]  # a value's JSON type and a hashable form of it; equal exactly where JSON Schema says so
+
+NOTHING: Term = (Either(()),)
+KIND_OF: dict[type, str] = {Number: "number", Text: "string", Array: "array", Object: "object"}
+
+
+class _Pairs(tuple[tuple[str, Key], ...]):
+    """An object's members, in order but compared without it."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Pairs) and set(self) == set(other)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self))
+
+
+def key_of(value: Any) -> Key:
+    match value:
+        case str():
+            return "string", value
+        case bool():
+            return "boolean", value
+        case int() | float():
+            return "number", exact(value)
+        case list():
+            return "array", tuple(map(key_of, value))
+        case dict():
+            return "object", _Pairs((name, key_of(member)) for name, member in value.items())
+    return "null", None
+
+
+def value_of(key: Key) -> Any:
+    kind, content = key
+    match kind:
+        case "number":
+            return int(content) if content.denominator == 1 else float(content)
+        case "array":
+            return list(map(value_of, content))
+        case "object":
+            return {name: value_of(member) for name, member in content}
+    return content
+
+
+def exact(number: int | float) -> Fraction:
+    """The decimal that was written, not the binary fraction nearest to it."""
+    return Fraction(number if isinstance(number, int) else repr(number))
+
+
+def both(first: Term, second: Term) -> Term:
+    return tuple(dict.fromkeys(first + second)) if first and second else first or second
+
+
+def either(*options: Term) -> Term:
+    return options[0] if len(options) == 1 else (Either(options),)
+
+
+def negated(term: Term) -> Term:
+    if len(term) == 1 and isinstance(term[0], Not):
+        return term[0].term
+    return ANY if term == NOTHING else (Not(term),) if term else NOTHING
+
+
+def only(shape: Typed) -> Term:
+    return Kinds(frozenset([KIND_OF[type(shape)]])), shape
