@@ -31,7 +31,7 @@ def create_app(service: Service) -> ASGIApp:
         Route("/openapi.json", about.openapi, include_in_schema=False),
         *page.routes(),
     ]
-    posts = {
+    posts: dict[str, ASGIApp] = {
         "/v1/chat/completions": Endpoint(service, create_chat_completion, ChatRequest, Reply[ChatChoice]),
         "/v1/completions": Endpoint(service, create_completion, TextRequest, Reply[TextChoice]),
         "/tokenize": Endpoint(service, tokens.tokenize, tokens.TokenizeRequest, tokens.Tokenized),

@@ -29,7 +29,7 @@ def protocols(stall_seconds: float) -> tuple[type[asyncio.Protocol], type[asynci
             super().connection_lost(exc)
             _cancel(self._unread)
 
-    class Http(DropsStalledReader, HttpToolsProtocol):  # type: ignore[misc]
+    class Http(DropsStalledReader, HttpToolsProtocol):
         """Also bounds the time and the memory that a request's headers take."""
 
         _awaited: asyncio.TimerHandle | None = None  # None: not in the headers

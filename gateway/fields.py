@@ -28,6 +28,10 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     choice: list[str] | None = None
     grammar: str | None = None
     whitespace_pattern: str | None = None
+    # vLLM's, which a client that sends its whole settings object includes.
+    disable_any_whitespace: bool | None = None
+    disable_additional_properties: Literal[False] | None = None
+    structural_tag: None = None
 
 
 class PredictionPart(Struct):
@@ -105,7 +109,8 @@ class GenerationFields(Struct, kw_only=True):
         name = self.guided_decoding_backend
         if name and name not in _BACKENDS:
             raise RequestError("guided_decoding_backend is auto, llguidance or outlines.", "guided_decoding_backend")
-        whitespace = self.structured_outputs.whitespace_pattern if self.structured_outputs else None
+        outputs = self.structured_outputs or StructuredOutputs()
+        whitespace = " ?" if outputs.disable_any_whitespace else outputs.whitespace_pattern
         return replace(
             constraint,
             whitespace_pattern=self.guided_whitespace_pattern if whitespace is None else whitespace,

@@ -20,7 +20,8 @@ def document(routes: Iterable[BaseRoute], public_paths: Collection[str]) -> dict
 
     paths: dict[str, dict[str, Any]] = {}
     for route in shown:
-        operation = _operation(route, content) | {"security": [] if route.path in public_paths else [{"key": []}]}
+        operation = _operation(route, content)
+        operation["security"] = [] if route.path in public_paths else [{"key": []}]
         methods = sorted((route.methods or set()) - {"HEAD"})
         paths.setdefault(route.path_format, {}).update({method.lower(): operation for method in methods})
     return {

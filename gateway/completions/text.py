@@ -127,9 +127,9 @@ class _Writer:
 
     def _add_logprob(self, logprobs: TextLogprobs, token: int, own: Logprob | None) -> None:
         pieces = self._tokenizer.pieces
-        top = own and {token_text(pieces[other]): finite(value) for other, value in [*own.top, (token, own.logprob)]}
+        likeliest = [*own.top, (token, own.logprob)] if own else []
         logprobs.tokens.append(token_text(pieces[token]))
         logprobs.token_logprobs.append(finite(own.logprob) if own else None)
-        logprobs.top_logprobs.append(top)
+        logprobs.top_logprobs.append({token_text(pieces[other]): finite(value) for other, value in likeliest} or None)
         logprobs.text_offset.append(max(self._offset, 0))
         self._offset += len(self._decoder.decode(pieces[token]))

@@ -1,0 +1,145 @@
+"""`asyncspec serve` as a process, with a real model: starting, answering, idling and stopping."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx2
+import openai
+import pytest
+from websockets.sync.client import connect
+
+from asyncspec.config import EngineConfig
+from asyncspec.errors import StartupError
+from gateway.server import bind, serve
+from gateway.settings import GatewayConfig
+from tests.gateway.wire import CHAT, HELLO, chat
+from tests.models import SMOLLM
+from tests.server import PATIENCE, wait_until
+
+# With n-gram speculation of 5 tokens, another server answered this with `{"a": 1` and no closing brace.
+THE_BUG = {
+    "model": "",
+    "messages": [{"role": "system", "content": ""}, {"role": "user", "content": "How are you?"}],
+    "guided_decoding_backend": "outlines",
+    "max_tokens": 200,
+    "top_k": 1,
+    "stream": False,
+    "guided_json": {
+        "title": "A",
+        "type": "object",
+        "required": ["a"],
+        "properties": {"a": {"title": "A", "type": "integer"}},
+    },
+}
+
+
+class Process:
+    def __init__(self, popen):
+        self.popen = popen
+        self.summary = {}
+        while "API" not in self.summary:
+            name, value = popen.stdout.readline().split(maxsplit=1)
+            self.summary[name] = value.strip()
+        self.client = openai.OpenAI(base_url=self.summary["API"], api_key="none", max_retries=0, timeout=PATIENCE)
+        self.http = httpx2.Client(base_url=self.summary["Demo"], timeout=PATIENCE)
+
+    def terminate(self):
+        self.popen.send_signal(signal.SIGTERM)
+        wait_until(lambda: self.http.get("/health").status_code == 503)
+
+
+@contextmanager
+def started(model, *flags):
+    command = [sys.executable, "-m", "gateway", "serve", model, "--port", "0", "--threads", "1", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2]) as popen:
+        try:
+            process = Process(popen)
+            with process.client, process.http:
+                yield process
+        finally:
+            popen.kill()
+
+
+@pytest.fixture(scope="module")
+def process():
+    with started(SMOLLM, "--speculative-model", "[ngram]", "--num-speculative-tokens", "5") as process:
+        yield process
+
+
+def test_start_up_prints_a_summary(process):
+    summary = process.summary
+    assert (summary["Model"], summary["Precision"]) == (SMOLLM, "int8")
+    assert re.fullmatch(r"native \(\w+, 1 thread.*\)", summary["Runner"])
+    assert re.fullmatch(r"[\d,]+ tokens, up to 8,192 a request", summary["Cache"])
+    assert "suffix" in summary["Drafters"]
+
+
+@pytest.mark.parametrize("backend", ["outlines", "llguidance"])
+def test_the_request_that_lost_its_closing_brace_keeps_it(process, backend):
+    body = THE_BUG | {"guided_decoding_backend": backend}
+    plain, *speculative = (
+        process.http.post(CHAT, json=body | fields).json() for fields in ({"speculation": "off"}, {}, {})
+    )
+    (choice,) = plain["choices"]
+    assert choice["finish_reason"] == "stop"
+    assert isinstance(json.loads(choice["message"]["content"])["a"], int)
+    for reply in speculative:
+        assert (reply["choices"], reply["guide"]["backend"]) == ([choice], backend)
+    assert speculative[-1]["metrics"]["speculative_decoding"]["num_accepted_draft_tokens"] > 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_an_idle_server_never_wakes(process):
+    def wakings():
+        texts = [status.read_text() for status in Path(f"/proc/{process.popen.pid}/task").glob("*/status")]
+        return sum(int(count) for text in texts for count in re.findall(r"ctxt_switches:\s+(\d+)", text))
+
+    def sleeps_for_a_second():
+        before = wakings()
+        time.sleep(1)
+        return wakings() == before > 0
+
+    assert chat(process, guided_regex="[0-9]+").status_code == 200
+    wait_until(sleeps_for_a_second)
+
+
+def test_sigterm_lets_requests_finish_and_then_exits(tiny_model):
+    request = {"max_output_tokens": 900, "ignore_eos": True, "speculation": "off"}
+    with started(tiny_model) as process, connect(process.summary["WebSocket"], max_queue=None) as websocket:
+
+        def body_sent_across_the_signal():
+            yield b'{"prompt": "The fox", '
+            websocket.send(json.dumps({"type": "response.create", "input": "Hi"} | request))
+            websocket.recv()
+            process.terminate()
+            assert chat(process).status_code == 503
+            yield b'"max_tokens": 5}'
+
+        assert process.http.post("/v1/completions", content=body_sent_across_the_signal()).status_code == 200
+        assert any(json.loads(message)["type"] == "response.incomplete" for message in websocket)
+        assert process.popen.wait(PATIENCE) == 0
+
+
+def test_a_second_signal_ends_the_requests_with_an_error(tiny_model):
+    with started(tiny_model, "--drain-seconds", "600") as process:
+        options = {"n": 128, "stream": True, "extra_body": {"ignore_eos": True}}
+        stream = process.client.chat.completions.create(model="", messages=HELLO, **options)
+        process.terminate()
+        process.popen.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="shut down"):
+            list(stream)
+        assert process.popen.wait(PATIENCE) == 0
+
+
+def test_a_busy_port_is_refused_before_the_model_is_looked_for(tmp_path):
+    with (
+        bind(GatewayConfig(port=0)) as taken,
+        pytest.raises(StartupError, match=r"port \d+: Address already in use\.$"),
+    ):
+        serve(EngineConfig(model=str(tmp_path)), GatewayConfig(port=taken.getsockname()[1]))
