@@ -1,14 +1,56 @@
-"""Limits on a connection that uvicorn lacks, and that an ASGI app cannot enforce: it has no way to hang up."""
+"""Connections: accepting them, and the limits that uvicorn lacks and an ASGI app cannot enforce."""
 
 import asyncio
+import socket
+from collections.abc import Callable
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
+from gateway.errors import logger
+
 MAX_HEADER_BYTES = 64 * 1024
+BACKLOG = 2048  # connections that the kernel holds until they are accepted
 
 
-def protocols(stall_seconds: float) -> tuple[type[asyncio.Protocol], type[asyncio.Protocol]]:
+class Acceptor:
+    """Takes every waiting connection at once.
+
+    uvloop takes one for each turn of the loop. In a flood the turns are long, so a new client would wait for seconds.
+    """
+
+    def __init__(self, listener: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> None:
+        self._listener = listener
+        self._protocol = protocol
+        self._loop = asyncio.get_running_loop()
+        self._opening: set[asyncio.Task[object]] = set()
+        self._retry: asyncio.TimerHandle | None = None
+        listener.setblocking(False)
+        self._listen()
+
+    def close(self) -> None:
+        _cancel(self._retry)
+        self._loop.remove_reader(self._listener)
+
+    def _listen(self) -> None:
+        self._loop.add_reader(self._listener, self._accept)
+
+    def _accept(self) -> None:
+        try:
+            for _ in range(BACKLOG):
+                connection = self._listener.accept()[0]
+                task = self._loop.create_task(self._loop.connect_accepted_socket(self._protocol, connection))
+                self._opening.add(task)
+                task.add_done_callback(self._opening.discard)
+        except (BlockingIOError, ConnectionAbortedError):
+            pass
+        except OSError as error:  # out of files or memory; the listener stays readable, so the loop would spin
+            logger.warning(f"No connection is accepted for a second: {error.strerror}.")
+            self.close()
+            self._retry = self._loop.call_later(1, self._listen)
+
+
+def protocols(stall_seconds: float) -> tuple[type[HttpToolsProtocol], type[WebSocketsSansIOProtocol]]:
     """For HTTP and for WebSocket. uvicorn takes classes, so the setting has to be part of them."""
 
     class DropsStalledReader(asyncio.Protocol):

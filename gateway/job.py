@@ -43,7 +43,7 @@ class Job:
 
     async def prepare_chat(self, messages: list[Message], params: SamplingParams, **options: Any) -> ChatPrompt:
         """`Chat.prepare`, off the loop."""
-        self.service.check_length(sum(len(text_of(message.content)) for message in messages))
+        self.service.check_length(sum(len(text_of(message.content)) for message in messages), len(messages))
         return await self.service.offload(lambda: self.service.chat.prepare(messages, params, **options))
 
     async def tokenize(self, text: str, *, add_special_tokens: bool = False) -> list[int]:

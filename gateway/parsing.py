@@ -11,6 +11,8 @@ from asyncspec.errors import RequestError
 
 Body = TypeVar("Body", bound=Struct)
 
+MAX_BRACKETS = 2**17  # parsing blocks the loop for about a microsecond for each array or object
+
 # Fields of other servers that change the output, each with the value at which it does nothing.
 # An endpoint that honours one declares it, and is then not asked about it here.
 _NEUTRAL: dict[str, object] = {
@@ -57,22 +59,22 @@ _EMPTY: tuple[object, ...] = (None, "", [], {})
 
 
 def parse_object(data: bytes | str, max_depth: int) -> dict[str, Any]:
+    data = data.encode() if isinstance(data, str) else data.removeprefix(codecs.BOM_UTF8)
+    brackets = data.count(b"[") + data.count(b"{")
+    if brackets > MAX_BRACKETS:
+        raise RequestError(f"The request holds more than {MAX_BRACKETS} opening brackets and braces.")
     too_deep = RequestError(f"The JSON is nested more than {max_depth} levels deep.")
     try:
-        document = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8) if isinstance(data, bytes) else data)
+        document = msgspec.json.decode(data)
     except RecursionError:
         raise too_deep from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise RequestError(f"The request is not valid JSON: {error}.") from None
     if not isinstance(document, dict):
         raise RequestError("The request must be a JSON object.")
-
-    level: list[Any] = [document]
-    for _ in range(max_depth):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        if not (level := [child for child in children if isinstance(child, (dict, list))]):
-            return document
-    raise too_deep
+    if brackets > max_depth and _depth(document) > max_depth:
+        raise too_deep
+    return document
 
 
 def convert(document: dict[str, Any], kind: type[Body]) -> Body:
@@ -84,6 +86,16 @@ def convert(document: dict[str, Any], kind: type[Body]) -> Body:
     except msgspec.ValidationError as error:
         place = re.search(r"`\$\.(.+)`$|required field `(.+)`$", str(error))
         raise RequestError(f"The request is not valid: {error}.", place and (place[1] or place[2])) from None
+
+
+def _depth(document: dict[str, Any]) -> int:
+    depth = 0
+    level: list[Any] = [document]
+    while level:
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, (dict, list))]
+        depth += 1
+    return depth
 
 
 def _refuse_if_it_matters(name: str, value: object) -> None:

@@ -7,7 +7,8 @@ import resource
 import signal
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 
 import uvicorn
 import uvloop
@@ -17,7 +18,7 @@ from asyncspec.engine import Engine
 from asyncspec.errors import StartupError
 from gateway.access import is_loopback
 from gateway.app import create_app
-from gateway.connection import protocols
+from gateway.connection import BACKLOG, Acceptor, protocols
 from gateway.errors import logger
 from gateway.service import Service
 from gateway.settings import GatewayConfig
@@ -33,14 +34,14 @@ def serve(engine: EngineConfig, gateway: GatewayConfig) -> None:
     _raise_file_limit()
     with bind(gateway) as listener:
         service = Service(Engine(engine), gateway)
-        server = Server(service)
+        server = Server(service, listener)
         gc.freeze()  # a full collection would walk all that was loaded, in the middle of some step
 
         async def run() -> None:
             for number in signal.SIGTERM, signal.SIGINT:
                 asyncio.get_running_loop().add_signal_handler(number, server.stop)
             print(_summary(service, listener), flush=True)
-            await server.serve([listener])
+            await server.run_until_stopped()
 
         uvloop.run(run())
 
@@ -50,7 +51,7 @@ def bind(config: GatewayConfig) -> socket.socket:
     family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     try:
         address = socket.getaddrinfo(config.host, config.port, family, socket.SOCK_STREAM)[0][4]
-        return socket.create_server(address, family=family, dualstack_ipv6=config.host == "::")
+        return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=config.host == "::")
     except (OSError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise StartupError(f"The server cannot listen on {config.host} port {config.port}: {cause}.") from None
@@ -59,7 +60,7 @@ def bind(config: GatewayConfig) -> socket.socket:
 class Server(uvicorn.Server):
     """Sleeps while idle, where uvicorn's wakes ten times a second, and lets requests on WebSockets finish too."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, listener: socket.socket) -> None:
         http, websocket = protocols(service.config.stall_seconds)
         config = uvicorn.Config(
             create_app(service),
@@ -78,8 +79,13 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self._service = service
+        self._listener = listener
+        self._protocol = partial(http, config=config, server_state=self.server_state, app_state={})
         self._stopping = asyncio.Event()
         self._patience: asyncio.Timeout | None = None
+
+    async def run_until_stopped(self) -> None:
+        await self.serve(sockets=[])  # uvicorn listens on nothing: the acceptor hands it the connections
 
     def stop(self) -> None:
         """Begins the drain. A second call cuts it short."""
@@ -88,7 +94,11 @@ class Server(uvicorn.Server):
             self._patience.reschedule(0)
 
     async def main_loop(self) -> None:
-        await self._stopping.wait()
+        with closing(Acceptor(self._listener, self._protocol)):
+            await self._stopping.wait()
+            await self._drain()
+
+    async def _drain(self) -> None:
         logger.info("Stopping once the requests in progress have ended.")
         with suppress(TimeoutError):
             async with asyncio.timeout(self._service.config.drain_seconds) as self._patience:

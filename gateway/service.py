@@ -37,7 +37,7 @@ class Service:
         self._drained = asyncio.Event()
         self._threads = ThreadPoolExecutor(_TOKENIZER_THREADS, "tokenizer")
         self._offloaded = 0
-        self._max_characters = engine.info.max_model_len * max(map(len, engine.tokenizer.pieces))
+        self._longest_token = max(map(len, engine.tokenizer.pieces))
 
     def model_name(self, asked: str) -> str:
         """The name to put in a reply."""
@@ -91,11 +91,12 @@ class Service:
         finally:
             self._offloaded -= 1
 
-    def check_length(self, characters: int) -> None:
-        """Refuses, without tokenizing it, a text that is too long even if every token were the longest."""
-        if characters > self._max_characters:
-            context = self.engine.info.max_model_len
-            message = f"A text of {characters} characters cannot fit the maximum context length of {context} tokens."
+    def check_length(self, characters: int, messages: int = 1) -> None:
+        """Refuses, without tokenizing it, a prompt that is too long even if every token were the longest."""
+        context = self.engine.info.max_model_len
+        if characters > context * self._longest_token or messages > context:
+            size = f"{messages} messages" if messages > context else f"{characters} characters"
+            message = f"A prompt of {size} cannot fit the model's maximum context length of {context} tokens."
             raise ApiError(400, message, code="context_length_exceeded")
 
     def check_choices(self, choices: int) -> None:

@@ -49,11 +49,16 @@ def running_server(model, **settings):
     defaults = {"model": model, "threads": 1, "kv_cache_tokens": 8192}
     engine = Engine(EngineConfig(**defaults | settings)) if isinstance(model, str) else model
     service = Service(engine, config)
-    server = Server(service)
-    with bind(config) as listener, asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+    with bind(config) as listener:
+        server = Server(service, listener)
         running = RunningServer(service, listener.getsockname()[1])
-        loop = runner.get_loop()
-        thread = threading.Thread(target=loop.run_until_complete, args=[server.serve([listener])], daemon=True)
+        loop = uvloop.new_event_loop()
+
+        def run():
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
+                runner.run(server.run_until_stopped())
+
+        thread = threading.Thread(target=run, daemon=True)
         thread.start()
         try:
             with running.client, running.http:

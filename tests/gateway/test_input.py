@@ -110,7 +110,8 @@ def test_a_bad_request_gets_a_400_that_names_the_cause_before_any_stream(tiny_se
         (b"[]", "JSON object"),
         pytest.param(b'{"a":' * 129 + b"1" + b"}" * 129, "128 levels", id="just too deep"),
         pytest.param(b'{"a":' * 128 + b"1" + b"}" * 128, "messages", id="just shallow enough"),
-        pytest.param(b"[" * 1_000_000, "128 levels", id="far too deep"),
+        pytest.param(b"[" * 100_000, "128 levels", id="far too deep"),
+        pytest.param(b"[" + b"[]," * 200_000, "brackets", id="too wide"),
     ],
 )
 def test_a_bad_body_gets_a_400(tiny_server, body, named):

@@ -159,6 +159,7 @@ def test_a_huge_prompt_is_refused_without_being_tokenized(server, monkeypatch):
         responses = [
             chat(server, messages=[{"role": "user", "content": text}], stream=True),
             server.http.post("/v1/completions", json={"prompt": text}),
+            chat(server, messages=[{"role": "user"}] * 2000),
             server.http.post("/tokenize", json={"prompt": text}),
         ]
     assert {(r.status_code, r.json()["error"]["code"]) for r in responses} == {(400, "context_length_exceeded")}

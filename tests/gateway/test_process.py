@@ -2,6 +2,8 @@
 
 import json
 import re
+import resource
+import select
 import signal
 import subprocess
 import sys
@@ -18,7 +20,7 @@ from asyncspec.config import EngineConfig
 from asyncspec.errors import StartupError
 from gateway.server import bind, serve
 from gateway.settings import GatewayConfig
-from tests.gateway.wire import CHAT, HELLO, chat
+from tests.gateway.wire import CHAT, HELLO, chat, read_until, start_request
 from tests.models import SMOLLM
 from tests.server import PATIENCE, wait_until
 
@@ -48,6 +50,7 @@ class Process:
             self.summary[name] = value.strip()
         self.client = openai.OpenAI(base_url=self.summary["API"], api_key="none", max_retries=0, timeout=PATIENCE)
         self.http = httpx2.Client(base_url=self.summary["Demo"], timeout=PATIENCE)
+        self.port = self.http.base_url.port
 
     def terminate(self):
         self.popen.send_signal(signal.SIGTERM)
@@ -107,6 +110,17 @@ def test_an_idle_server_never_wakes(process):
 
     assert chat(process, guided_regex="[0-9]+").status_code == 200
     wait_until(sleeps_for_a_second)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_running_out_of_files_only_delays_new_connections(process):
+    pid = process.popen.pid
+    limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (0, limits[1]))
+    with start_request(process, "/tokenize", prompt="a") as connection:
+        assert select.select([connection], [], [], 0.3) == ([], [], [])
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+        assert b" 200 " in read_until(connection, b"\r\n")
 
 
 def test_sigterm_lets_requests_finish_and_then_exits(tiny_model):
