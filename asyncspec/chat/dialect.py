@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import groupby
 from typing import Any
 
 from asyncspec.chat.messages import Function, FunctionCall, Message, ToolCall
@@ -13,10 +14,19 @@ TAGGED = CallStyle("<tool_call>", "</tool_call>", "arguments")  # Hermes, Qwen a
 LLAMA_JSON = CallStyle("", "", "parameters")
 BUILT_IN = CallStyle("", "", "arguments")
 
+# The wording matters to a small model. Without the examples it seldom calls; with examples as earlier turns it calls
+# for everything; and without the last line after a result it repeats its call.
 _INSTRUCTIONS = """You can call these functions:
-{functions}
+%s
 
-To call a function, reply with only this JSON: {{"name": "<function name>", "arguments": {{<its arguments>}}}}"""
+Examples, with other functions:
+User: Does the library have Dracula?
+Assistant: {"name": "find_book", "arguments": {"title": "Dracula"}}
+User: How far is Rome from Milan?
+Assistant: {"name": "get_distance", "arguments": {"start": "Rome", "end": "Milan"}}
+
+To call a function, reply with only this JSON: {"name": "<function name>", "arguments": {<its arguments>}}"""
+_AFTER_RESULTS = "Answer me in plain words, unless you need another function."
 
 
 class Dialect:
@@ -39,7 +49,7 @@ class Dialect:
         return self._with_instructions(turns, tools) if tools else turns, []
 
     def _with_instructions(self, turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
-        text = _INSTRUCTIONS.format(functions="\n".join(_json(tool["function"]) for tool in tools))
+        text = _INSTRUCTIONS % "\n".join(_json(tool["function"]) for tool in tools)
         first, *rest = turns
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
@@ -76,19 +86,22 @@ def _one_call_each(turn: Turn) -> list[Turn]:
 def _as_plain_messages(turns: list[Turn]) -> list[Turn]:
     """Calls become the assistant's text, and each run of results one user message, so that roles alternate."""
     plain: list[Turn] = []
-    after_result = False
-    for turn in turns:
-        role, text = turn["role"], turn["content"]
-        if role == "tool":
-            role, text = "user", f"Function result: {text}"
-        if after_result and role == "user":
-            plain[-1]["content"] += f"\n{text}"
+    for are_results, run in groupby(turns, lambda turn: turn["role"] == "tool"):
+        if are_results:
+            results = "".join(f"Result: {turn['content']}\n" for turn in run)
+            plain.append({"role": "user", "content": f"{results}\n{_AFTER_RESULTS}"})
         else:
-            lines = [text, *(_json(call["function"]) for call in turn.get("tool_calls", []))]
-            kept = {key: value for key, value in turn.items() if key not in ("tool_calls", "tool_call_id")}
-            plain.append(kept | {"role": role, "content": "\n".join(filter(None, lines))})
-        after_result = turn["role"] == "tool"
+            others = [_with_calls_as_text(turn) for turn in run]
+            if plain and others[0]["role"] == "user":
+                plain[-1]["content"] += f"\n\n{others.pop(0)['content']}"
+            plain += others
     return plain
+
+
+def _with_calls_as_text(turn: Turn) -> Turn:
+    plain = dict(turn)
+    lines = [turn["content"], *(_json(call["function"]) for call in plain.pop("tool_calls", []))]
+    return plain | {"content": "\n".join(filter(None, lines))}
 
 
 def _json(value: Any) -> str:

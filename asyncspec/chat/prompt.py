@@ -72,7 +72,8 @@ class Chat:
             calls = ToolCalls([function.for_guide() for function in functions], dialect.style, required, parallel)
             params = self._with_calls(params, calls)
 
-        turns, shown = dialect.translate([message.for_template() for message in messages], functions)
+        turns = [message.for_template() for message in messages]
+        turns, shown = dialect.translate(turns, functions)
         variables = _effort_variables(reasoning_effort) | dict(chat_template_kwargs or {})
         if continue_final_message:
             text = dialect.template.render_open(turns, shown, variables)
