@@ -1,9 +1,11 @@
 """Work is counted in steps, not seconds, so that a schema is served or refused alike on every machine."""
 
+from asyncspec.guides.schema.patterns.tree import TooComplexError
 from asyncspec.guides.schema.terms import Term
 
-MAX_STEPS = 2_000_000  # a step is one thread of a pattern moved by one character
-SHAPE_STEPS = 15  # the price of one operation on a shape
+MAX_STEPS = 500_000  # a step is about one thread of a pattern moved by one character
+MAX_AUTOMATON_STEPS = 250_000  # counted apart, since running out only narrows the schema
+SHAPE_STEPS = 10  # the price of one operation on a shape
 
 
 class OverBudgetError(Exception):
@@ -12,9 +14,15 @@ class OverBudgetError(Exception):
 
 class Budget:
     def __init__(self) -> None:
-        self.left = MAX_STEPS
+        self.steps = 0
+        self.automaton_steps = 0
 
     def spend(self, steps: int = SHAPE_STEPS) -> None:
-        self.left -= steps
-        if self.left < 0:
+        self.steps += steps
+        if self.steps > MAX_STEPS:
             raise OverBudgetError
+
+    def spend_on_automaton(self, steps: int) -> None:
+        self.automaton_steps += steps
+        if self.automaton_steps > MAX_AUTOMATON_STEPS:
+            raise TooComplexError

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from asyncspec.guides.schema import arrays, numbers, strings
+from asyncspec.guides.schema import arrays, numbers
 from asyncspec.guides.schema.budget import OverBudgetError
 from asyncspec.guides.schema.losses import Lose
 from asyncspec.guides.schema.objects import Layout, ObjectPlanner
@@ -89,7 +89,7 @@ class Emitter:
             case Number():
                 yield from map(Option, numbers.options(shape, lose))
             case Text():
-                yield from map(Option, strings.options(shape, self.solver.budget, lose))
+                yield from map(Option, self.solver.strings.options(shape, lose))
             case Array():
                 yield from map(_array_option, arrays.layouts(shape, self.solver, lose))
             case Object():
@@ -128,7 +128,8 @@ class Emitter:
         schema = dict(option)
         for keyword, child in option.items():
             if keyword in ("properties", "patternProperties"):
-                schema[keyword] = {name: write(term) for name, term in child.items() if self.is_inhabited(term)}
+                reserves = keyword == "properties" and "patternProperties" in option  # a name that is not free
+                schema[keyword] = {name: write(t) for name, t in child.items() if reserves or self.is_inhabited(t)}
             elif keyword == "prefixItems":
                 schema[keyword] = list(map(write, child))
             elif isinstance(child, tuple):

@@ -1,9 +1,9 @@
 """What could not be kept of a schema, and which keyword to name for it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from asyncspec.guides.schema.terms import Either, Not, Subschema, Term
+from asyncspec.guides.schema.terms import Subschema, Term, clauses_within
 
 LOGIC = ("oneOf", "not", "if", "dependencies", "dependentSchemas", "dependentRequired", "anyOf", "allOf")
 
@@ -22,19 +22,6 @@ class Loss(Exception):
 
 def blame(term: Term, keywords: tuple[str, ...], reason: str) -> Loss | None:
     """The first of the keywords, or else of those that combine schemas, which the term was read from."""
-    schemas = [subschema.contents for subschema in _sources(term, set())]
+    schemas = [clause.contents for clause in clauses_within(term) if isinstance(clause, Subschema)]
     found = (Loss(schema, keyword, reason) for keyword in keywords + LOGIC for schema in schemas if keyword in schema)
     return next(found, None)
-
-
-def _sources(term: Term, seen: set[Subschema]) -> Iterator[Subschema]:
-    for clause in term:
-        match clause:
-            case Subschema() if clause not in seen:
-                seen.add(clause)
-                yield clause
-                yield from _sources(clause.term, seen)
-            case Not(inner):
-                yield from _sources(inner, seen)
-            case Either(options):
-                yield from _sources(sum(options, ()), seen)

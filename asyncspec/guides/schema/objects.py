@@ -1,19 +1,17 @@
 """Object shapes as llguidance can enforce them: named keys in order, then free keys in groups that do not overlap."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import combinations, islice
 
 from llguidance import LLMatcher
 from msgspec import Struct
 from msgspec.structs import replace
 
-from asyncspec.guides.schema import strings
 from asyncspec.guides.schema.losses import Lose
-from asyncspec.guides.schema.patterns import enforceable
 from asyncspec.guides.schema.patterns.tree import ANY_TEXT, Node, TooComplexError, choice
 from asyncspec.guides.schema.shapes import meet
 from asyncspec.guides.schema.solver import Inner
-from asyncspec.guides.schema.terms import ANY, Members, Object, Properties, Term, Text, Values, both
+from asyncspec.guides.schema.terms import ANY, NOTHING, Array, Members, Object, Properties, Term, Text, Values, both
 
 MAX_LAYOUTS = 64
 KEY_KEYWORDS = ("patternProperties", "propertyNames", "additionalProperties")
@@ -64,7 +62,7 @@ class ObjectPlanner:
             if not self.solver.outer.is_empty(both(group.value, wanted.value)):
                 yield from self._listed_keys(group)
                 try:
-                    name = strings.example(self._language(group), self.solver.budget)
+                    name = self.solver.strings.example(self._language(group))
                 except TooComplexError:
                     continue
                 yield from [] if name is None else [name]
@@ -80,20 +78,31 @@ class ObjectPlanner:
     def _listed_keys(self, group: Members) -> list[str]:
         return [name for case in self.solver.cases(group.key) if isinstance(case, Values) for _, name in case.keys]
 
-    def _language(self, group: Members) -> Node:
+    def _language(self, group: Members, besides: Container[str] = ()) -> Node:
         texts = [case for case in self.solver.cases(group.key) if isinstance(case, Text) and case.fits(case.least)]
-        return choice(*(strings.key_language(text, self.solver.budget) for text in texts))
+        texts = [replace(text, never=tuple(name for name in text.never if name not in besides)) for text in texts]
+        return choice(*map(self.solver.strings.key_language, texts))
+
+    def _harmless_names(self, shape: Object, group: Members) -> set[str]:
+        """Named keys that the group's pattern need not leave out, which would be slow.
+
+        llguidance leaves them out itself, but then asks the group's value of them too.
+        """
+        if group.value and any(isinstance(case, Array | Object) for case in self.solver.cases(group.value)):
+            return set()
+        value = set(group.value)
+        return {name for name in shape.properties if name.isprintable() and value <= {*self.solver.member(shape, name)}}
 
     def _free(self, shape: Object, *, closed: bool) -> dict[str | None, Term]:
         """Never `additionalProperties` beside a name: llguidance would let "\\u0061" pass as another key than "a"."""
         free: dict[str | None, Term] = {}
         for group in self.solver.outer.key_groups(shape, closed=closed):
             try:
-                language = self._language(group)
-                if language == ANY_TEXT:
+                language = self._language(group, self._harmless_names(shape, group))
+                if language == ANY_TEXT and not shape.properties:
                     free[None] = group.value
                 elif language != choice():
-                    pattern = enforceable(language, self.solver.budget.spend)
+                    pattern = self.solver.strings.pattern(language)
                     self._confirm_disjoint([*filter(None, free), pattern])
                     free[pattern] = group.value
             except TooComplexError:
@@ -103,7 +112,7 @@ class ObjectPlanner:
     def _confirm_disjoint(self, patterns: list[str]) -> None:
         """They are, but llguidance must be able to prove it, within a limit of its own."""
         if len(patterns) > 1:
-            self.solver.budget.spend(len(patterns) * sum(map(len, patterns)) // 4)
+            self.solver.budget.spend_on_automaton(len(patterns) * sum(map(len, patterns)) // 4)
             schema = {"type": "object", "patternProperties": dict.fromkeys(patterns, False)}
             if LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema)):
                 raise TooComplexError
@@ -114,17 +123,18 @@ class ObjectPlanner:
         optional = [name for name in spare if not self.solver.outer.is_empty(layout.named[name])]
         missing = max(shape.least - len(shape.required), 0)
         room = None if shape.most is None else shape.most - len(shape.required)
-        free = layout.free if room is None else {}
+        bare = layout.named | dict.fromkeys(spare, NOTHING)
         if optional and missing <= len(optional):
             for offered in combinations(optional, len(optional) if room is None else min(room, len(optional))):
-                named = {name: term for name, term in layout.named.items() if name in offered or name not in spare}
-                yield from (Layout(named, shape.required + chosen, free) for chosen in combinations(offered, missing))
+                named = bare | {name: layout.named[name] for name in offered}
+                for chosen in combinations(offered, missing):
+                    yield Layout(named, shape.required + chosen, layout.free if room is None else {})
             if not layout.free or missing > 1:
                 return
         if missing <= 1:
-            named = {name: term for name, term in layout.named.items() if room is None or name not in spare}
             free = layout.free or (self._free(shape, closed=False) if missing else {})
-            yield from [Layout(named, shape.required, free, bool(missing), room)] if free or not missing else []
+            if free or not missing:
+                yield Layout(bare, shape.required, free, bool(missing), room)
         elif (name := next(iter(optional), None) or next(self._new_keys(shape, Members(ANY, ANY)), None)) is not None:
             if not optional:
                 self.lose(("minProperties",), "is met with made-up keys, since free keys could repeat")

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from asyncspec.guides.schema import numbers, strings
+from asyncspec.guides.schema import numbers
 from asyncspec.guides.schema.budget import Budget
 from asyncspec.guides.schema.shapes import complement, meet, shape_of
+from asyncspec.guides.schema.strings import Strings
 from asyncspec.guides.schema.terms import (
     KIND_OF,
     Array,
@@ -41,8 +42,9 @@ EVERYTHING: list[Shape] = [Object(), Array(), Text(), Number(), Values(tuple(map
 class Solver(ABC):
     outer: "Outer"
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, strings: Strings) -> None:
         self.budget = budget
+        self.strings = strings
         self._cases: dict[Term, list[Shape]] = {}
         self._differences: dict[tuple[Shape, Term], list[Shape]] = {}
 
@@ -162,7 +164,7 @@ class Solver(ABC):
             case Number() if kind == "number":
                 return numbers.holds(clause, content)
             case Text() if kind == "string":
-                return strings.holds(clause, content, self.budget)
+                return self.strings.holds(clause, content)
             case Array() if kind == "array":
                 return self._array_holds(clause, content)
             case Object() if kind == "object":
@@ -204,8 +206,8 @@ class Solver(ABC):
 class Outer(Solver):
     """Its proofs are sound, and False only means that none was found."""
 
-    def __init__(self, budget: Budget) -> None:
-        super().__init__(budget)
+    def __init__(self, budget: Budget, strings: Strings) -> None:
+        super().__init__(budget, strings)
         self.outer = self
         self._empty: dict[Term, bool] = {}
         self._void: dict[Shape, bool] = {}
@@ -250,7 +252,7 @@ class Outer(Solver):
             case _ if not shape.fits(shape.least):
                 return True
             case Text():
-                return strings.is_empty(shape, self.budget)
+                return self.strings.is_empty(shape)
             case Array():
                 needed = map(shape.item, range(min(shape.least, len(shape.prefix) + 1)))
                 missing = (self._lacks_item(shape, c.start, c.term) for c in shape.contains if c.least)
@@ -288,8 +290,8 @@ class Outer(Solver):
 
 class Inner(Solver):
     def __init__(self, budget: Budget) -> None:
-        super().__init__(budget)
-        self.outer = Outer(budget)
+        super().__init__(budget, Strings(budget))
+        self.outer = Outer(budget, self.strings)
         self.cuts = 0  # how often cases were dropped for their number
 
     def _limit(self, before: list[Shape], after: Iterator[Shape]) -> list[Shape]:

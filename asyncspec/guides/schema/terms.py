@@ -175,3 +175,20 @@ def negated(term: Term) -> Term:
 
 def only(shape: Typed) -> Term:
     return Kinds(frozenset([KIND_OF[type(shape)]])), shape
+
+
+def clauses_within(term: Term) -> list[Clause]:
+    """Every clause that speaks of the term's own value, under whatever logic, outermost first."""
+    found = list(term)
+    seen = set(found)
+    for clause in found:
+        match clause:
+            case Subschema() | Not():
+                inner = list(clause.term)
+            case Either(options):
+                inner = [part for option in options for part in option]
+            case _:
+                continue
+        found += [part for part in dict.fromkeys(inner) if part not in seen]
+        seen.update(inner)
+    return found

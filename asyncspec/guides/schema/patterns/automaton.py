@@ -28,7 +28,7 @@ from asyncspec.guides.schema.patterns.tree import (
     choice,
 )
 
-MAX_WORK = 150_000  # threads stepped to build one automaton
+MAX_WORK = 100_000  # threads stepped to build one automaton
 MAX_NODES = 4000  # in an expression made from an automaton
 MAX_NESTING = 100
 
@@ -133,7 +133,7 @@ class Automaton:
         paths |= {(at, to): (label, 1, 0) for at, moves in self.moves.items() for to, label in moves.items()}
         left = set(self.moves)
         while left:
-            self._count(len(paths) // 8)
+            self._count(len(paths) // 4)
             into, out = defaultdict(list), defaultdict(list)
             for at, to in paths:
                 if at != to:
@@ -212,7 +212,7 @@ class _Alphabet:
         classes = list({WORD} | {leaf for leaf in _leaves(node) if isinstance(leaf, Chars)})
         spans = [(0, LAST), SURROGATES, *(span for found in classes for span in found.ranges)]
         groups = defaultdict(list)
-        for first, after in pairwise(sorted({cut for first, last in spans for cut in (first, last + 1)})):
+        for first, after in pairwise(sorted({cut for low, high in spans for cut in (low, high + 1)})):
             spend(len(classes) // 4)
             if not SURROGATES[0] <= first <= SURROGATES[1]:
                 groups[tuple(found.holds(first) for found in classes)].append((first, after - 1))

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import groupby
 
 from msgspec import Struct
@@ -118,8 +119,14 @@ def render(node: Node) -> str:
     raise TooComplexError
 
 
+@lru_cache(maxsize=1024)
 def _render_chars(node: Chars) -> str:
-    """No text holds a surrogate, and the back ends cannot name one."""
+    """No text holds a surrogate, and the back ends cannot name one.
+
+    llguidance lets `"` and `\\` into any class that has every control character, so a class without them loses one.
+    """
+    if not (node.holds(ord('"')) and node.holds(ord("\\"))):
+        node = chars([*node.inverse().ranges, (0x1F, 0x1F)]).inverse()
     outside = chars([*node.inverse().ranges, SURROGATES])
     inside = outside.inverse()
     if len(inside.ranges) == 1 and inside.ranges[0][0] == inside.ranges[0][1]:
