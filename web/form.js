@@ -37,7 +37,8 @@ export class RequestForm {
   /** Throws a Failure if the constraint cannot be read. */
   read() {
     const { prompt, kind, constraint, prediction, temperature, seed, budget, finish } = this.#fields;
-    if (!constraint.disabled && !constraint.value.trim()) throw new Failure({ message: "The constraint is empty." }, 400);
+    if (!constraint.disabled && !constraint.value.trim())
+      throw new Failure({ message: "The constraint is empty." }, 400);
     return {
       input: prompt.value,
       temperature: temperature.valueAsNumber,
@@ -87,4 +88,8 @@ function parseJson(text) {
   }
 }
 
-const lines = (text) => text.split("\n").map((line) => line.trim()).filter(Boolean);
+const lines = (text) =>
+  text
+    .split("\n")
+    .map((line) => line.trim())
+    .filter(Boolean);

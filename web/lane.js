@@ -29,9 +29,14 @@ export class Lane {
     return (1000 * (this.#tokens - this.#firstTokens)) / (this.#lastMs - this.#firstMs);
   }
 
+  /** Fills the space until the first token. */
+  explain(text) {
+    $(".reply", this.element).dataset.explanation = text;
+  }
+
   start() {
     this.#started = performance.now();
-    this.#showValidity("busy", "Running…");
+    this.#showValidity("", "Running…");
   }
 
   add({ tokens, steps, rejected }) {
@@ -46,7 +51,9 @@ export class Lane {
 
     const reply = $(".reply", this.element);
     for (const step of splitSteps(tokens, steps)) {
-      reply.append(span("step", ...step.map(({ source, text }) => Object.assign(span(source, text), { title: source }))));
+      reply.append(
+        span("step", ...step.map(({ source, text }) => Object.assign(span(source, text), { title: source }))),
+      );
     }
     this.#showFigures();
   }

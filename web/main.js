@@ -19,28 +19,32 @@ let lanes = [];
 async function race(body) {
   const [off, on] = showRace();
   const seeded = { seed: crypto.getRandomValues(new Uint32Array(1))[0], ...body };
-  for (const [lane, speculation] of [[off, "off"], [on, "auto"]]) {
+  for (const [lane, speculation] of [
+    [off, "off"],
+    [on, "auto"],
+  ]) {
     say("Racing…", lane === off ? "First, one token a step." : "Now the same request and seed, with speculation.");
     const { status } = await play(lane, { ...seeded, speculation, cache_salt: randomName() });
     if (status === "cancelled") return say("Stopped", "A race needs both runs to finish.");
   }
 
-  const writing = on.rate / off.rate;
+  const decoding = on.rate / off.rate;
   const whole = off.totalMs / on.totalMs;
+  const [ratio, basis] = Number.isFinite(decoding)
+    ? [decoding, `In tokens a second; ${times(whole)} with the prompt's time counted.`]
+    : [whole, "With the prompt's time counted, since the reply came in one piece."];
   const same = on.text === off.text ? span("badge good", "✓ Identical text") : span("badge bad", "✕ The texts differ");
-  const fairness = `Both runs used seed ${seeded.seed} and began with nothing cached.`;
-  if (Number.isFinite(writing)) {
-    say([times(writing), " the tokens a second ", same], `${whole.toFixed(1)}× with the prompt's time counted. ${fairness}`);
-  } else {
-    say([times(whole), " the speed ", same], `The reply came in one piece, so this counts the prompt's time. ${fairness}`);
-  }
+  say(
+    [span("ratio", times(ratio)), " as fast with speculation ", same],
+    `${basis} Both runs used seed ${seeded.seed}, and neither could reuse earlier text.`,
+  );
 }
 
 async function run(body) {
   const [lane] = showLanes("Speculation on");
   say("Running…", "Each mark in the reply begins a step of the model.");
   const { status, seed } = await play(lane, body);
-  say(status === "cancelled" ? "Stopped" : "Done", `Seed ${seed} gives this reply again, and a repeat is faster still.`);
+  say(status === "cancelled" ? "Stopped" : "Done", `Seed ${seed} gives this reply again.`);
 }
 
 async function load(body) {
@@ -97,7 +101,7 @@ async function copy(write, body) {
   }
 }
 
-const times = (ratio) => span("ratio", `${ratio.toFixed(1)}×`);
+const times = (ratio) => `${ratio.toFixed(1)}×`;
 
 function say(headline, detail) {
   $("#verdict h2").replaceChildren(...[headline].flat());
@@ -111,7 +115,10 @@ function showLanes(...titles) {
 }
 
 function showRace() {
-  return showLanes("Speculation off", "Speculation on");
+  const [off, on] = showLanes("Speculation off", "Speculation on");
+  off.explain("Each step of the model writes one token.");
+  on.explain("Each step also checks a run of guesses, and keeps those that the model would have written.");
+  return [off, on];
 }
 
 function showButtons() {
@@ -162,6 +169,9 @@ $("#key-form").onsubmit = (event) => {
 };
 
 showRace();
-say("Press Race", "The same request runs twice: one token a step, then with guesses that the model checks in bulk.");
+say(
+  "Press Race",
+  "One request runs twice, with speculation off and then on. The text should be the same, and the wait shorter.",
+);
 connection.open();
 watchServer($("#charts"));

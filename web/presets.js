@@ -1,6 +1,7 @@
 // The examples. They are chosen for what the default model, of 360M parameters, can do well.
 
-const CODE = `def summarize(orders):
+const CODE = `\`\`\`python
+def summarize(orders):
     """Count the paid orders and add up their value."""
     count = 0
     total = 0.0
@@ -9,7 +10,8 @@ const CODE = `def summarize(orders):
             continue
         count += 1
         total += order["price"] * order["quantity"]
-    return {"count": count, "total": round(total, 2)}`;
+    return {"count": count, "total": round(total, 2)}
+\`\`\``;
 
 /** What the editor starts with, for each kind of constraint. */
 export const CONSTRAINTS = {
@@ -55,22 +57,24 @@ export const PRESETS = [
   {
     name: "Extraction",
     kind: "json",
-    prompt: `Extract the details of this message as JSON.
-
-Hello, this is Maria Lindqvist (maria.lindqvist@example.com). My Aurora Stainless Steel Espresso Machine, order SE-2041-77356, arrived with a cracked tank. Please send a replacement to 48 Harbour View Road, Apartment 12, Portsmouth.`,
+    prompt:
+      "Extract the details of this message as JSON.\n\n" +
+      "Hello, this is Maria Lindqvist (maria.lindqvist@example.com). " +
+      "My Aurora Stainless Steel Espresso Machine, order SE-2041-77356, arrived with a cracked water tank. " +
+      "Please send a replacement to 48 Harbour View Road, Portsmouth.",
   },
   {
     name: "Tool call",
     kind: "tools",
     prompt:
       'Put "Quarterly budget review with the design team" in my calendar for 2031-03-14. ' +
-      "It takes 45 minutes, in the Harbour Room on the third floor. Invite priya.raman@example.com.",
+      "It takes 45 minutes, in Conference Room B. Invite priya.raman@example.com.",
   },
   {
     name: "Code edit",
     kind: "none",
-    prompt: `Rename the variable total to revenue. Reply with only the code.\n\n\`\`\`python\n${CODE}\n\`\`\``,
-    prediction: `\`\`\`python\n${CODE}\n\`\`\``,
+    prompt: `${CODE}\n\nAdd type hints to the function's signature. Reply with only the code.`,
+    prediction: CODE,
   },
   {
     name: "Free chat",

@@ -1,7 +1,15 @@
 // A request as code. The key is read from the environment, so it never reaches the clipboard.
 
 const KEY_VARIABLE = "ASYNCSPEC_API_KEY";
-const OPENAI_FIELDS = ["model", "input", "temperature", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"];
+const OPENAI_FIELDS = [
+  "model",
+  "input",
+  "temperature",
+  "max_output_tokens",
+  "tools",
+  "tool_choice",
+  "parallel_tool_calls",
+];
 
 const baseUrl = () => new URL("v1", location.href).href;
 
