@@ -35,9 +35,10 @@ Pairs repeat_pair(int32_t pair) { return _mm256_set1_epi32(pair); }
 Ints total(Sums sums) { return sums; }
 
 // In assembly because, given the intrinsics, GCC reorders the additions and runs out of registers.
-void add_products(Sums& sums, Pairs a, Pairs b) {
+Sums add_products(Sums sums, Pairs a, Pairs b) {
   Pairs products;
   asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
+  return sums;
 }
 
 #include "../kernels/all.h"

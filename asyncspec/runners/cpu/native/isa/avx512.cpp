@@ -35,7 +35,10 @@ Pairs repeat_pair(int32_t pair) { return _mm512_set1_epi32(pair); }
 Ints total(Sums sums) { return sums; }
 
 // In assembly because, given the intrinsic, GCC copies every sum to another register and back.
-void add_products(Sums& sums, Pairs a, Pairs b) { asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b)); }
+Sums add_products(Sums sums, Pairs a, Pairs b) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
 
 #include "../kernels/all.h"
 

@@ -36,9 +36,8 @@ Pairs load_pairs(const int8_t* source) { return vmovl_s8(vld1_s8(source)); }
 Pairs repeat_pair(int32_t pair) { return vreinterpretq_s16_s32(vdupq_n_s32(pair)); }
 Ints total(Sums sums) { return vpaddq_s32(sums.low, sums.high); }
 
-void add_products(Sums& sums, Pairs a, Pairs b) {
-  sums.low = vmlal_s16(sums.low, vget_low_s16(a), vget_low_s16(b));
-  sums.high = vmlal_high_s16(sums.high, a, b);
+Sums add_products(Sums sums, Pairs a, Pairs b) {
+  return {vmlal_s16(sums.low, vget_low_s16(a), vget_low_s16(b)), vmlal_high_s16(sums.high, a, b)};
 }
 
 #include "../kernels/all.h"

@@ -19,8 +19,8 @@ struct Pairs {
 };
 
 Floats fma(Floats a, Floats b, Floats c) {
-  for (int lane = 0; lane < kLanes; ++lane) c[lane] = std::fma(a[lane], b[lane], c[lane]);
-  return c;
+  const auto lane = [&](int i) { return std::fma(a[i], b[i], c[i]); };
+  return Floats{lane(0), lane(1), lane(2), lane(3)};
 }
 
 bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
@@ -54,7 +54,7 @@ Pairs load_pairs(const int8_t* source) {
 
 Pairs repeat_pair(int32_t pair) { return {Ints{} + int16_t(pair), Ints{} + (pair >> 16)}; }
 Ints total(Sums sums) { return sums; }
-void add_products(Sums& sums, Pairs a, Pairs b) { sums += a.first * b.first + a.second * b.second; }
+Sums add_products(Sums sums, Pairs a, Pairs b) { return sums + a.first * b.first + a.second * b.second; }
 
 #include "../kernels/all.h"
 

@@ -62,13 +62,14 @@ int first_token_at(const float* logits, float value) {
   return token;
 }
 
+INLINE Words mix(Words x) {
+  x = (x ^ x >> 16) * 0x7FEB352Du;
+  x = (x ^ x >> 15) * 0x846CA68Bu;
+  return x ^ x >> 16;
+}
+
 // The `v` of decoding/noise.py, for a vector of tokens.
 INLINE Floats uniform_noise(int first_token, uint64_t key) {
-  const auto mix = [](Words x) {
-    x = (x ^ x >> 16) * 0x7FEB352Du;
-    x = (x ^ x >> 15) * 0x846CA68Bu;
-    return x ^ x >> 16;
-  };
   const Words hash = mix(mix(Words(lane_numbers() + first_token) ^ uint32_t(key)) + uint32_t(key >> 32));
   return min((__builtin_convertvector(hash, Floats) + 0.5f) * 0x1p-32f, repeat(1 - 0x1p-24f));
 }

@@ -16,40 +16,41 @@ using BlockRow = Floats[kBlock / kLanes];
 // The two functions below fill vectors `v` and `v + 1` of each row's results.
 
 template <int kRows>
-void multiply_panel(const Activations& input, int tile, const PanelGroup<int8_t>* panel, Prefetcher& shared,
+NOINLINE void multiply_integers(const Activations& input, int tile, const PanelGroup<int8_t>* panel, Prefetcher& shared,
                     BlockRow* results, int v) {
   Prefetcher prefetcher = shared;
   const int16_t* inputs = input.tile<int16_t>(tile);
-  UNROLL for (int r = 0; r < kRows; ++r) results[r][v] = results[r][v + 1] = Floats{};
+  Floats totals[kRows][2] = {};
 
   for (const auto *group = panel, *end = panel + input.groups; group < end; ++group, inputs += kRows * kGroup) {
     Sums sums[kRows][2] = {};  // exact: 64 * 127 * 32767 < 2^31
-    _Pragma("GCC unroll 2") for (long pair = 0; pair < kGroup / 2; ++pair) {
-      prefetcher.step();
-      const Pairs left = load_pairs(group->weights[pair][0]), right = load_pairs(group->weights[pair][kLanes]);
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        const Pairs repeated = repeat_pair(load_as<int32_t>(inputs + r * kGroup + 2 * pair));
-        add_products(sums[r][0], left, repeated);
-        add_products(sums[r][1], right, repeated);
+    for (long first = 0; first < kGroup / 2; first += 2) {
+      UNROLL for (long pair = first; pair < first + 2; ++pair) {
+        prefetcher.step();
+        const Pairs left = load_pairs(group->weights[pair][0]), right = load_pairs(group->weights[pair][kLanes]);
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          const Pairs repeated = repeat_pair(load_as<int32_t>(inputs + r * kGroup + 2 * pair));
+          sums[r][0] = add_products(sums[r][0], left, repeated);
+          sums[r][1] = add_products(sums[r][1], right, repeated);
+        }
       }
     }
     prefetcher.step();
     UNROLL for (int side = 0; side < 2; ++side) {
       const Floats scales = load(group->scales + side * kLanes);
       UNROLL for (int r = 0; r < kRows; ++r) {
-        Floats& result = results[r][v + side];
-        result = fma(__builtin_convertvector(total(sums[r][side]), Floats), scales, result);
+        totals[r][side] = fma(__builtin_convertvector(total(sums[r][side]), Floats), scales, totals[r][side]);
       }
     }
   }
 
   const float* scales = &input.scales[input.tiling.begin(tile)];
-  UNROLL for (int r = 0; r < kRows; ++r) results[r][v] *= scales[r], results[r][v + 1] *= scales[r];
+  UNROLL for (int r = 0; r < kRows; ++r) results[r][v] = totals[r][0] * scales[r], results[r][v + 1] = totals[r][1] * scales[r];
   shared = prefetcher;
 }
 
 template <int kRows, class T>
-void multiply_panel(const Activations& input, int tile, const PanelGroup<T>* panel, Prefetcher& shared,
+NOINLINE void multiply_floats(const Activations& input, int tile, const PanelGroup<T>* panel, Prefetcher& shared,
                     BlockRow* results, int v) {
   Prefetcher prefetcher = shared;
   const float* inputs = input.tile<float>(tile);
@@ -95,7 +96,11 @@ void multiply(const Product& product, int block, const std::byte* upcoming) {
       for (int column = 0; column < kBlock; column += kPanel) {
         const PanelGroup<T>* panel = panel_of<T>(product.matrix, block * kBlock + column);
         with_constant<kTileRows>(rows, [&]<int kRows>() {
-          multiply_panel<kRows>(product.input, tile, panel, prefetcher, results, column / kLanes);
+          if constexpr (std::is_same_v<T, int8_t>) {
+            multiply_integers<kRows>(product.input, tile, panel, prefetcher, results, column / kLanes);
+          } else {
+            multiply_floats<kRows>(product.input, tile, panel, prefetcher, results, column / kLanes);
+          }
         });
       }
       for (int r = 0; r < rows; ++r) finish_row(product, block, first + r, results[r]);

@@ -2,6 +2,7 @@
 
 #define UNROLL _Pragma("GCC unroll 16")
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))  // gives an inner loop all the registers
 
 using Words = uint32_t __attribute__((vector_size(sizeof(Ints))));
 using Shorts = int16_t __attribute__((vector_size(sizeof(Ints) / 2)));
