@@ -102,7 +102,7 @@ async def test_committed_output_that_has_ended_gives_only_the_finish(engine):
         ({"prompt": [70] * 1024}, "maximum context length is 1024"),
         ({"prompt": [440]}, "prompt holds token id 440"),
         ({"logit_bias": {-1: 1}}, "logit_bias holds token id -1"),
-        ({"committed": [[70]], "structured_outputs": Constraint(regex="[0-9]+")}, "does not allow token 70"),
+        ({"committed": [[70]], "structured_outputs": Constraint(regex="[0-9]+")}, "cannot have token 70"),
     ],
 )
 async def test_a_bad_request_is_refused_by_cause(engine, options, message):

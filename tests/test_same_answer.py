@@ -17,6 +17,8 @@ CONSTRAINTS = [
     Constraint(json=PERSON),
     Constraint(json=PERSON, backend="outlines"),
     Constraint(json_object=True),
+    Constraint(json_object=True, finish_within_budget=True),
+    Constraint(regex="a[0-9]{30}|[b-d]+!", finish_within_budget=True),
     Constraint(regex="([a-z][0-9],){8}"),
     Constraint(regex="[a-c]{5}( the dog)+", backend="outlines"),
     Constraint(choice=["the quick brown fox", "the lazy dog", "é🦊語"]),

@@ -1,5 +1,6 @@
 """One reply as it is written: what its next pick may be, and the one function that commits a token to it."""
 
+from itertools import zip_longest
 from typing import Literal
 
 from asyncspec.decoding.detokenizer import Detokenizer
@@ -64,23 +65,26 @@ class Choice(Sequence):
 
     def resume(self, tokens: list[int]) -> None:
         """Commits output that was produced elsewhere. Its text has been delivered already."""
-        for token in tokens:
-            if self.ending:
-                break
-            if token != self.forced and not (self.forced is None and self.guide.allows(token)):
-                raise GuideError(f"The constraint does not allow token {token} at position {self.written}.")
-            self._take(token, self.guide)
+        for position, token in enumerate(tokens):
+            if not self.ending and (self.guide.allows(token) if self.forced is None else token == self.forced):
+                self._take(token, self.guide)
+            if self.written == position:
+                raise GuideError(f"The reply cannot have token {token} at position {position}.")
             if not self.ending:
                 self._move(self.guide.after(token))
         self._detokenizer.release(final=bool(self.ending))
 
     def commit(self, tokens: list[int], guides: list[Guide]) -> None:
         """Takes tokens one at a time, each picked at its own guide, up to the first ending."""
-        for token, guide in zip(tokens, guides, strict=False):
+        for token, guide, ahead in zip_longest(tokens, guides[: len(tokens)], guides[1 : len(tokens)]):
+            ahead = ahead or (guide if token in self.rules.eos_ids else guide.after(token))
+            if ahead.retry:  # the token leaves no room to finish, so this position is picked again
+                self._move(ahead.retry)
+                return
             self._take(token, guide)
             if self.ending:
                 return
-        self._move(guide.after(token))
+        self._move(ahead)
         # The end of a finished value needs no step of its own.
         if self.forced in self.rules.eos_ids and self.rules.sampling.logprobs is None:
             self._take(self.forced, self.guide)

@@ -14,6 +14,7 @@ class Unguided:
     """The guide of free text."""
 
     hurried = False
+    retry = None
 
     def forced(self) -> None:
         return None

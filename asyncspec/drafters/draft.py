@@ -96,11 +96,14 @@ class Draft:
         chance, token, source, _ = slot.best
         try:
             guide = slot.guide.after(token)
-            self.slots.append(Slot(guide, guide.forced(), slot.survival * chance))
+            ahead = None if guide.retry else Slot(guide, guide.forced(), slot.survival * chance)
         except Exception:  # plain decoding might never come here; if it does, the commit fails
             logger.debug("A guide failed on a guess.", exc_info=True)
+            ahead = None
+        if not ahead:
             slot.best = None
             return False
+        self.slots.append(ahead)
         self.tokens.append(token)
         self.sources.append(source)
         return True
