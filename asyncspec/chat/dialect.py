@@ -14,18 +14,16 @@ TAGGED = CallStyle("<tool_call>", "</tool_call>", "arguments")  # Hermes, Qwen a
 LLAMA_JSON = CallStyle("", "", "parameters")
 BUILT_IN = CallStyle("", "", "arguments")
 
-# The wording matters to a small model. Without the examples it seldom calls; with examples as earlier turns it calls
-# for everything; and without the last line after a result it repeats its call.
-_INSTRUCTIONS = """You can call these functions:
-%s
-
-Examples, with other functions:
+# The wording matters to a small model. Without the examples it seldom chooses to call; with examples as earlier turns
+# it calls for everything; and without the line after the results it repeats its call.
+_EXAMPLES = """Examples, with other functions:
 User: Does the library have Dracula?
 Assistant: {"name": "find_book", "arguments": {"title": "Dracula"}}
 User: How far is Rome from Milan?
-Assistant: {"name": "get_distance", "arguments": {"start": "Rome", "end": "Milan"}}
-
-To call a function, reply with only this JSON: {"name": "<function name>", "arguments": {<its arguments>}}"""
+Assistant: {"name": "get_distance", "arguments": {"start": "Rome", "end": "Milan"}}"""
+_HOW_TO_CALL = (
+    'To call a function, reply with only this JSON: {"name": "<function name>", "arguments": {<its arguments>}}'
+)
 _AFTER_RESULTS = "Answer me in plain words, unless you need another function."
 
 
@@ -38,7 +36,9 @@ class Dialect:
         system = [{"role": "system", "content": "sample rules"}, {"role": "user", "content": "Hello."}]
         self._has_system_role = "sample rules" in _try_render(template, system)
 
-    def translate(self, turns: list[Turn], functions: list[Function]) -> tuple[list[Turn], list[dict[str, Any]]]:
+    def translate(
+        self, turns: list[Turn], functions: list[Function], *, must_call: bool
+    ) -> tuple[list[Turn], list[dict[str, Any]]]:
         """The messages and tools to give the template."""
         tools = [function.for_template() for function in functions]
         if self.style == TAGGED:
@@ -46,16 +46,21 @@ class Dialect:
         if self.style == LLAMA_JSON:
             return [single for turn in turns for single in _one_call_each(turn)], tools
         turns = _as_plain_messages(turns)
-        return self._with_instructions(turns, tools) if tools else turns, []
+        return self._with_instructions(turns, _instructions(tools, must_call)) if tools else turns, []
 
-    def _with_instructions(self, turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
-        text = _INSTRUCTIONS % "\n".join(_json(tool["function"]) for tool in tools)
+    def _with_instructions(self, turns: list[Turn], text: str) -> list[Turn]:
         first, *rest = turns
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
         if self._has_system_role:
             return [{"role": "system", "content": text}, *turns]
         return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+
+
+def _instructions(tools: list[dict[str, Any]], must_call: bool) -> str:
+    """A model that must call needs no examples, and might copy from them."""
+    listing = "\n".join(["You can call these functions:", *(_json(tool["function"]) for tool in tools)])
+    return "\n\n".join([listing, _HOW_TO_CALL] if must_call else [listing, _EXAMPLES, _HOW_TO_CALL])
 
 
 def _find_style(template: Template) -> CallStyle:

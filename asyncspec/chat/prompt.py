@@ -73,7 +73,7 @@ class Chat:
             params = self._with_calls(params, calls)
 
         turns = [message.for_template() for message in messages]
-        turns, shown = dialect.translate(turns, functions)
+        turns, shown = dialect.translate(turns, functions, must_call=required)
         variables = _effort_variables(reasoning_effort) | dict(chat_template_kwargs or {})
         if continue_final_message:
             text = dialect.template.render_open(turns, shown, variables)
