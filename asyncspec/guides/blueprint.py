@@ -44,7 +44,8 @@ def draw_up(order: Order) -> Blueprint:
 
     schema = None
     if constraint.json is not None or constraint.json_object:
-        schema = _prepare({"type": "object"} if constraint.json is None else constraint.json, "json").schema
+        prepared = _prepare({"type": "object"} if constraint.json is None else constraint.json, "json")
+        schema, blueprint.notes = prepared.schema, list(prepared.notes)
         blueprint.value = _proven(lark.json_grammar(schema, whitespace, padded=padded), "The schema", "json")
     elif constraint.regex is not None:
         blueprint.value = _proven(lark.regex_grammar(constraint.regex), "The regex", "regex")
@@ -98,7 +99,7 @@ def _outlines_regex(constraint: Constraint, schema: dict[str, Any] | None, padde
         pattern = constraint.whitespace_pattern
         return schema_regex(schema, None if pattern is None else lark.whitespace_regex(pattern), padded=padded)
     if constraint.regex is not None:
-        return constraint.regex.removeprefix("^") if constraint.regex.endswith(r"\$") else constraint.regex.strip("^$")
+        return constraint.regex
     if constraint.choice is not None:
         return "|".join("".join(f"\\x{{{ord(char):x}}}" for char in choice) for choice in constraint.choice)
     raise ValueError("it is a grammar")

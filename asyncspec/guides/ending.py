@@ -30,21 +30,25 @@ _RUNS = [char * 1024 for char in (b"a", b"0", b"A")]
 _JOIN_TRIES = 6
 _DETOURS = 12
 _MAX_PATTERNS = 64
+_ANY_TEXT = re.compile(r"(?<!\\)(?:\.|\[\\s\\S\])[*+]\??")
 
 
 def phrases_of(grammar: str) -> list[bytes]:
     """A match of each pattern in a grammar, since in `.*foo` no byte seems to help until all of foo is there."""
-    patterns = [json.loads(text) for text in re.findall(r'"pattern": ("(?:\\.|[^"\\])*")', grammar)]
     if "%json" not in grammar:
-        patterns = re.findall(r"/((?:\\.|[^/\\\n])+)/", grammar)
-    parts = [part for pattern in patterns for part in re.split(r"(?<!\\)(?:\.|\[\\s\\S\])[*+]\??", pattern)]
+        return [sample.encode() for sample in _samples(re.findall(r"/((?:\\.|[^/\\\n])+)/", grammar))]
+    patterns = [json.loads(text) for text in re.findall(r'"pattern": ("(?:\\.|[^"\\])*")', grammar)]
+    return [json.dumps(sample, ensure_ascii=False)[1:-1].encode() for sample in _samples(patterns)]
+
+
+def _samples(patterns: list[str]) -> Iterator[str]:
+    parts = [part for pattern in patterns for part in _ANY_TEXT.split(pattern)]
     words = [word for pattern in patterns for word in re.findall(r"(?<!\\)\w{2,}", pattern)]
-    phrases = []
-    for part in list(dict.fromkeys(parts + words))[:_MAX_PATTERNS]:
-        matcher = new_matcher(regex_grammar(part), byte_vocabulary())
+    for regex in list(dict.fromkeys([_ANY_TEXT.sub("a", p) for p in patterns] + parts + words))[:_MAX_PATTERNS]:
         with contextlib.suppress(GuideError):  # a part need not be a whole regex
-            phrases.append(Search([], 1000).find(matcher, b"", 256))
-    return [phrase for phrase in phrases if phrase and len(phrase) > 1]
+            sample = Search([], 1000).find(new_matcher(regex_grammar(regex), byte_vocabulary()), b"", 256)
+            if sample and len(sample) > 1:
+                yield sample.decode(errors="replace")
 
 
 @lru_cache(maxsize=1024)

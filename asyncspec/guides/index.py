@@ -47,7 +47,8 @@ def build_index(regex: str, pieces: list[bytes], eos_ids: list[int]) -> Index:
     for token, piece in enumerate(pieces):
         if piece:
             ids_by_piece.setdefault(piece, []).append(token)
-    index = outlines_core.Index(regex, outlines_core.Vocabulary(eos_ids[0], ids_by_piece))
+    # Without the anchor, a match hides every longer one: "a|ab" would allow only "a".
+    index = outlines_core.Index(f"(?:{regex})$", outlines_core.Vocabulary(eos_ids[0], ids_by_piece))
 
     states = [index.get_initial_state()]
     numbers = {states[0]: 0}

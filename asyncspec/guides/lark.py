@@ -64,7 +64,7 @@ def calls_grammar(calls: ToolCalls, schemas: list[dict[str, Any]], whitespace: s
     opening = "opening GAP? " if style.opening else ""
     closing = " GAP? closing" if style.closing else ""
     rules = [
-        f"start: {'GAP? ' * padded}call{' (GAP? call)*' * calls.parallel}",
+        f"start: {'GAP? ' * padded}call{' (GAP? call)* GAP?' * calls.parallel}",
         f'call: {opening}({" | ".join(f"tool_{n}" for n in range(len(schemas)))}) SPACE? "}}"{closing}',
         f"GAP: /{DEFAULT_WHITESPACE}/",
         f"SPACE: /{between}/",
@@ -99,7 +99,8 @@ def _from_gbnf(text: str) -> str:
         resolve(rules)
     except Exception as error:  # the converter raises plain Exception
         raise RequestError(f"The GBNF grammar is not valid: {error}.", "grammar") from None
-    return "\n".join(map(str, rules.values())) + "\n"
+    lark = "\n".join(map(str, rules.values())) + "\n"
+    return _LARK_QUOTED.sub(lambda part: "/(?s:.)/" if part[0] == "/./" else part[0], lark)  # newlines too
 
 
 def _plain_character(escape: re.Match[str]) -> str:

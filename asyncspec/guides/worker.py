@@ -18,7 +18,7 @@ import msgspec
 from msgspec import Struct
 
 from asyncspec.constraint import Constraint
-from asyncspec.errors import RequestError
+from asyncspec.errors import EngineError, RequestError
 from asyncspec.guides.blueprint import Blueprint, Order, draw_up
 
 _NICENESS = 5  # running replies come first
@@ -45,6 +45,7 @@ class Workers:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._slots = asyncio.Semaphore(limits.workers)
+        self._closed = False
         self._start_parent()
 
     async def draw_up(self, order: bytes) -> tuple[Blueprint, int]:
@@ -54,7 +55,9 @@ class Workers:
             async with asyncio.timeout(limits.wall_seconds), self._slots:
                 reply = await self._exchange(order)
             result = msgspec.msgpack.decode(reply, type=_Result)
-        except (TimeoutError, ConnectionError, msgspec.DecodeError):
+        except TimeoutError:
+            raise RequestError(f"The constraint did not compile within {limits.wall_seconds:g} s.") from None
+        except (ConnectionError, msgspec.DecodeError):
             cost = f"{limits.cpu_seconds:g} s or {limits.memory_bytes >> 20} MiB"
             raise RequestError(f"The constraint is too complex: compiling it takes more than {cost}.") from None
         if result.blueprint is None:
@@ -62,9 +65,11 @@ class Workers:
         return result.blueprint, len(reply)
 
     def close(self) -> None:
+        self._closed = True
         self._control.close()
-        self._parent.kill()
-        self._parent.wait()
+        if self._parent.poll() is None:
+            os.killpg(self._parent.pid, signal.SIGKILL)
+            self._parent.wait()
 
     def _start_parent(self) -> None:
         self._control, theirs = socket.socketpair()
@@ -82,27 +87,33 @@ class Workers:
 
     async def _exchange(self, order: bytes) -> bytearray:
         loop = asyncio.get_running_loop()
-        if self._parent.poll() is not None:
-            self._control.close()
-            self._start_parent()
-        ours, theirs = socket.socketpair()
-        with ours:
+        connection, theirs = socket.socketpair()
+        with connection:
+            connection.setblocking(False)
             with theirs:
-                socket.send_fds(self._control, [b"\0"], [theirs.fileno()])
-            ours.setblocking(False)
-            pid = int.from_bytes(await loop.sock_recv(ours, _PID_BYTES))
+                self._ask_for_worker(theirs)
+            pid = int.from_bytes(await loop.sock_recv(connection, _PID_BYTES))
+            if not pid:
+                raise EngineError("The process that compiles constraints has stopped.")
             reply = bytearray()
             try:
-                await loop.sock_sendall(ours, order)
-                ours.shutdown(socket.SHUT_WR)
-                while chunk := await loop.sock_recv(ours, 1 << 18):
+                await loop.sock_sendall(connection, order)
+                connection.shutdown(socket.SHUT_WR)
+                while chunk := await loop.sock_recv(connection, 1 << 18):
                     reply += chunk
             except asyncio.CancelledError:
-                if pid:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(pid, signal.SIGKILL)
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
                 raise
             return reply
+
+    def _ask_for_worker(self, connection: socket.socket) -> None:
+        """If none can be had, the other end of the connection finds it closed."""
+        if not self._closed and self._parent.poll() is not None:
+            self._control.close()
+            self._start_parent()
+        with contextlib.suppress(OSError):
+            socket.send_fds(self._control, [b"\0"], [connection.fileno()])
 
 
 def serve() -> None:
