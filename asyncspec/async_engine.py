@@ -5,7 +5,7 @@ import itertools
 import os
 import random
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, nullcontext
 from typing import Any, Self
 
 from msgspec.structs import asdict, replace
@@ -43,6 +43,8 @@ class AsyncEngine:
         self._chat = Chat(self._engine.checkpoint, self._tokenizer, chat_template, reasoning_parser)
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
+        # A guide's deadline counts its wait for a compiler, so a batch with many constraints waits here instead.
+        self._compiling = asyncio.Semaphore(4)
 
     async def generate(
         self,
@@ -107,7 +109,9 @@ class AsyncEngine:
         self, request_id: str, text: str | None, tokens: list[int], params: SamplingParams, hints: Hints
     ) -> Outputs:
         prediction = await asyncio.to_thread(self._tokenizer.encode, hints.prediction) if hints.prediction else []
-        with closing(await self._engine.submit(Request(tokens, params, prediction, hints.cache_salt or ""))) as stream:
+        async with self._compiling if params.structured_outputs else nullcontext():
+            stream = await self._engine.submit(Request(tokens, params, prediction, hints.cache_salt or ""))
+        with closing(stream):
             choices = [CompletionOutput(index) for index in range(params.n)]
             output = RequestOutput(request_id, text, tokens, choices, stream.seed, stream.guide)
             async for event in stream:
