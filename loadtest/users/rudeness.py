@@ -1,16 +1,16 @@
 """Ways to misbehave. Each raises if the server's answer is wrong; the polite users notice any harm to others."""
 
-import itertools
 import random
 import secrets
 import socket
 import time
 from collections.abc import Callable
 from functools import partial
+from http.client import HTTPConnection
 
 from loadtest.client import STREAMING, Server
 from loadtest.reply import Reply, ReplyError
-from loadtest.users.transports import Socket, post, response_create, response_of
+from loadtest.users.transports import Socket, chat_over_sse, post, response_create, response_of
 from loadtest.workload import Body, ask
 
 _OVERSIZED = 5 * 2**20  # bytes, against the server's default limit of 4 MiB
@@ -48,14 +48,15 @@ def leave_while_compiling(server: Server) -> None:
 
 def leave_while_prefilling(server: Server) -> None:
     """A client cannot see when its turn comes, so this waits for a random share of what a short prompt took."""
-    waited = _read_first_token(server, ask("Hi", max_tokens=1)).ttft
+    waited = chat_over_sse(server, ask("Hi", max_tokens=1)).ttft
     with post(server, ask("the " * 600, cache_salt=secrets.token_hex(), **STREAMING)) as connection:
         response_of(connection)
         time.sleep(waited * random.uniform(0.8, 1.5))
 
 
 def leave_while_decoding(server: Server) -> None:
-    _read_first_token(server, _LONG_REPLY)
+    with post(server, _LONG_REPLY | STREAMING) as connection:
+        _await_first_token(connection)
 
 
 def leave_an_unstreamed_request(server: Server) -> None:
@@ -87,9 +88,9 @@ def send_junk_on_a_websocket(server: Server) -> None:
 
 def stop_reading(server: Server, seconds: float) -> None:
     """Log-probabilities make the reply large, and a small receive buffer makes it back up sooner."""
-    with post(server, _LONG_REPLY | STREAMING | {"logprobs": True, "top_logprobs": 20}) as connection:
+    with post(server, _LONG_REPLY | STREAMING | {"logprobs": True, "top_logprobs": 20, "n": 2}) as connection:
         connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-        response_of(connection)
+        _await_first_token(connection)
         time.sleep(seconds)
 
 
@@ -99,12 +100,12 @@ def _send_bad_request(body: Body | bytes, status: int, server: Server) -> None:
             raise ReplyError("The refusal holds no error object.")
 
 
-def _read_first_token(server: Server, body: Body) -> Reply:
-    reply = Reply()
-    with post(server, body | STREAMING) as connection:
-        for line in itertools.takewhile(lambda _: not reply.first_tokens, response_of(connection)):
-            reply.read_line(line)
-    return reply
+def _await_first_token(connection: HTTPConnection) -> None:
+    reply, response = Reply(), response_of(connection)
+    while not reply.first_tokens:
+        if not (line := response.readline()):
+            raise ReplyError("The stream ended before its first token.")
+        reply.read_line(line)
 
 
 def _await_event(connection: Socket, kind: str) -> None:

@@ -11,20 +11,14 @@ from loadtest.benchmark.__main__ import main as benchmark
 from loadtest.client import Server
 from loadtest.users.rudeness import acts
 from tests.loadtest.scripted import say, scripted_server
-from tests.models import save_tiny_model
 from tests.server import running_server, wait_until
 
 ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("long"), max_position_embeddings=2048)
-
-
-@pytest.fixture(scope="module")
-def server(model):
-    with running_server(model, kv_cache_tokens=2048) as running:
+def server(long_context_model):
+    with running_server(long_context_model, kv_cache_tokens=2048) as running:
         yield running
 
 

@@ -1,0 +1,101 @@
+"""Holds many connections open against a full queue. Each one that is refused asks again a second later."""
+
+import asyncio
+import json
+import re
+import resource
+import time
+from collections import defaultdict
+from contextlib import closing
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from loadtest.checks.probe import Finding, Probe
+from loadtest.workload import ask
+
+_PROMPTLY = 100  # milliseconds, at the 99th percentile
+_HEALTH_INTERVAL = 0.02  # seconds
+_LONG_REQUEST = ask("Tell a long story.", max_tokens=512, ignore_eos=True, stream=True)
+_SHORT_REQUEST = ask("Name three colours.", max_tokens=16, temperature=0)
+
+
+async def flood(probe: Probe, connections: int, seconds: float) -> list[Finding]:
+    _allow_open_files(connections + 100)
+    before = await probe.chat(_SHORT_REQUEST)
+    answers: dict[int, list[float]] = defaultdict(list)  # seconds until each response's head, by its status
+    async with probe.watch(0.5) as readings, asyncio.TaskGroup() as group:
+        clients = [group.create_task(_keep_asking(probe, n / connections, answers)) for n in range(connections)]
+        health = await _time_health(probe, seconds)
+        for client in clients:
+            client.cancel()
+
+    idle, after = await probe.await_idle(), await probe.chat(_SHORT_REQUEST)
+    files, waiting = max(r.open_files for r in readings), max(r.waiting for r in readings)
+    statuses = ", ".join(f"{len(times):,} of {status}" for status, times in sorted(answers.items()))
+    return [
+        Finding(
+            f"{connections:,} connections are open", f"{files:,} open files; {waiting} waiting", files >= connections
+        ),
+        Finding("Requests are served or get 429", statuses, set(answers) == {200, 429}),
+        _prompt("429 comes at once", answers[429]),
+        _prompt("/health answers", health),
+        idle,
+        Finding(
+            "It answers as before",
+            f"in {after.latency:.2f} s; before, {before.latency:.2f} s",
+            after.text == before.text,
+        ),
+    ]
+
+
+def _allow_open_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, count), hard), hard))
+
+
+async def _keep_asking(probe: Probe, delay: float, answers: dict[int, list[float]]) -> None:
+    """On a bare socket: an HTTP client would share connections, and cost more than the refusals it is timing."""
+    url, body = urlsplit(probe.server.route("/v1/chat/completions")), json.dumps(_LONG_REQUEST)
+    headers = {
+        "Host": url.netloc,
+        "Content-Type": "application/json",
+        "Content-Length": len(body),
+        **probe.session.headers,
+    }
+    request = "\r\n".join([f"POST {url.path} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items()), "", body]).encode()
+    await asyncio.sleep(delay)
+    reader, writer = await asyncio.open_connection(url.hostname, url.port or 80)
+    with closing(writer):
+        while True:
+            started = time.perf_counter()
+            writer.write(request)
+            head = await reader.readuntil(b"\r\n\r\n")
+            answers[int(head.split()[1])].append(time.perf_counter() - started)
+            if length := re.search(rb"content-length: (\d+)", head, re.IGNORECASE):
+                await reader.readexactly(int(length[1]))
+            else:
+                while size := int(await reader.readuntil(b"\r\n"), 16):
+                    await reader.readexactly(size + 2)
+                await reader.readline()
+            await asyncio.sleep(1)
+
+
+async def _time_health(probe: Probe, seconds: float) -> list[float]:
+    """Each probe starts on time, on a new connection, so that a stall counts for as long as it lasts."""
+
+    async def time_one(delay: float) -> float:
+        due = time.perf_counter() + delay
+        await asyncio.sleep(delay)
+        await probe.get("/health")
+        return time.perf_counter() - due
+
+    return await asyncio.gather(*(time_one(n * _HEALTH_INTERVAL) for n in range(round(seconds / _HEALTH_INTERVAL))))
+
+
+def _prompt(claim: str, seconds: list[float]) -> Finding:
+    claim = f"{claim}: p99 within {_PROMPTLY} ms"
+    if not seconds:
+        return Finding(claim, "none came", False)
+    median, p99, worst = 1000 * np.percentile(seconds, [50, 99, 100])
+    return Finding(claim, f"median {median:.1f} ms, p99 {p99:.1f} ms, worst {worst:.1f} ms", bool(p99 <= _PROMPTLY))
