@@ -1,13 +1,13 @@
 """Paged attention behind transformers' attention interface.
 
-The model is called with no cache and no mask, and with a keyword argument that its layers hand down to `_attention`.
+The model is called with no cache and no mask, and each of its attention calls comes back to the caller's `Attend`.
 Layers are told apart by the order of their calls, which also serves models that attend twice in one block.
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from msgspec import Struct
 from torch import Tensor, nn
@@ -20,6 +20,9 @@ IMPLEMENTATION = "asyncspec"
 
 # (module, query, key, value, the model's other arguments) -> output. Tensors are [tokens, heads, head size].
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, dict[str, Any]], Tensor]
+
+# Set for the length of one `call_model`. Not an argument, since some models do not pass theirs down to attention.
+_attend: ContextVar[Attend] = ContextVar("attend")
 
 
 class Layer(Struct, frozen=True):
@@ -42,13 +45,10 @@ class Pages(Struct, frozen=True):
     values: Tensor
 
     @classmethod
-    def zeros(cls, count: int, layer: Layer, dtype: torch.dtype, device: torch.device) -> "Pages":
-        """Zeros, because a masked slot is still multiplied by its weight of 0, and must not be NaN."""
+    def empty(cls, count: int, layer: Layer, dtype: torch.dtype, device: torch.device) -> "Pages":
+        """No backend reads a slot before it is written, so host memory is taken only as it is used."""
         shapes = [(count, PAGE_SIZE, layer.kv_heads, size) for size in (layer.key_size, layer.value_size)]
-        if device.type == "cuda":
-            return cls(*(torch.zeros(shape, dtype=dtype, device=device) for shape in shapes))
-        # NumPy's zeros take no memory until they are written.
-        return cls(*(torch.from_numpy(np.zeros(shape, f"i{dtype.itemsize}")).view(dtype) for shape in shapes))
+        return cls(*(torch.empty(shape, dtype=dtype, device=device) for shape in shapes))
 
 
 class Backend(Protocol):
@@ -77,13 +77,23 @@ class PagedPass(Struct):
         return self.backend.attend(layer, query.to(dtype), pages, extra.get("s_aux"))
 
 
+def call_model(model: Any, tokens: Tensor, positions: Tensor, scored: Tensor, attend: Attend) -> Tensor:
+    """Logits for the `scored` tokens alone, after the model's own scaling or soft-capping."""
+    previous = _attend.set(attend)
+    try:
+        output = model(input_ids=tokens[None], position_ids=positions[None], logits_to_keep=scored, use_cache=False)
+    finally:
+        _attend.reset(previous)
+    logits: Tensor = output.logits[0]
+    return logits
+
+
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **extra: Any
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, head size] and returns [1, tokens, heads, head size], as transformers expects."""
-    attend: Attend = extra.pop("asyncspec_attend")
-    extra["attention_mask"] = attention_mask
-    return attend(module, query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1), extra)[None], None
+    query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
+    return _attend.get()(module, query, key, value, extra | {"attention_mask": attention_mask})[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 from asyncspec.runners.protocol import PAGE_SIZE, Plan, Run
+from asyncspec.scheduling.pages import pages_for
 
 
 class Span(Struct, frozen=True):
@@ -60,10 +61,6 @@ class Batch(Struct, frozen=True):
 def scored_rows(run: Run) -> list[int]:
     """The indices, in `run.rows`, of the rows that need logits."""
     return [index for index, row in enumerate(run.rows) if row.forced is None or run.sampling.logprobs is not None]
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
 
 
 def upload(values: ArrayLike | list[Any], dtype: DTypeLike, device: torch.device) -> Tensor:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from asyncspec.checkpoint import Checkpoint
 from asyncspec.config import EngineConfig
@@ -15,6 +15,8 @@ from asyncspec.runners.torch.attention import IMPLEMENTATION
 logger = logging.getLogger(__name__)
 
 _SERVED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_STATEFUL_LAYERS = {"linear_attention", "hybrid", "hybrid_sliding", "conv"}
+NO_INTERFACE = "its code does not use transformers' attention interface"
 
 
 class UnsupportedError(Exception):
@@ -29,31 +31,37 @@ def load_model(checkpoint: Checkpoint, config: EngineConfig, device: torch.devic
     architecture = AutoConfig.from_pretrained(source, **options)
     _check_architecture(architecture)
     max_positions = _settle_context(architecture.get_text_config(), config.max_model_len)
-    _settle_quantization(architecture, device)
+    fp8 = _settle_quantization(architecture, device)
 
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         source,
         config=architecture,
-        dtype=_dtype(architecture, config, device),
+        dtype=_dtype(config, torch.bfloat16 if fp8 else architecture.dtype, device),
         device_map=device if device.type == "cuda" else None,
         attn_implementation=IMPLEMENTATION,
         output_loading_info=True,
         **options,
     )
+    model, report = loaded
     if report["missing_keys"]:  # transformers would fill them with random numbers
         raise StartupError(f"{checkpoint.name} lacks the weight {min(report['missing_keys'])}.")
+    if fp8:  # the hook has nothing left to widen, and would wrap every module for offloading
+        model.hf_quantizer.compressor.remove_decompression_hook(model)
     return model.eval().requires_grad_(False), max_positions
 
 
 def _check_architecture(architecture: Any) -> None:
+    """The refusals that need no weights, and so no download."""
     if architecture.is_encoder_decoder:
         raise UnsupportedError("it is an encoder-decoder model")
-    text = architecture.get_text_config()
-    others = sorted(set(getattr(text, "layer_types", None) or ()) - _SERVED_LAYERS)
-    if {"linear_attention", "hybrid", "hybrid_sliding", "conv"}.intersection(others) or hasattr(text, "state_size"):
+    kinds = set(getattr(architecture.get_text_config(), "layer_types", None) or ())
+    if kinds & _STATEFUL_LAYERS:
         raise UnsupportedError("it has state-space, recurrent or convolution layers, whose state does not fit in pages")
-    if others:
-        raise UnsupportedError(f"it has {others[0]} layers")
+    if kinds - _SERVED_LAYERS:
+        raise UnsupportedError(f"it has {min(kinds - _SERVED_LAYERS)} layers")
+    code: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(architecture), None)  # None for remote code: the probe judges it
+    if code and not code._can_set_attn_implementation():
+        raise UnsupportedError(NO_INTERFACE)
 
 
 def _settle_context(text: Any, wanted: int | None) -> int:
@@ -72,34 +80,35 @@ def _settle_context(text: Any, wanted: int | None) -> int:
     return limit
 
 
-def _settle_quantization(architecture: Any, device: torch.device) -> None:
-    """Left alone, transformers widens compressed-tensors weights during the first forward pass, and says nothing."""
+def _settle_quantization(architecture: Any, device: torch.device) -> bool:
+    """Whether FP8 kernels serve. Left alone, transformers widens such weights at the first step, and says nothing."""
     settings = getattr(architecture, "quantization_config", None) or {}
     if settings.get("quant_method") != "compressed-tensors":
-        return
+        return False
     schemes = [group.get("weights") or {} for group in settings.get("config_groups", {}).values()]
     row_scaled_fp8 = all(
         (scheme.get("type"), scheme.get("num_bits")) == ("float", 8) and scheme.get("strategy") in ("channel", "tensor")
         for scheme in schemes
     )
     keep = row_scaled_fp8 and has_fp8_kernels(device)
-    settings.update(use_optimized_inference=keep, dequantize=not keep)
+    settings.update(use_optimized_inference=keep, dequantize=not keep, kv_cache_scheme=None)
     if not keep:
         logger.warning(
             "The quantized weights are widened to full size in memory. Only FP8 with a scale for each channel or "
             "tensor stays 8-bit, and only on a GPU of compute capability 8.9 or later."
         )
+    return keep
 
 
 def has_fp8_kernels(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
-def _dtype(architecture: Any, config: EngineConfig, device: torch.device) -> Any:
+def _dtype(config: EngineConfig, preferred: torch.dtype | None, device: torch.device) -> Any:
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
     if device.type == "cpu":
         return torch.float32
-    if architecture.dtype == torch.float16 or not torch.cuda.is_bf16_supported(including_emulation=False):
+    if preferred == torch.float16 or not torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.float16
     return torch.bfloat16

@@ -10,30 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from asyncspec.runners.torch.attention import Attend, Layer
-from asyncspec.runners.torch.model import UnsupportedError
+from asyncspec.runners.torch.attention import Layer, call_model
+from asyncspec.runners.torch.model import NO_INTERFACE, UnsupportedError
 
 _SHUFFLED = [3, 0, 4, 2, 1]
 _UNDERSTOOD_TENSORS = {"s_aux", "position_ids"}
 
 
-def call_model(model: Any, tokens: Tensor, positions: Tensor, scored: Tensor, attend: Attend) -> Tensor:
-    """Logits for the `scored` tokens alone, after the model's own scaling or soft-capping."""
-    output = model(
-        input_ids=tokens[None],
-        position_ids=positions[None],
-        logits_to_keep=scored,
-        use_cache=False,
-        asyncspec_attend=attend,
-    )
-    logits: Tensor = output.logits[0]
-    return logits
-
-
 def probe(model: Any) -> list[Layer]:
     layers, expected = _run(model, sorted(_SHUFFLED))
     if not layers:
-        raise UnsupportedError("its code does not use transformers' attention interface")
+        raise UnsupportedError(NO_INTERFACE)
     _, shuffled = _run(model, _SHUFFLED)
     tolerance = max(1e-4, 4 * torch.finfo(model.dtype).eps)
     if not (shuffled - expected).norm() <= tolerance * expected.norm():
@@ -53,12 +40,7 @@ def _run(model: Any, order: list[int]) -> tuple[list[Layer], Tensor]:
         output = scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
         return output.transpose(0, 1)[positions].to(model.dtype)
 
-    try:
-        logits = call_model(model, positions + 10, positions, natural[1:], attend)
-    except KeyError as error:
-        if error.args != ("asyncspec_attend",):
-            raise
-        raise UnsupportedError("its code does not pass keyword arguments down to attention") from None
+    logits = call_model(model, positions + 10, positions, natural[1:], attend)
     if layers and len(logits) != len(order) - 1:
         raise UnsupportedError("its code cannot compute logits for chosen rows")
     return layers, logits.float()

@@ -15,13 +15,14 @@ from asyncspec.host import available_cores, available_memory
 from asyncspec.mask import Mask, mask_of
 from asyncspec.runners.protocol import PAGE_SIZE, Picks, Plan, Row, Run, RunnerInfo, Sampling
 from asyncspec.runners.torch import flashinfer, sampler
-from asyncspec.runners.torch.attention import Backend, PagedPass, Pages
-from asyncspec.runners.torch.batch import Batch, pages_for
+from asyncspec.runners.torch.attention import Backend, PagedPass, Pages, call_model
+from asyncspec.runners.torch.batch import Batch
 from asyncspec.runners.torch.graphs import Graphs, buckets_for
 from asyncspec.runners.torch.model import UnsupportedError, load_model
-from asyncspec.runners.torch.probe import call_model, probe
+from asyncspec.runners.torch.probe import probe
 from asyncspec.runners.torch.sdpa import SdpaBackend
 from asyncspec.runners.torch.tuning import tune
+from asyncspec.scheduling.pages import pages_for
 
 logger = logging.getLogger(__name__)
 
@@ -63,24 +64,16 @@ class TorchRunner:
             precision=str(self._dtype).removeprefix("torch."),
             max_positions=max_positions,
             page_bytes=PAGE_SIZE * token_size * self._dtype.itemsize,
+            on_gpu=self._device.type == "cuda",
         )
 
     def cache_bytes(self) -> int:
-        if self._device.type == "cpu":
-            return available_memory() // 2
-        torch.cuda.reset_peak_memory_stats()
-        self._create_pages(0)
-        self._warm_up(self._config.max_num_batched_tokens)
-        step = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        allowed = int(total * self._config.gpu_memory_utilization) - (total - free)
-        return max(0, allowed - 2 * step - _GPU_MARGIN)  # a step's memory twice: the graphs have a pool of their own
+        return self._gpu_cache_bytes() if self.info.on_gpu else available_memory() // 2
 
     def allocate(self, pages: int) -> None:
         try:
             self._create_pages(pages)
-        except (MemoryError, torch.OutOfMemoryError):
+        except RuntimeError:  # both of torch's allocators raise it
             raise StartupError(f"A cache of {pages * PAGE_SIZE} tokens does not fit in memory.") from None
         if self._workspace is not None and not self._config.enforce_eager:
             self._graphs = self._capture(self._workspace, pages)
@@ -100,9 +93,9 @@ class TorchRunner:
     def pick(self, masks: Sequence[Sequence[Mask | None]]) -> list[Picks]:
         assert self._step, "pick follows forward"
         (plan, logits), self._step = self._step, None
-        if self._device.type == "cuda" and not len(logits):
+        if self.info.on_gpu and not len(logits):
             torch.cuda.synchronize()  # nothing comes back, and the planner needs the step's true duration
-        return sampler.pick(plan, logits, masks)
+        return sampler.pick(plan, logits, masks, self._vocab_size)
 
     def close(self) -> None:
         self._model = self._graphs = self._workspace = self._step = None
@@ -112,14 +105,14 @@ class TorchRunner:
         torch.cuda.empty_cache()
 
     def _logits(self, backend: Backend, inputs: Tensor, count: int) -> Tensor:
-        """[scored rows, the tokenizer's vocabulary]. The model's own vocabulary may be larger or smaller."""
+        """A line for each scored row, over the model's vocabulary or the tokenizer's, whichever is larger."""
         tokens, positions, slots, scored = inputs.tensor_split([count, 2 * count, 3 * count])
         if self._embeddings < self._vocab_size:  # an id out of range would fail the whole batch, or the whole GPU
             tokens = tokens.clamp(max=self._embeddings - 1)
         attend = PagedPass(backend, self._layers, self._cache, slots)
-        logits = call_model(self._model, tokens, positions, scored, attend)[:, : self._vocab_size]
+        logits = call_model(self._model, tokens, positions, scored, attend)
         missing = self._vocab_size - logits.shape[1]
-        return pad(logits, (0, missing), value=torch.finfo(logits.dtype).min) if missing else logits
+        return pad(logits, (0, missing), value=torch.finfo(logits.dtype).min) if missing > 0 else logits
 
     def _choose_backend(self) -> Backend:
         if _wants_flashinfer(self._device):
@@ -132,14 +125,25 @@ class TorchRunner:
         return SdpaBackend(self._layers, self._dtype, self._device)
 
     def _hardware(self) -> str:
-        cuda = self._device.type == "cuda"
-        processor = torch.cuda.get_device_name() if cuda else f"cpu, {torch.get_num_threads()} threads"
+        threads = torch.get_num_threads()
+        cpu = f"cpu, {threads} thread{'s' * (threads > 1)}"
+        processor = torch.cuda.get_device_name() if self._device.type == "cuda" else cpu
         return f"{processor}, {'SDPA' if self._workspace is None else 'FlashInfer'}"
+
+    def _gpu_cache_bytes(self) -> int:
+        torch.cuda.reset_peak_memory_stats()
+        self._create_pages(0)
+        self._warm_up(self._config.max_num_batched_tokens)
+        step = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        allowed = int(total * self._config.gpu_memory_utilization) - (total - free)
+        return max(0, allowed - 2 * step - _GPU_MARGIN)  # a step's memory twice: the graphs have a pool of their own
 
     def _create_pages(self, count: int) -> None:
         """Page `count` is the scratch page, for padding and warming up."""
         self._scratch = count
-        self._cache = [Pages.zeros(count + 1, layer, self._dtype, self._device) for layer in self._layers]
+        self._cache = [Pages.empty(count + 1, layer, self._dtype, self._device) for layer in self._layers]
 
     @torch.inference_mode()
     def _capture(self, workspace: Tensor, pages: int) -> Graphs | None:
@@ -149,7 +153,7 @@ class TorchRunner:
             bucket: flashinfer.FlashInferBackend(self._layers, self._dtype, workspace, bucket, bucket.spans * longest)
             for bucket in self._buckets
         }
-        logits = torch.empty(self._buckets[-1].tokens, self._vocab_size, device=self._device)
+        logits = torch.empty(self._buckets[-1].tokens, max(self._embeddings, self._vocab_size), device=self._device)
         try:
             return Graphs(self._logits, backends, logits, self._scratch)
         except RuntimeError as error:

@@ -14,6 +14,8 @@ from asyncspec.runners.protocol import Picks, Plan, Row, Run
 from asyncspec.runners.torch.batch import scored_rows, upload
 
 _CHUNK_LOGITS = 2**24  # sampled at a time, which bounds the temporaries
+_BROKEN = -1  # the pick of a row with a NaN
+_COLDEST = 1e-30  # a lower temperature counts as 0, since dividing by it could overflow
 _FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -29,14 +31,17 @@ class _Scored(Struct, frozen=True):
         return self.run.rows[self.index]
 
 
-def pick(plan: Plan, logits: Tensor, masks: Sequence[Sequence[Mask | None]]) -> list[Picks]:
-    """`logits` is [scored rows, the tokenizer's vocabulary]."""
+def pick(plan: Plan, logits: Tensor, masks: Sequence[Sequence[Mask | None]], vocab_size: int) -> list[Picks]:
+    """`logits` has a line for each scored row. Ids from `vocab_size` on count in logprobs, and are never named."""
     rows = [_Scored(run, index, own[index]) for run, own in zip(plan, masks, strict=True) for index in scored_rows(run)]
     alternatives = max((run.sampling.logprobs for run in plan if run.sampling.logprobs is not None), default=None)
     if alternatives is not None:
-        alternatives = min(alternatives, logits.shape[1])
+        alternatives = min(alternatives, vocab_size)
     size = max(1, _CHUNK_LOGITS // logits.shape[1])
-    chunks = [_sample(rows[at : at + size], logits[at : at + size], alternatives) for at in range(0, len(rows), size)]
+    chunks = [
+        _sample(rows[at : at + size], logits[at : at + size].float(), vocab_size, alternatives)
+        for at in range(0, len(rows), size)
+    ]
     results = iter(torch.cat(chunks).cpu().numpy() if chunks else ())
     return [_picks(run, {index: next(results) for index in scored_rows(run)}) for run in plan]
 
@@ -46,6 +51,8 @@ def _picks(run: Run, results: dict[int, NDArray[np.int32]]) -> Picks:
     guesses = [*_draft(run), None]
     for index, row in enumerate(run.rows):
         token = int(results[index][0]) if row.forced is None else row.forced
+        if token == _BROKEN:
+            raise ValueError("The model's logits are not numbers.")
         picks.tokens.append(token)
         if run.sampling.logprobs is not None:
             ids, logprobs = results[index].reshape(2, -1)[:, : 1 + run.sampling.logprobs]
@@ -60,29 +67,28 @@ def _draft(run: Run) -> list[int]:
     return run.tokens[len(run.tokens) - len(run.rows) + 1 :]
 
 
-def _sample(rows: list[_Scored], raw: Tensor, alternatives: int | None) -> Tensor:
+def _sample(rows: list[_Scored], raw: Tensor, vocab_size: int, alternatives: int | None) -> Tensor:
     """An int32 line for each row: its pick, and with logprobs the likeliest ids and then the bits of all values."""
-    raw = raw.float()
-    logits = raw.clone()
+    logits = raw[:, :vocab_size].clone()
     for scored, line in zip(rows, logits, strict=True):
         _bias_and_penalise(scored, line)
-    hot = any(scored.run.sampling.temperature for scored in rows)
-    if hot:
-        logits /= _column([scored.run.sampling.temperature or 1.0 for scored in rows], raw)
-    # Every token stays above a masked one, whatever the model or a tiny temperature has produced.
-    logits.nan_to_num_(_FLOAT32.min, _FLOAT32.max, _FLOAT32.min)
+    temperatures = [scored.run.sampling.temperature for scored in rows]
+    hot = [value >= _COLDEST for value in temperatures]
+    if any(hot):
+        logits /= _column([value if value >= _COLDEST else 1.0 for value in temperatures], raw)
+    logits.clamp_(_FLOAT32.min, _FLOAT32.max)  # every token stays above a masked one
     _apply_masks(rows, logits)
-    if hot:
+    if any(hot):
         _truncate(rows, logits)
         noise = gumbel([scored.row.key for scored in rows], logits.shape[1], logits.device)
-        logits += noise.mul_(_column([scored.run.sampling.temperature > 0 for scored in rows], raw))
-    tokens = logits.argmax(-1, keepdim=True)
+        logits += noise.mul_(_column(hot, raw))
+    tokens = logits.argmax(-1, keepdim=True).masked_fill_(raw.amax(-1, keepdim=True).isnan(), _BROKEN)
     if alternatives is None:
         return tokens.int()
 
     forced = upload([[-1 if scored.row.forced is None else scored.row.forced] for scored in rows], np.int64, raw.device)
-    ids = torch.cat([torch.where(forced < 0, tokens, forced), _likeliest(raw, alternatives)], 1)
-    logprobs = raw.log_softmax(-1).gather(1, ids)
+    ids = torch.cat([torch.where(forced < 0, tokens, forced), _likeliest(raw[:, :vocab_size], alternatives)], 1)
+    logprobs = raw.log_softmax(-1).gather(1, ids.clamp(min=0))
     return torch.cat([ids.int(), logprobs.view(torch.int32)], 1)
 
 

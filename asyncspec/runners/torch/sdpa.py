@@ -6,12 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from msgspec import Struct
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from asyncspec.runners.protocol import PAGE_SIZE
 from asyncspec.runners.torch.attention import Layer, Pages
-from asyncspec.runners.torch.batch import Span, pages_for, upload
+from asyncspec.runners.torch.batch import Span, upload
+from asyncspec.scheduling.pages import pages_for
 
 # These two bound the memory of the gathered pages and of the scores.
 _PIECE_QUERIES = 128
@@ -24,11 +26,11 @@ class _Piece(Struct, frozen=True):
 
 
 class _Group(Struct, frozen=True):
-    """Pieces padded to one shape, by repeating their last query and their last page."""
+    """Pieces padded to one shape, by repeating their last query and their last key."""
 
     queries: Tensor  # [pieces * length], indices in the batch
-    pages: Tensor  # [pieces * pages]
-    bias: Tensor  # [pieces, 1, length * heads per kv head, pages * PAGE_SIZE]: 0 or -inf
+    slots: Tensor  # [pieces * width]; never one beyond a piece's end, where a stale NaN would survive its weight of 0
+    bias: Tensor  # [pieces, 1, length * heads per kv head, width]: 0 or -inf
 
 
 class SdpaBackend:
@@ -61,17 +63,22 @@ class SdpaBackend:
 
     def _group(self, layer: Layer, pieces: list[_Piece], length: int) -> _Group:
         spans = [piece.span for piece in pieces]
-        width = max(len(span.pages) for span in spans)
+        width = max(len(span.pages) for span in spans) * PAGE_SIZE
         steps = np.minimum(np.arange(length), [[span.length - 1] for span in spans])
         queries = steps + [[piece.first] for piece in pieces]
-        pages = [page for span in spans for page in span.pages + span.pages[-1:] * (width - len(span.pages))]
+        slots = np.concatenate([_slots(span, width) for span in spans])
 
         positions = (steps + [[span.start] for span in spans]).repeat(layer.heads // layer.kv_heads, axis=1)
         own = upload(positions, np.int32, self._device)[:, None, :, None]
-        keys = torch.arange(width * PAGE_SIZE, dtype=torch.int32, device=self._device)
+        keys = torch.arange(width, dtype=torch.int32, device=self._device)
         hidden = keys > own if layer.window is None else (keys > own) | (keys <= own - layer.window)
         bias = torch.zeros_like(hidden, dtype=self._dtype).masked_fill_(hidden, -torch.inf)
-        return _Group(upload(queries.ravel(), np.int64, self._device), upload(pages, np.int64, self._device), bias)
+        return _Group(upload(queries.ravel(), np.int64, self._device), upload(slots, np.int64, self._device), bias)
+
+
+def _slots(span: Span, width: int) -> NDArray[np.int64]:
+    slots = (np.array(span.pages, np.int64)[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()
+    return slots[np.minimum(np.arange(width), span.start + span.length - 1)]
 
 
 def _pieces(spans: list[Span], window: int | None) -> Iterator[_Piece]:
@@ -100,13 +107,16 @@ def _attend_group(layer: Layer, group: _Group, query: Tensor, pages: Pages, sink
     count, kv_heads, shared = len(group.bias), layer.kv_heads, layer.heads // layer.kv_heads
     query = query.index_select(0, group.queries).view(count, -1, kv_heads, shared, layer.key_size)
     query = query.transpose(1, 2).flatten(2, 3)
-    keys = pages.keys.index_select(0, group.pages).view(count, -1, kv_heads, layer.key_size).transpose(1, 2)
-    values = pages.values.index_select(0, group.pages).view(count, -1, kv_heads, layer.value_size).transpose(1, 2)
+    keys, values = (
+        half.flatten(0, 1).index_select(0, group.slots).view(count, -1, *half.shape[2:]).transpose(1, 2)
+        for half in (pages.keys, pages.values)
+    )
     if layer.softcap is None and sinks is None:
         output = scaled_dot_product_attention(query, keys, values, group.bias, scale=layer.scale)
     else:
         output = _weights(layer, query @ keys.mT, group.bias, sinks).to(values.dtype) @ values
-    return output.unflatten(2, (-1, shared)).transpose(1, 2).reshape(-1, layer.heads, layer.value_size)
+    output = output.view(count, kv_heads, -1, shared, layer.value_size)
+    return output.transpose(1, 2).reshape(-1, layer.heads, layer.value_size)
 
 
 def _weights(layer: Layer, scores: Tensor, bias: Tensor, sinks: Tensor | None) -> Tensor:

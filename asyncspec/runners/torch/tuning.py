@@ -1,5 +1,6 @@
 """Faster forms of two kinds of module. Each computes what the module did, up to rounding."""
 
+import platform
 from functools import partial
 from typing import Any
 
@@ -21,7 +22,7 @@ def tune(model: Any) -> None:
 
 
 def _can_pack(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available() or not torch.backends.mkl.is_available():  # x86 builds have both
+    if platform.machine() != "x86_64" or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         return False
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 

@@ -1,0 +1,130 @@
+"""Times the torch runner beside transformers' `generate`, on the CPU in float32, one greedy request at a time.
+
+python -m loadtest.torch_speed WORKLOAD.jsonl
+"""
+
+import argparse
+import asyncio
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import torch
+from transformers import AutoModelForCausalLM
+
+from asyncspec.chat.messages import Message
+from asyncspec.chat.prompt import Chat
+from asyncspec.config import EngineConfig
+from asyncspec.constraint import Constraint
+from asyncspec.engine import Engine
+from asyncspec.errors import StartupError
+from asyncspec.request import Request, SamplingParams
+from loadtest.table import number, table
+from loadtest.workload import SAMPLE, Body, WorkloadError, read_workload
+
+
+class Timing:
+    """When each token of one call arrived. It is also a streamer for `generate`, which first puts the prompt."""
+
+    def __init__(self) -> None:
+        self.started = time.perf_counter()
+        self.arrivals: list[float] = []
+        self._awaiting_prompt = True
+
+    def add(self, tokens: int) -> None:
+        self.arrivals += [time.perf_counter()] * tokens
+
+    def put(self, tokens: torch.Tensor) -> None:
+        if not self._awaiting_prompt:
+            self.add(tokens.numel())
+        self._awaiting_prompt = False
+
+    def end(self) -> None:
+        pass
+
+
+def decode_rate(timings: list[Timing]) -> float:
+    """Tokens a second, after the step that read the prompt."""
+    tokens = sum(arrival > timing.arrivals[0] for timing in timings for arrival in timing.arrivals)
+    return tokens / (sum(timing.arrivals[-1] - timing.arrivals[0] for timing in timings) or float("nan"))
+
+
+def overall_rate(timings: list[Timing]) -> float:
+    seconds = sum(timing.arrivals[-1] - timing.started for timing in timings)
+    return sum(len(timing.arrivals) for timing in timings) / seconds
+
+
+def time_generate(model: Any, prompts: list[list[int]], **options: Any) -> Timing:
+    tokens = torch.tensor(prompts, device=model.device)
+    timing = Timing()
+    model.generate(tokens, attention_mask=torch.ones_like(tokens), do_sample=False, streamer=timing, **options)
+    return timing
+
+
+async def time_engine(engine: Engine, request: Request) -> Timing:
+    timing = Timing()
+    stream = await engine.submit(request)
+    try:
+        async for event in stream:
+            timing.add(len(event.tokens))
+    finally:
+        stream.close()
+    return timing
+
+
+async def compare(model: str, bodies: list[Body], threads: int | None) -> str:
+    """The contenders take turns on each request, so that a busy spell of the machine falls on them all."""
+    engine = Engine(EngineConfig(model=model, runner="torch", device="cpu", dtype="float32", threads=threads))
+    try:
+        peer = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        time_generate(peer, [[0]], max_new_tokens=2)  # the engine has warmed up too
+        timings = defaultdict(list)
+        for body in bodies:
+            plain, drafted = (_request(engine, body, speculation) for speculation in ("off", "auto"))
+            timings["generate"].append(time_generate(peer, [plain.prompt], max_new_tokens=plain.params.max_tokens))
+            timings["speculation off"].append(await time_engine(engine, plain))
+            timings["speculation on"].append(await time_engine(engine, drafted))
+    finally:
+        await engine.close()
+
+    rows = [["", "Tokens", "Decode tokens/s", "Against generate", "With the prompt", "Against generate"]]
+    for name, own in timings.items():
+        rows.append([name, str(sum(len(timing.arrivals) for timing in own))])
+        for rate in decode_rate, overall_rate:
+            rows[-1] += [number(rate(own)), f"{rate(own) / rate(timings['generate']):.2f}x"]
+    return table(rows)
+
+
+def _request(engine: Engine, body: Body, speculation: Literal["auto", "off"]) -> Request:
+    """Each mode has its own salt, or the second would find the prompt cached and the answer in the suffix index."""
+    schema = body.get("response_format", {}).get("json_schema", {}).get("schema")
+    params = SamplingParams(
+        temperature=0,
+        max_tokens=body.get("max_completion_tokens") or body.get("max_tokens") or 256,
+        structured_outputs=None if schema is None else Constraint(json=schema),
+        speculation=speculation,
+    )
+    prompt = Chat(engine.checkpoint, engine.tokenizer).prepare(msgspec.convert(body["messages"], list[Message]), params)
+    return Request(prompt.tokens, prompt.params, cache_salt=speculation)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workload", type=Path, nargs="?", default=SAMPLE)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--requests", type=int, default=8, help="how many lines to use, from the first")
+    parser.add_argument("--threads", type=int)
+    arguments = parser.parse_args()
+    if arguments.requests < 1:
+        parser.error("--requests must be at least 1.")
+    try:
+        bodies = read_workload(arguments.workload)[: arguments.requests]
+        print(asyncio.run(compare(arguments.model, bodies, arguments.threads)))
+    except (WorkloadError, StartupError) as error:
+        parser.error(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""Drives a runner without the engine, and gets the same figures from transformers' own forward pass."""
+
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from asyncspec.checkpoint import Checkpoint
+from asyncspec.config import EngineConfig
+from asyncspec.constraint import Constraint
+from asyncspec.mask import mask_of
+from asyncspec.runners.protocol import Row, Run, Sampling
+from asyncspec.runners.torch.runner import TorchRunner
+from asyncspec.scheduling.pages import pages_for
+
+VOCAB = 400
+PAGES = 48
+LENGTHS = (70, 33, 5, 16)
+GEMMA = {"head_dim": 16, "sliding_window": 20, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 5.0}
+FLASHINFER_GEMMA = GEMMA | {"head_dim": 64}
+
+
+def start(folder, device="cpu", vocab_size=VOCAB, **settings):
+    config = EngineConfig(model=folder, threads=1, **settings)
+    runner = TorchRunner(Checkpoint(folder), config, vocab_size, device)
+    runner.allocate(PAGES)
+    return runner
+
+
+def random_texts(lengths=LENGTHS):
+    chance = random.Random(0)
+    return [[chance.randrange(VOCAB) for _ in range(length + 1)] for length in lengths]
+
+
+def paged_logprobs(runner, texts, chunks=(1, 1, 2, 5, 19)):
+    """Each token's logprob after the first, from ragged steps over scattered pages."""
+    chance = random.Random(1)
+    free = chance.sample(range(PAGES), PAGES)
+    pages = [[free.pop() for _ in range(pages_for(len(text)))] for text in texts]
+    found = [[] for _ in texts]
+    while live := [index for index, text in enumerate(texts) if len(found[index]) < len(text) - 1]:
+        chance.shuffle(live)
+        plan = []
+        for index in live:
+            text, first = texts[index], len(found[index])
+            end = min(first + chance.choice(chunks), len(text) - 1)
+            rows = [Row(0, forced=token) for token in text[first + 1 : end + 1]]
+            plan.append(Run(text[first:end], first, pages[index][: pages_for(end)], rows, Sampling(logprobs=0)))
+        for index, picks in zip(live, step(runner, plan), strict=True):
+            found[index] += [entry.logprob for entry in picks.logprobs]
+    return torch.tensor([logprob for text in found for logprob in text])
+
+
+def step(runner, plan):
+    runner.forward(plan)
+    return runner.pick([[None] * len(run.rows) for run in plan])
+
+
+def dense_logprobs(folder, texts, **options):
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32, **options)
+    found = []
+    for text in map(torch.tensor, texts):
+        with torch.no_grad():
+            logits = model(text[None, :-1], use_cache=False).logits[0]
+        found.append(logits.log_softmax(-1).gather(1, text[1:, None])[:, 0])
+    return torch.cat(found)
+
+
+def random_step(chance):
+    """A plan and its masks. Small masks make drafts agree often, so that later rows are reached."""
+    plan, masks = [], []
+    for page in range(chance.randint(1, 6)):
+        favourites = chance.sample(range(VOCAB), 3)
+        tokens = chance.choices(favourites, k=chance.randint(1, 6))
+        count = chance.randint(0, len(tokens))
+        following = [*tokens, favourites[0]][len(tokens) - count + 1 :]
+        rows = [Row(chance.getrandbits(64), token if chance.random() < 0.3 else None) for token in following]
+        prompt, output = chance.sample(range(VOCAB), 100), chance.choices(favourites, k=chance.randint(0, 4))
+        plan.append(Run(tokens, 0, [page], rows, _random_sampling(chance, favourites), prompt, output))
+        choices = [None, mask_of(favourites, VOCAB), mask_of(chance.sample(range(VOCAB), 150), VOCAB)]
+        masks.append(chance.choices(choices, k=count))
+    return plan, masks
+
+
+def _random_sampling(chance, favourites):
+    options = {
+        "top_k": [1, 2, 40, 10**6],
+        "top_p": [0.0, 0.5, 0.9],
+        "min_p": [0.05, 0.5],
+        "presence_penalty": [-1.0, 1.5],
+        "frequency_penalty": [-0.5, 2.0],
+        "repetition_penalty": [0.5, 1.7],
+        "logit_bias": [{favourites[0]: 6.0, favourites[1]: -2.0}],
+        "logprobs": [0, 3, 20],
+    }
+    chosen = {name: chance.choice(values) for name, values in options.items() if chance.random() < 0.35}
+    return Sampling(temperature=chance.choice([0.0, 1e-42, 0.6, 1.0, 2.5]), **chosen)
+
+
+def assert_same_picks(runner, reference, plan, masks):
+    def outcome(of):
+        of.forward(plan)
+        picks = of.pick(masks)
+        entries = [entry for run in picks for entry in run.logprobs]
+        values = [value for entry in entries for value in [entry.logprob, *(value for _, value in entry.top)]]
+        return (
+            [run.tokens for run in picks],
+            [(entry.token, {token for token, _ in entry.top}) for entry in entries],
+            values,
+        )
+
+    *ids, values = outcome(runner)
+    *expected_ids, expected_values = outcome(reference)
+    assert ids == expected_ids
+    assert values == pytest.approx(expected_values, abs=1e-3)
+
+
+def varied_requests(rig):
+    return [
+        rig.request("The quick brown fox " * 6, temperature=0, max_tokens=24),
+        rig.request(temperature=1.1, top_p=0.9, frequency_penalty=1.0, n=2, max_tokens=24),
+        rig.request(temperature=0.8, structured_outputs=Constraint(regex=r"(name=[0-9]{2};){3}")),
+    ]
+
+
+def assert_speculation_changes_nothing(rig, drafters=None):
+    """Drafts, batching, chunked prefill and preemption, against each request alone."""
+    requests = varied_requests(rig)
+    core = rig.core(drafters and drafters(requests), pages=10, rows=24)
+    assert rig.run(core, requests) == rig.baseline(*requests)
+    counts = core.totals.speculation
+    assert 0 < sum(counts.accepted.values()) < sum(counts.drafted.values())
+    return counts
