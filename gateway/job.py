@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 from msgspec.structs import replace
 
 from asyncspec.chat.messages import Message, text_of
@@ -43,7 +44,9 @@ class Job:
 
     async def prepare_chat(self, messages: list[Message], params: SamplingParams, **options: Any) -> ChatPrompt:
         """`Chat.prepare`, off the loop."""
-        self.service.check_length(sum(len(text_of(message.content)) for message in messages), len(messages))
+        calls = [message.tool_calls for message in messages if message.tool_calls]
+        characters = sum(len(text_of(message.content)) for message in messages)
+        self.service.check_length(characters + len(msgspec.json.encode([calls, options.get("tools")])), len(messages))
         return await self.service.offload(lambda: self.service.chat.prepare(messages, params, **options))
 
     async def tokenize(self, text: str, *, add_special_tokens: bool = False) -> list[int]:

@@ -160,6 +160,7 @@ def test_a_huge_prompt_is_refused_without_being_tokenized(server, monkeypatch):
             chat(server, messages=[{"role": "user", "content": text}], stream=True),
             server.http.post("/v1/completions", json={"prompt": text}),
             chat(server, messages=[{"role": "user"}] * 2000),
+            chat(server, tools=[{"function": {"name": "f", "description": text}}]),
             server.http.post("/tokenize", json={"prompt": text}),
         ]
     assert {(r.status_code, r.json()["error"]["code"]) for r in responses} == {(400, "context_length_exceeded")}

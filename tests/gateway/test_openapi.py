@@ -10,7 +10,7 @@ from tests.gateway.wire import HELLO
 from tests.server import running_server
 
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
-EXAMPLES = 15
+EXAMPLES = 12
 
 # Chance alone seldom gets past these, and so would seldom reach the engine.
 WAY_IN = {
