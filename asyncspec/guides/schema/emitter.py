@@ -15,6 +15,7 @@ from asyncspec.guides.schema.terms import Array, Key, Number, Object, Shape, Ter
 MAX_DEPTH = 100  # of members and items, through references too; a recursive schema counts once
 MAX_INLINE_DEPTH = 12  # llguidance's JSON reader limits nesting
 MAX_ITEMS = 100_000
+WRITE_STEPS = 15  # so the budget also keeps the result under llguidance's limit of 50,000 parts
 
 Json = dict[str, Any]
 
@@ -97,13 +98,14 @@ class Emitter:
 
     def _write(self, term: Term, depth: int) -> Json:
         """A container is written in place at its first use, and moved to `$defs` at its second."""
-        self.solver.budget.spend(3)
+        self.solver.budget.spend(WRITE_STEPS)
         if depth > MAX_DEPTH:
             raise RecursionError
         if term in self._written:
             return self._share(term) if self._has_children(term) else self._written[term]
         schema = self._written[term] = {}
         options = [option.schema for option in self.options(term) if all(map(self.is_inhabited, option.needs))]
+        self.solver.budget.spend(WRITE_STEPS * (len(options) - 1))
         filled = [self._fill(option, depth + 1) for option in options]
         body = self._definitions[schema["$ref"].rpartition("/")[2]] if schema else schema
         body |= filled[0] if len(filled) == 1 else {"anyOf": filled}

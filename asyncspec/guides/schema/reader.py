@@ -107,9 +107,7 @@ class _Scope:
             case "anyOf":
                 return either(*self.children(value))
             case "oneOf":
-                terms = self.children(value)
-                others = tuple(map(Not, terms))
-                return either(*(term + others[:index] + others[index + 1 :] for index, term in enumerate(terms)))
+                return (Either(tuple(self.children(value)), exclusive=True),)
             case "not":
                 return negated(self.child(value))
             case "if" if self.keywords.keys() & {"then", "else"}:

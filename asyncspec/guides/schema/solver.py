@@ -5,7 +5,7 @@ value, and it can prove a term empty. `Inner` drops cases, so its cases hold onl
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -28,6 +28,7 @@ from asyncspec.guides.schema.terms import (
     Subschema,
     Term,
     Text,
+    Typed,
     Values,
     both,
     key_of,
@@ -37,6 +38,8 @@ from asyncspec.guides.schema.terms import (
 
 MAX_CASES = 256  # of one value
 EVERYTHING: list[Shape] = [Object(), Array(), Text(), Number(), Values(tuple(map(key_of, [True, False, None])))]
+
+Tags = dict[str | None, set[Key]]  # the few values that a required member can have; under None, the value itself
 
 
 class Solver(ABC):
@@ -83,7 +86,7 @@ class Solver(ABC):
             return self._filter(shape, (clause,))
         if isinstance(clause, Not):
             return self._subtract(shape, clause.term)
-        found = (case for option in clause.options for case in self._restrict([shape], option))
+        found = (case for option in self.outer.branches(clause, shape) for case in self._restrict([shape], option))
         return self._gather(shape, found)
 
     def _gather(self, shape: Shape, parts: Iterator[Shape]) -> list[Shape]:
@@ -116,7 +119,7 @@ class Solver(ABC):
             self._differences[shape, term] = found
         return self._differences[shape, term]
 
-    def _violate(self, shape: Number | Text | Array | Object, clause: Clause) -> list[Shape]:
+    def _violate(self, shape: Typed, clause: Clause) -> list[Shape]:
         """The parts of the shape that break the clause."""
         self.budget.spend()
         kind = KIND_OF[type(shape)]
@@ -125,8 +128,8 @@ class Solver(ABC):
                 return self._restrict([shape], term)
             case Kinds(names):
                 return [] if kind in names else [shape]
-            case Either(options):
-                return self._restrict([shape], tuple(map(Not, options)))
+            case Either():
+                return self._restrict([shape], tuple(map(Not, self.outer.branches(clause, shape))))
             case Values(keys) if isinstance(shape, Number | Text):
                 return [meet(shape, type(shape)(never=tuple(content for name, content in keys if name == kind)))]
             case Values(keys):
@@ -159,8 +162,9 @@ class Solver(ABC):
                 return self.accepts(clause.term, key)
             case Not(term):
                 return not self.accepts(term, key)
-            case Either(options):
-                return any(self.accepts(option, key) for option in options)
+            case Either(options, exclusive):
+                met = (self.accepts(option, key) for option in options)
+                return sum(met) == 1 if exclusive else any(met)
             case Number() if kind == "number":
                 return numbers.holds(clause, content)
             case Text() if kind == "string":
@@ -232,6 +236,28 @@ class Outer(Solver):
     def are_disjoint(self, shape: Shape, term: Term) -> bool:
         shared = (case for other in self.cases(term) for case in self._overlap(shape, other))
         return all(map(self.is_void, shared))
+
+    def branches(self, clause: Either, shape: Typed) -> Sequence[Term]:
+        """Terms whose plain union is the clause, among values of the shape's type."""
+        if not clause.exclusive:
+            return clause.options
+        branches = [(option, self._tags(option, type(shape))) for option in clause.options]
+        live = [(option, tags) for option, tags in branches if tags is not None]
+        self.budget.spend(len(live) ** 2 // 8)
+        return [
+            option + tuple(Not(rival) for rival, its in live if its is not tags and not _differ(tags, its))
+            for option, tags in live
+        ]
+
+    def _tags(self, term: Term, kind: type[Typed]) -> Tags | None:
+        """What tells most branches apart at a glance, or None if the term has no value of this type."""
+        cases = [case for other in self.cases(term) for case in self._overlap(kind(), other)]
+        if not cases:
+            return None
+        listed: dict[str | None, set[Key] | None] = {None: _listed(cases)}
+        if len(cases) == 1 and isinstance(shape := cases[0], Object):
+            listed |= {name: _listed(self.cases(self.member(shape, name))) for name in shape.required}
+        return {name: keys for name, keys in listed.items() if keys is not None}
 
     def _overlap(self, a: Shape, b: Shape) -> list[Shape]:
         found = self._meet(a, b) if isinstance(b, Values | type(a)) else None
@@ -313,8 +339,23 @@ def _rank(clause: Clause) -> int:
 
 
 def _distinct(shapes: Iterable[Shape]) -> Iterator[Shape]:
+    """Each shape once, and all the listed values as one shape."""
     seen = set()
+    keys: list[Key] = []
     for shape in shapes:
-        if shape not in seen:
+        if isinstance(shape, Values):
+            keys += shape.keys
+        elif shape not in seen:
             seen.add(shape)
             yield shape
+    if keys:
+        yield Values(tuple(dict.fromkeys(keys)))
+
+
+def _listed(cases: list[Shape]) -> set[Key] | None:
+    listed = [case for case in cases if isinstance(case, Values)]
+    return {key for case in listed for key in case.keys} if len(listed) == len(cases) else None
+
+
+def _differ(a: Tags, b: Tags) -> bool:
+    return any(name in b and keys.isdisjoint(b[name]) for name, keys in a.items())

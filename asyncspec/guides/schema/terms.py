@@ -31,6 +31,7 @@ class Subschema:
 
 class Either(Struct, frozen=True, cache_hash=True):
     options: tuple[Term, ...]
+    exclusive: bool = False  # exactly one holds
 
 
 class Not(Struct, frozen=True, cache_hash=True):

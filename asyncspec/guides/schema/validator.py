@@ -5,6 +5,7 @@ does, with backtracking, and divides floats.
 """
 
 import math
+import re
 import time
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
@@ -98,13 +99,18 @@ def _search(source: str, text: str) -> bool:
     return read_pattern(source).search(text, _watch_clock)
 
 
+def _has_format(name: str, text: str) -> bool:
+    """Our own patterns are unambiguous, so the faster engine is safe with them."""
+    return re.fullmatch(FORMATS[name], text, re.ASCII) is not None
+
+
 def _pattern(validator: Any, source: str, value: Any, schema: Json) -> Errors:
     if isinstance(value, str) and not _search(source, value):
         yield ValidationError(f"{value!r} does not match {source!r}")
 
 
 def _format(validator: Any, name: Any, value: Any, schema: Json) -> Errors:
-    if isinstance(value, str) and isinstance(name, str) and name in FORMATS and not _search(FORMATS[name], value):
+    if isinstance(value, str) and isinstance(name, str) and name in FORMATS and not _has_format(name, value):
         yield ValidationError(f"{value!r} is not a {name}")
 
 

@@ -1,0 +1,206 @@
+"""Reports how well the guides serve a file of JSON schemas. Exits with 1 if anything invalid gets through.
+
+A line is {"id": ..., "schema": ..., "tests": [{"valid": true, "data": ...}]}, as in MaskBench, or a bare schema.
+"""
+
+import argparse
+import json
+import random
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import uvloop
+from msgspec import Struct
+from tqdm import tqdm
+
+from asyncspec.checkpoint import Checkpoint
+from asyncspec.constraint import Constraint, Schema
+from asyncspec.errors import GuideError, RequestError, StartupError
+from asyncspec.guides.compiled import Compiled
+from asyncspec.guides.compiler import GuideCompiler
+from asyncspec.guides.position import Position
+from asyncspec.guides.protocol import Guide
+from asyncspec.tokenizer import Tokenizer
+from loadtest.instances import as_offered
+from loadtest.table import table
+from loadtest.workload import WorkloadError, read_records
+
+DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BUDGETS = (200, 4000)  # tokens for a sample; the second is for a schema whose shortest value needs more
+
+
+class Instance(Struct):
+    valid: bool
+    data: Any
+
+
+class Case(Struct):
+    schema: Schema
+    id: str | int = ""
+    tests: list[Instance] = []
+
+
+class Report(Struct):
+    counts: Counter[str] = msgspec.field(default_factory=Counter)
+    refusals: Counter[str] = msgspec.field(default_factory=Counter)  # by cause
+    findings: list[tuple[str, str]] = []  # what happened, and the details
+
+    def add(self, what: str, case: Case, detail: object) -> None:
+        self.counts[what] += 1
+        self.findings.append((what, f"{case.id}: {detail!s:.300}"))
+
+    @property
+    def faults(self) -> list[tuple[str, str]]:
+        return [finding for finding in self.findings if finding[0] in ("let through", "invalid sample")]
+
+
+class Walker:
+    """Writes random replies. Half of its picks are single bytes, or it would seldom leave a string."""
+
+    def __init__(self, tokenizer: Tokenizer, seed: int) -> None:
+        self.tokenizer = tokenizer
+        self.random = random.Random(seed)
+        self.bytes = np.array([len(piece) == 1 for piece in tokenizer.pieces])
+        self.punctuation = np.array([piece in (b'"', b",", b"[", b"]", b"{", b"}") for piece in tokenizer.pieces])
+
+    def write(self, guide: Guide) -> str:
+        tokens = []
+        while (token := self.pick(guide)) not in self.tokenizer.eos_ids:
+            moved = guide.after(token)
+            tokens += [] if moved.retry else [token]
+            guide = moved.retry or moved
+        return self.tokenizer.decode(tokens)
+
+    def pick(self, guide: Guide) -> int:
+        if (forced := guide.forced()) is not None:
+            return forced
+        mask = guide.mask()
+        assert mask is not None
+        allowed = np.unpackbits(mask.view(np.uint8), count=len(self.bytes), bitorder="little").view(bool)
+        favoured = allowed & self.random.choice([self.punctuation, self.bytes, allowed, allowed])
+        choices = np.flatnonzero(favoured if favoured.any() else allowed)
+        return int(choices[self.random.randrange(len(choices))])
+
+
+async def measure(cases: list[Case], tokenizer: Tokenizer, samples: int, seed: int) -> Report:
+    report, walker = Report(), Walker(tokenizer, seed)
+    compiler = GuideCompiler(tokenizer, "auto")
+    try:
+        for case in tqdm(cases, unit="schema", disable=None):
+            report.counts["schemas"] += 1
+            try:
+                compiled = await compiler.compile(Constraint(json=case.schema))
+                _try_instances(case, compiled, report)
+            except RequestError as error:
+                report.add("refused", case, error)
+                keyword = re.match(r'"(\S+)" at #', str(error))
+                report.refusals[keyword[1] if keyword else f"{error!s:.60}"] += 1
+                continue
+            report.counts["served"] += 1
+            report.counts["narrowed"] += bool(compiled.report.notes)
+            if samples:
+                budgeted = await compiler.compile(Constraint(json=case.schema, finish_within_budget=True))
+                for _ in range(samples):
+                    _try_sample(case, budgeted, walker, report)
+    finally:
+        compiler.close()
+    return report
+
+
+def _try_instances(case: Case, compiled: Compiled, report: Report) -> None:
+    def admits(value: Any) -> bool:
+        assert isinstance(first, Position)
+        end = first.read(json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace"))
+        return end is not None and end.can_end
+
+    first = compiled.start(sys.maxsize)
+    for test in case.tests:
+        report.counts["valid" if test.valid else "invalid"] += 1
+        if admits(test.data):
+            if test.valid:
+                report.counts["admitted as written"] += 1
+            else:
+                report.add("let through", case, json.dumps(test.data))
+        elif test.valid and not admits(as_offered(test.data, case.schema)):
+            report.add("blocked", case, json.dumps(test.data))
+
+
+def _try_sample(case: Case, compiled: Compiled, walker: Walker, report: Report) -> None:
+    report.counts["samples"] += 1
+    problem: Exception | None = None
+    for budget in BUDGETS:
+        try:
+            text = walker.write(compiled.start(budget))
+        except (RequestError, GuideError) as error:
+            problem = error
+            continue
+        try:
+            compiled.check(text)
+        except GuideError as error:
+            report.add("invalid sample", case, f"{error} {text!r}")
+        return
+    report.add("unfinished sample", case, problem)
+
+
+def describe(report: Report) -> str:
+    def row(label: str, count: int, among: str) -> list[str]:
+        total = report.counts[among]
+        return [label, f"{count} of {total}", f"{count / total:.1%}" if total else "-"]
+
+    counts = report.counts
+    rows = [
+        row("Schemas served", counts["served"], "schemas"),
+        row("Served with a note of narrowing", counts["narrowed"], "served"),
+        *(row(f"Refused: {cause}", count, "schemas") for cause, count in report.refusals.most_common()),
+        row("Valid instances admitted as written", counts["admitted as written"], "valid"),
+        row("Valid instances blocked, undeclared keys and key order aside", counts["blocked"], "valid"),
+        row("Invalid instances let through", counts["let through"], "invalid"),
+        row("Sampled outputs that are invalid", counts["invalid sample"], "samples"),
+        row("Sampled outputs that did not finish", counts["unfinished sample"], "samples"),
+    ]
+    return table([["", "Count", "Share"], *rows])
+
+
+def read_cases(path: Path) -> list[Case]:
+    cases = []
+    for line, record in read_records(path):
+        wrapped = record if isinstance(record, dict) and "schema" in record else {"schema": record}
+        try:
+            fields = {"id": f"line {line}"} | {key: value for key, value in wrapped.items() if value is not None}
+            cases.append(msgspec.convert(fields, Case, strict=False))
+        except msgspec.ValidationError as error:
+            raise WorkloadError(f"{path}, line {line}: not a schema with its tests ({error}).") from None
+    if not cases:
+        raise WorkloadError(f"{path} holds no schemas.")
+    return cases
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m loadtest.coverage", description=__doc__)
+    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument("--tokenizer", default=DEFAULT_TOKENIZER, help="a model's name or folder (%(default)s)")
+    parser.add_argument("--samples", type=int, default=2, metavar="N", help="random replies a schema (%(default)s)")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--verbose", action="store_true", help="list each refusal and each blocked instance too")
+    args = parser.parse_args(argv)
+    try:
+        cases = read_cases(args.file)
+        report = uvloop.run(measure(cases, Tokenizer(Checkpoint(args.tokenizer)), args.samples, args.seed))
+    except (WorkloadError, StartupError) as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    for what, detail in report.findings if args.verbose else report.faults:
+        print(f"{what}: {ascii(detail)[1:-1]}")
+    print(describe(report))
+    if report.faults:
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""Puts aside the two things that a guide decides on purpose: undeclared keys, and the order of keys."""
+
+from contextlib import suppress
+from typing import Any
+
+from asyncspec.constraint import Schema
+from asyncspec.errors import GuideError
+from asyncspec.guides.schema import Validator, prepare
+from asyncspec.guides.schema.budget import Budget
+from asyncspec.guides.schema.document import Document
+from asyncspec.guides.schema.patterns import read_pattern
+from asyncspec.guides.schema.reader import Reader
+from asyncspec.guides.schema.solver import Inner
+from asyncspec.guides.schema.terms import Array, Object, Term, clauses_within
+
+
+def as_offered(value: Any, schema: Schema) -> Any:
+    """The value without the keys that `schema` declares in none of its branches, in the order of the guide."""
+    root = Reader(Document(schema), set(), lambda _: None).root()
+    prepared = prepare(schema).schema
+    return _ordered(_declared(value, root, Inner(Budget())), prepared, prepared.get("$defs", {}))
+
+
+def _declared(value: Any, term: Term, solver: Inner) -> Any:
+    """`term` gathers the clauses of every branch. It is only searched, never solved."""
+    if isinstance(value, list):
+        arrays = [clause for clause in clauses_within(term) if isinstance(clause, Array)]
+        return [_declared(item, sum((a.item(at) for a in arrays), ()), solver) for at, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    objects = [clause for clause in clauses_within(term) if isinstance(clause, Object)]
+    named = {name for shape in objects for name in (*shape.properties, *shape.required)}
+    rules = [rule for shape in objects for rule in shape.every]
+    closed = any(shape.declares for shape in objects)
+    return {
+        name: _declared(member, sum((solver.member(shape, name) for shape in objects), ()), solver)
+        for name, member in value.items()
+        if not closed or name in named or any(solver.names(rule, name) for rule in rules)
+    }
+
+
+def _ordered(value: Any, schema: Any, definitions: dict[str, Any]) -> Any:
+    if not isinstance(value, dict | list) or not isinstance(schema, dict):
+        return value
+    if "$ref" in schema:
+        return _ordered(value, definitions[schema["$ref"].rpartition("/")[2]], definitions)
+    for option in schema.get("anyOf", ()):
+        with suppress(GuideError):
+            Validator(option | {"$defs": definitions}).check(value)
+            return _ordered(value, option, definitions)
+    if "enum" in schema:
+        return next((listed for listed in schema["enum"] if listed == value), value)
+    if isinstance(value, list):
+        places = schema.get("prefixItems", []) + [schema.get("items")] * len(value)
+        return [_ordered(item, place, definitions) for item, place in zip(value, places, strict=False)]
+    names = [name for name in schema.get("properties", {}) | value if name in value]
+    return {name: _ordered(value[name], _member(schema, name), definitions) for name in names}
+
+
+def _member(schema: dict[str, Any], name: str) -> Any:
+    groups = schema.get("patternProperties", {})
+    matching = (groups[source] for source in groups if read_pattern(source).search(name, lambda _: None))
+    return schema.get("properties", {}).get(name) or next(matching, schema.get("additionalProperties"))
