@@ -81,9 +81,9 @@ def test_the_class_and_the_server_give_the_same_answers(llm, tiny_model):
     params = SamplingParams(seed=5, temperature=0.8, max_tokens=20, n=2)
     fields = {"model": "", "seed": 5, "temperature": 0.8, "max_tokens": 20, "n": 2}
     with running_server(tiny_model, **SETTINGS) as server:
-        completion = server.client.completions.create(prompt=PROMPTS[0], **fields)
+        completion = server.http.post("/v1/completions", json={"prompt": PROMPTS[0], **fields}).json()
         chat = server.client.chat.completions.create(messages=HELLO, **fields)
-    assert [c.text for c in llm.generate(PROMPTS[0], params)[0].outputs] == [c.text for c in completion.choices]
+    assert [c.text for c in llm.generate(PROMPTS[0], params)[0].outputs] == [c["text"] for c in completion["choices"]]
     assert [c.text for c in llm.chat(HELLO, params)[0].outputs] == [c.message.content for c in chat.choices]
 
 

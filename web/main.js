@@ -36,7 +36,7 @@ async function race(body) {
   const same = on.text === off.text ? span("badge good", "✓ Identical text") : span("badge bad", "✕ The texts differ");
   say(
     [span("ratio", times(ratio)), " as fast with speculation ", same],
-    `${basis} Both runs used seed ${seeded.seed}, and neither could reuse earlier text.`,
+    `${basis} Both runs had seed ${seeded.seed} and a cold cache.`,
   );
 }
 

@@ -31,7 +31,7 @@ export const CONSTRAINTS = {
   ]
 }`,
   regex: "The order number is [A-Z]{2}-[0-9]{4}-[0-9]{5}\\.",
-  choice: "refund\nreplacement\nquestion",
+  choice: "Priya Raman\nMaria Lindqvist\nTom Okafor",
   grammar: `start: "Customer: " NAME " " NAME "\\nWants: " ACTION
 NAME: /[A-Z][a-z]{1,20}/
 ACTION: "a refund" | "a replacement"`,
@@ -73,7 +73,7 @@ export const PRESETS = [
   {
     name: "Code edit",
     kind: "none",
-    prompt: `${CODE}\n\nAdd type hints to the function's signature. Reply with only the code.`,
+    prompt: `This function has no type hints.\n\n${CODE}\n\nAdd type hints to its signature. Reply with only the code.`,
     prediction: CODE,
   },
   {
