@@ -21,6 +21,8 @@ def probe(model: Any) -> list[Layer]:
     layers, expected = _run(model, sorted(_SHUFFLED))
     if not layers:
         raise UnsupportedError(NO_INTERFACE)
+    if expected.isnan().any():
+        raise UnsupportedError(f"its logits are not numbers in {model.dtype}")
     _, shuffled = _run(model, _SHUFFLED)
     tolerance = max(1e-4, 4 * torch.finfo(model.dtype).eps)
     if not (shuffled - expected).norm() <= tolerance * expected.norm():

@@ -110,10 +110,17 @@ def rewrite_weights(folder, change):
     save_file(weights, path, {"format": "pt"})
 
 
-def test_a_missing_weight_is_named(tmp_path):
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda weights: weights.pop("model.norm.weight"), r"lacks the weight model\.norm\.weight"),
+        (lambda weights: weights["model.norm.weight"].fill_(torch.nan), "logits are not numbers"),
+    ],
+)
+def test_damaged_weights_are_refused(tmp_path, damage, cause):
     folder = save_tiny_model(tmp_path)
-    rewrite_weights(folder, lambda weights: weights.pop("model.norm.weight"))
-    with pytest.raises(StartupError, match=r"lacks the weight model\.norm\.weight"):
+    rewrite_weights(folder, damage)
+    with pytest.raises(StartupError, match=cause):
         start(folder)
 
 
