@@ -43,7 +43,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     speculative_model: str | None = None  # a draft model, beside the drafters that are always there
     num_speculative_tokens: int = 16
     ngram_prompt_lookup_min: int = 1
-    ngram_prompt_lookup_max: int = 6
+    ngram_prompt_lookup_max: int = 4
 
     guided_decoding_backend: Backend = "auto"
 

@@ -75,7 +75,7 @@ class Engine:
         if self._stopped:
             raise EngineError(self._stopped)
 
-        stream = Stream(choices[0].rules.seed, guide and guide.report, len(choices), self._note)
+        stream = Stream(choices[0].rules.seed, guide.report if guide else None, len(choices), self._note)
         self._choices[stream] = choices
         self._note(stream)
         for choice in choices:

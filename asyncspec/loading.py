@@ -8,7 +8,9 @@ from asyncspec.checkpoint import Checkpoint
 from asyncspec.config import EngineConfig
 from asyncspec.core import Core
 from asyncspec.decoding.choice import Choice
+from asyncspec.drafters.layout import LayoutDrafter
 from asyncspec.drafters.model import DraftModel, check_same_tokenizer
+from asyncspec.drafters.original import Spelling
 from asyncspec.drafters.prediction import PredictionDrafter
 from asyncspec.drafters.speculator import Speculator
 from asyncspec.drafters.suffix import SuffixDrafter
@@ -56,7 +58,8 @@ def load_core(
 
     draft_model = DraftModel(runners[1], PagePool(pages, keep_idle), costs[1], max_rows) if runners[1:] else None
     suffix = SuffixDrafter(tokenizer.pieces, config.ngram_prompt_lookup_min, config.ngram_prompt_lookup_max)
-    speculator = Speculator(config, [PredictionDrafter(), suffix], draft_model)
+    spelling = Spelling(tokenizer.pieces)
+    speculator = Speculator(config, [PredictionDrafter(spelling), suffix, LayoutDrafter(spelling)], draft_model)
     scheduler = Scheduler[Choice](PagePool(pages, keep_idle), costs[0], config.max_num_seqs, max_rows)
 
     drafters: list[Source] = ["forced", "suffix", "prediction"] if speculating else []

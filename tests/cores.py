@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import namedtuple
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
@@ -105,44 +106,60 @@ def open_rig(model, **settings):
         yield Rig(model, cleanup, **settings)
 
 
-class Stateless:
-    def learn(self, choice):
+class Scripted:
+    """A drafter whose guesses depend only on the choice and the position in its output."""
+
+    def start(self, choice):
+        return ScriptedCursor(self, choice, choice.written)
+
+
+class ScriptedCursor(namedtuple("ScriptedCursor", "drafter choice position")):
+    def guess(self, allows):
+        return self.drafter.guess(self.choice, self.position)
+
+    def after(self, token):
+        return self._replace(position=self.position + 1)
+
+    def learn(self, token):
         pass
 
-    def forget(self, choice):
-        pass
 
-
-class Oracle(Stateless):
+class Oracle(Scripted):
     """Knows the baselines' tokens, and goes on past their end. Right with the given chance."""
 
     def __init__(self, rig, requests, accuracy=1.0):
         self.random = random.Random(0)
         self.accuracy = accuracy
-        self.outputs = {
-            (id(request), index): reply.tokens
-            for request in requests
-            for index, reply in enumerate(rig.baseline(request))
-        }
+        self.outputs = {id(request): [reply.tokens for reply in rig.baseline(request)] for request in requests}
 
-    def guess(self, tip):
-        output = self.outputs[id(tip.choice.rules.request), tip.choice.index]
-        token = output[(tip.choice.written + len(tip.tokens)) % len(output)]
-        return [Guess(token + (self.random.random() > self.accuracy), "suffix", 0.9, None)]
+    def guess(self, choice, position):
+        output = self.outputs[id(choice.rules.request)][choice.index]
+        return [Guess(output[position % len(output)] + (self.random.random() > self.accuracy), "suffix", 0.9, None)]
 
 
-class Junk(Stateless):
+class Junk(Scripted):
     def __init__(self):
         self.random = random.Random(0)
 
-    def guess(self, tip):
+    def guess(self, choice, position):
         while True:
             token = self.random.choice([1, 2, -1, 447, 10**12, 7.0, None, *self.random.sample(range(300), 20)])
             yield Guess(token, "suffix", self.random.choice([0.0, 0.5, 1.0, 7.0, float("nan")]), None)
 
 
 class Raising:
-    def guess(self, _):
-        raise RuntimeError("A drafter failed.")
+    """Its own cursor. Any call may raise."""
 
-    learn = forget = guess
+    def __init__(self):
+        self.random = random.Random(0)
+
+    def start(self, _):
+        if self.random.random() < 0.2:
+            raise RuntimeError("A drafter failed.")
+        return self
+
+    def guess(self, _):
+        self.start(None)
+        return [Guess(70, "suffix", 0.1, "unsteady")]
+
+    after = learn = start

@@ -17,6 +17,7 @@ from asyncspec.request import Request, SamplingParams
 from asyncspec.runners.protocol import Picks, RunnerInfo
 from asyncspec.scheduling.pages import PagePool
 from asyncspec.scheduling.scheduler import Scheduler
+from tests.cores import Scripted
 
 VOCAB = 1000
 PAGES = 4096
@@ -64,21 +65,15 @@ class SimulatedRunner:
         return Picks(tokens, [Logprob(token, -0.5, []) for token in tokens])
 
 
-class SimulatedDrafter:
+class SimulatedDrafter(Scripted):
     """Claims the same chance whatever its accuracy, so only calibration can tell. Now and then it has no guess."""
 
     def __init__(self, accuracy):
         self.accuracy = accuracy
 
-    def guess(self, tip):
-        key = tip.choice.row(len(tip.tokens), None).key
+    def guess(self, choice, position):
+        key = choice.row(position - choice.written, None).key
         return [Guess(guess_at(key, self.accuracy), "suffix", 0.5, None)] if key % 8 else []
-
-    def learn(self, choice):
-        pass
-
-    def forget(self, choice):
-        pass
 
 
 class Simulation:

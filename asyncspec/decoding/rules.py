@@ -68,6 +68,7 @@ class Rules:
             logit_bias=params.logit_bias or {},
             logprobs=params.logprobs,
         )
+        self.sort = guide is None, self.sampling.temperature == 0  # drafters do alike on replies of one sort
         self.vocab_size = tokenizer.vocab_size
         self.eos_ids = frozenset(tokenizer.eos_ids)
         self.stop_ids = frozenset(params.stop_token_ids or ())

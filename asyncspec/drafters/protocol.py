@@ -1,10 +1,12 @@
 """A drafter gives hints. Whatever it returns or raises, the answer is the same."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple, Protocol
 
 from asyncspec.decoding.choice import Choice
 from asyncspec.events import Source
+
+Allows = Callable[[int], bool]  # whether the guide allows a token
 
 
 class Guess(NamedTuple):
@@ -14,26 +16,21 @@ class Guess(NamedTuple):
     kind: Hashable  # guesses of one kind are calibrated together; there must be few kinds
 
 
-class Tip(Protocol):
-    """The end of a draft: the position to guess."""
+class Cursor(Protocol):
+    """A drafter's position in one reply. Like a guide's it never changes, so a rejected draft leaves no trace.
 
-    @property
-    def choice(self) -> Choice: ...
+    These run for every token, so each must be cheap, however long the context.
+    """
 
-    @property
-    def tokens(self) -> list[int]:
-        """The draft so far, which follows the choice's tokens."""
+    def guess(self, allows: Allows) -> Iterable[Guess]:
+        """Candidates for the token here."""
 
-    def allows(self, token: int) -> bool:
-        """Whether the guide allows the token here."""
+    def after(self, token: int) -> "Cursor": ...
+
+    def learn(self, token: int) -> None:
+        """This is the token that was committed here."""
 
 
 class Drafter(Protocol):
-    def guess(self, tip: Tip) -> Iterable[Guess]:
-        """Candidates for the next token. Called for every guess of every draft, so it must be cheap."""
-
-    def learn(self, choice: Choice) -> None:
-        """The choice has committed more tokens."""
-
-    def forget(self, choice: Choice) -> None:
-        """The choice has ended, if it ever began."""
+    def start(self, choice: Choice) -> Cursor | None:
+        """The position after the choice's tokens, or None if this drafter has nothing for it."""

@@ -1,62 +1,49 @@
 """Guesses what followed the recent tokens before: in this request, and in earlier outputs with the same salt."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from asyncspec.decoding.choice import Choice
-from asyncspec.drafters.protocol import Guess, Tip
-
-Followers = tuple[int, ...]  # the tokens that came after a context, latest first
-Index = dict[int, Followers]  # by the context's hash
-
-_FOLLOWERS = 6
-_SHARED_CONTEXTS = 150_000  # in each of two generations; about 20 MB in all
+from asyncspec.drafters.followers import FollowerTable, rolled
+from asyncspec.drafters.protocol import Allows, Guess
 
 
 class SuffixDrafter:
     def __init__(self, pieces: list[bytes], shortest: int, longest: int) -> None:
-        self._shortest, self._longest = shortest, longest
-        self._own: dict[Choice, tuple[Index, int]] = {}
-        self._young: Index = {}
-        self._old: Index = {}
+        self.shortest, self.longest = shortest, longest
+        self.shared = FollowerTable()
+        # In a context, " The" and "the" are one word.
+        first: dict[bytes, int] = {}
+        self.words = [first.setdefault(piece.lower().strip() or piece, token) for token, piece in enumerate(pieces)]
 
-    def guess(self, tip: Tip) -> Iterator[Guess]:
-        choice = tip.choice
-        if choice not in self._own:
-            self.learn(choice)
-        own, _ = self._own[choice]
-        keys = self._keys(choice, (choice.tokens[-self._longest :] + tip.tokens)[-self._longest :])
-        for name, lookup in ("own", own.get), ("shared", self._shared):
-            for length in range(len(keys), self._shortest - 1, -1):
-                followers = lookup(keys[length - 1])
-                token = followers and next(
-                    filter(tip.allows, sorted(followers, key=followers.count, reverse=True)), None
-                )
-                if followers and token is not None:
-                    count = followers.count(token)
-                    yield Guess(
-                        token, "suffix", length / (length + 2), (name, length, min(count, 3), count == len(followers))
-                    )
-                    break
+    def start(self, choice: Choice) -> "SuffixCursor":
+        own, root = FollowerTable(), hash(choice.salt)
+        contexts: list[int] = []
+        for token in choice.tokens:
+            own.add(contexts, token)
+            contexts = rolled(contexts, root, self.words[token], self.longest)
+        return SuffixCursor(self, own, root, contexts)
 
-    def learn(self, choice: Choice) -> None:
-        own, indexed = self._own.get(choice) or ({}, 1)
-        tokens = choice.tokens
-        for position in range(indexed, len(tokens)):
-            token = (tokens[position],)
-            for key in self._keys(choice, tokens[max(0, position - self._longest) : position]):
-                own[key] = token + own.get(key, ())[: _FOLLOWERS - 1]
-                if position >= choice.prompt_length:
-                    self._young[key] = token + self._shared(key)[: _FOLLOWERS - 1]
-        self._own[choice] = own, len(tokens)
-        if len(self._young) > _SHARED_CONTEXTS:
-            self._young, self._old = {}, self._young
 
-    def forget(self, choice: Choice) -> None:
-        self._own.pop(choice, None)
+class SuffixCursor(NamedTuple):
+    drafter: SuffixDrafter
+    own: FollowerTable
+    root: int
+    contexts: list[int]  # of the last 1, 2, 3... tokens
 
-    def _shared(self, key: int) -> Followers:
-        return self._young.get(key) or self._old.get(key, ())
+    def guess(self, allows: Allows) -> Iterator[Guess]:
+        contexts = self.contexts[self.drafter.shortest - 1 :]
+        for own, table in (True, self.own), (False, self.drafter.shared):
+            if found := table.likeliest(contexts, allows):
+                index, token, support = found
+                length = index + self.drafter.shortest
+                yield Guess(token, "suffix", (length + support - 0.5) / (length + support + 6), (own, length, support))
 
-    def _keys(self, choice: Choice, recent: list[int]) -> list[int]:
-        key = hash(choice.salt)
-        return [key := hash((key, token)) for token in reversed(recent)]
+    def after(self, token: int) -> "SuffixCursor":
+        drafter = self.drafter
+        contexts = rolled(self.contexts, self.root, drafter.words[token], drafter.longest)
+        return SuffixCursor(drafter, self.own, self.root, contexts)
+
+    def learn(self, token: int) -> None:
+        self.own.add(self.contexts, token)
+        self.drafter.shared.add(self.contexts, token)

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -30,8 +31,8 @@ _SPANS = [high - low for low, high in pairwise(KNOTS)]
 _FEATURES = len(_SPANS) + 4
 
 _PROBE_WEIGHT = 3.0  # in live steps
-_REFIT_EVERY = 16  # steps
-_MEMORY = 0.97  # of earlier steps' weight, at each refit
+_REFIT_EVERY = 32  # steps
+_MEMORY = 0.95  # of earlier steps' weight, at each refit
 _PACE_RATE = 0.1
 _OUTLIER = 1.5  # a step counts as no more than this factor away from its forecast: the machine has other work
 
@@ -79,10 +80,10 @@ class CostModel:
         if len(self._samples) == _REFIT_EVERY:
             self._live = _MEMORY * self._live + _moments(self._samples)
             self._samples.clear()
-            self._fit(sweeps=8)
+            self._fit(sweeps=6)
 
     def _forecast(self, features: list[float]) -> float:
-        return self.pace * sum(weight * feature for weight, feature in zip(self._weights, features, strict=True))
+        return self.pace * float(sum(map(mul, self._weights, features)))
 
     def _fit(self, sweeps: int) -> None:
         """Coordinate descent on the normal equations, from the last solution."""
@@ -91,7 +92,7 @@ class CostModel:
         for _ in range(sweeps):
             for index, (*row, target) in enumerate(equations):
                 if row[index]:
-                    residual = target - sum(map(float.__mul__, row, weights))
+                    residual = target - sum(map(mul, row, weights))
                     weights[index] = max(0.0, weights[index] + residual / row[index])
         for span in range(1, len(_SPANS)):
             if not equations[span][span]:  # never measured: go on as the curve was going
@@ -108,7 +109,8 @@ def _features(shapes: Sequence[Shape]) -> list[float]:
         keys += context
         logit_rows += logits
         pairs += rows * (context + rows // 2)
-    ramps = [min(max(total - low, 0), span) for low, span in zip(KNOTS, _SPANS, strict=False)]
+    span = bisect_right(KNOTS, total) - 1
+    ramps = [*_SPANS[:span], total - KNOTS[span], *[0] * (len(_SPANS) - span - 1)]
     return [*ramps, len(shapes), keys, logit_rows, pairs]
 
 

@@ -1,5 +1,6 @@
 import pytest
 
+from asyncspec.drafters.original import Spelling
 from asyncspec.drafters.prediction import PredictionDrafter
 from tests.cores import open_rig
 
@@ -24,6 +25,6 @@ def test_a_prediction_finds_its_place_again_after_an_edit(rig, edit):
     params = {"max_tokens": 120, "min_tokens": 120}
     [baseline] = rig.baseline(rig.request(**params))
     request = rig.request(prediction=EDITS[edit](baseline.tokens), **params)
-    [reply] = rig.run(rig.core([PredictionDrafter()], guesses=15), [request])
+    [reply] = rig.run(rig.core([PredictionDrafter(Spelling(rig.tokenizer.pieces))], guesses=15), [request])
     assert reply == baseline
     assert reply.finish.speculation.accepted["prediction"] >= 100

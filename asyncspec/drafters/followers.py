@@ -1,0 +1,49 @@
+"""Tables of what came after a context. A context is known by its hash, which includes the request's salt."""
+
+from collections.abc import Callable, Iterable
+
+Followers = tuple[int, ...]  # latest first
+
+_REMEMBERED = 8
+_SHARED_CONTEXTS = 100_000  # in each of two generations; about 20 MB in all
+
+
+class FollowerTable:
+    """Forgets the contexts that have gone unseen for longest, a generation at a time."""
+
+    def __init__(self, generation: int = _SHARED_CONTEXTS) -> None:
+        self._generation = generation
+        self._young: dict[int, Followers] = {}
+        self._old: dict[int, Followers] = {}
+
+    def __len__(self) -> int:
+        return len(self._young) + len(self._old)
+
+    def add(self, contexts: Iterable[int], follower: int) -> None:
+        young, old, latest = self._young, self._old, (follower,)
+        for context in contexts:
+            known = young.get(context) or old.get(context)
+            young[context] = latest + known[: _REMEMBERED - 1] if known else latest
+        if len(young) > self._generation:
+            self._young, self._old = {}, young
+
+    def likeliest(self, contexts: list[int], usable: Callable[[int], bool]) -> tuple[int, int, int] | None:
+        """After the last of the contexts that has a usable follower: its index, the follower, and the support.
+
+        Support is 1 if it followed most of the time, 2 to 4 if it always did (once, twice or more), and otherwise 0.
+        """
+        young, old = self._young, self._old
+        for index in range(len(contexts) - 1, -1, -1):
+            known = young.get(contexts[index]) or old.get(contexts[index])
+            if not known:
+                continue
+            for best in sorted(dict.fromkeys(known), key=known.count, reverse=True):
+                if usable(best):
+                    count = known.count(best)
+                    return index, best, 1 + min(count, 3) if count == len(known) else 2 * count > len(known)
+        return None
+
+
+def rolled(contexts: list[int], root: int, token: int, longest: int) -> list[int]:
+    """Given the contexts of the last 1, 2, 3... tokens, those after one more token."""
+    return [hash((context, token)) for context in (root, *contexts[: longest - 1])]
