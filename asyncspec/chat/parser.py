@@ -5,7 +5,9 @@
 The guide has already made each call well formed, so the parser only has to find where the parts begin and end.
 """
 
+import re
 import secrets
+import string
 from collections.abc import Callable
 from typing import Literal
 
@@ -78,7 +80,7 @@ class ReplyParser:
             self._state = self._before_answer if self._exact else self._after_reasoning
 
     def _after_reasoning(self) -> None:
-        self._held = self._held.lstrip()
+        self._held = self._held.lstrip(string.whitespace)
         if self._held:
             self._state = self._before_answer
 
@@ -87,7 +89,7 @@ class ReplyParser:
         if self._calls_may_follow_text:
             self._state = self._before_calls
             return
-        start = "".join(self._held.split())
+        start = re.sub(r"\s", "", self._held, flags=re.ASCII)  # only what the guide, too, takes for whitespace
         heads = [self._opening + head for head in self._heads]
         if any(start.startswith(head) for head in heads):
             self._state = self._before_call

@@ -56,6 +56,7 @@ TAGGED_GET = f"<tool_call>\n{GET}\n</tool_call>"
         (calling(BUILT_IN), f"Try {GET}", f"Try {GET}", []),
         (calling(BUILT_IN, json=True), '{"name": "get", "age": 3}', '{"name": "get", "age": 3}', []),
         (calling(BUILT_IN), " {", " {", []),
+        (calling(BUILT_IN), f"\N{NO-BREAK SPACE}{GET}", f"\N{NO-BREAK SPACE}{GET}", []),
     ],
 )
 def test_content_and_calls_are_the_same_wherever_the_text_is_cut(constraint, text, content, calls):
