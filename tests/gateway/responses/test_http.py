@@ -112,6 +112,25 @@ def test_a_call_and_its_result_go_back_by_id_or_as_items(server):
     assert by_id.usage.input_tokens == as_items.usage.input_tokens == expected.usage.prompt_tokens
 
 
+def test_reasoning_text_and_calls_go_back_as_one_message(thinker):
+    call = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+    items = [
+        {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "So."}]},
+        {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Wait."}]},
+        *[{"type": "function_call", "call_id": "a", **call}] * 2,
+    ]
+    message = {
+        "role": "assistant",
+        "reasoning_content": "So.",
+        "content": "Wait.",
+        "tool_calls": [{"function": call}] * 2,
+    }
+    response = thinker.client.responses.create(input=[user("Hello."), *items], **SHORT)
+    expected = chat_reply(thinker, [user("Hello."), message])
+    assert said(response.to_dict()) == [("reasoning", expected.choices[0].message.reasoning_content)]
+    assert response.usage.input_tokens == expected.usage.prompt_tokens
+
+
 def think(thinker, seed, bias=None, speculation="auto", **request):
     """A bias on the closing marker ends the reasoning after a few tokens."""
     token = thinker.engine.tokenizer.backend.token_to_id
