@@ -93,8 +93,6 @@ def _prepare_tools(calls: ToolCalls, blueprint: Blueprint) -> list[dict[str, Any
 def _outlines_regex(constraint: Constraint, schema: dict[str, Any] | None, padded: bool) -> str:
     if constraint.calls:
         raise ValueError("it has tool calls")
-    if constraint.json_object:
-        raise ValueError("any JSON object is recursive")
     if schema is not None:
         pattern = constraint.whitespace_pattern
         return schema_regex(schema, None if pattern is None else lark.whitespace_regex(pattern), padded=padded)

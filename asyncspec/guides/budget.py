@@ -15,7 +15,7 @@ from asyncspec.guides.vocabulary import Vocabulary
 from asyncspec.mask import Mask
 
 _MAX_ENDING_BYTES = 1 << 16
-_FIRST_STEPS = 40_000  # of search, before the reply starts
+_FIRST_STEPS = 20_000  # of search, before the reply starts
 _LATER_STEPS = 4_000  # for one token, which other replies wait for
 
 
@@ -45,7 +45,7 @@ class Endings:
             return None if found is None else Ending(found)
         ending = self._spelled(found)
         if ending.cost >= left and isinstance(text, Matched):
-            shorter = self._spelled(Search(self._phrases, steps).shorten(text.matcher, found))
+            shorter = self._spelled(Search(self._phrases, steps // 5).shorten(text.matcher, found))
             return min(shorter, ending, key=lambda ending: ending.cost)
         return ending
 

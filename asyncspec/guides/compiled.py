@@ -8,7 +8,7 @@ from asyncspec.guides.budget import Endings, within_budget
 from asyncspec.guides.checker import CALL_START, Checker, call_heads
 from asyncspec.guides.index import Index, Indexed
 from asyncspec.guides.markers import CallsOrValue, LeadingMarker, Marker
-from asyncspec.guides.matcher import Matched, new_matcher
+from asyncspec.guides.matcher import Allowance, Matched, new_matcher
 from asyncspec.guides.position import Position
 from asyncspec.guides.protocol import Guide, GuideReport
 from asyncspec.guides.vocabulary import Vocabulary, byte_vocabulary
@@ -61,4 +61,4 @@ class Compiled:
 
 
 def _begin(grammar: str, vocabulary: Vocabulary) -> Matched:
-    return Matched(vocabulary, new_matcher(grammar, vocabulary))
+    return Matched(vocabulary, new_matcher(grammar, vocabulary), Allowance())

@@ -23,9 +23,8 @@ from asyncspec.guides.vocabulary import byte_vocabulary
 _END = 256  # the byte vocabulary's EOS
 _CLOSERS = b'"}])'
 _PUNCTUATION = _CLOSERS + b",:"  # nearly always the way forward, where it is allowed
-_LIKELY = _PUNCTUATION + f"0a{string.digits}{string.ascii_letters}{string.punctuation}".encode().replace(b"\\", b"")
-_PREFERENCE = bytes(dict.fromkeys([*_LIKELY, *b" \n", *range(256)]))
-_OPEN_TEXT = 80  # this many options mean text, not syntax
+_LIKELY = _PUNCTUATION + f"0a@{string.digits}{string.ascii_letters}{string.punctuation}".encode().replace(b"\\", b"")
+_OPEN_TEXT = 60  # this many options mean text, not syntax
 _RUNS = [char * 1024 for char in (b"a", b"0", b"A")]
 _JOIN_TRIES = 6
 _DETOURS = 12
@@ -54,7 +53,8 @@ def _samples(patterns: list[str]) -> Iterator[str]:
 @lru_cache(maxsize=1024)
 def _in_order(bitmask: bytes) -> bytes:
     allowed = np.unpackbits(np.frombuffer(bitmask, np.uint8), bitorder="little").tobytes()
-    return bytes(byte for byte in _PREFERENCE if allowed[byte])
+    first = b'"a0@' if sum(allowed) >= _OPEN_TEXT else b""
+    return bytes(byte for byte in dict.fromkeys([*first, *_LIKELY, *b" \n", *range(256)]) if allowed[byte])
 
 
 class Search:
@@ -94,7 +94,7 @@ class Search:
     def _walk(self, matcher: LLMatcher, hint: bytes, limit: int, *, trusting: bool) -> bytes | None:
         """Takes the most promising move at each choice, and one not yet tried when it meets that choice again."""
         path = b""
-        tried: Counter[tuple[bytes, bytes]] = Counter()
+        tried: Counter[tuple[bytes, int]] = Counter()
         options = self._options(matcher)
         give_up = self._steps // 2 if trusting else 0
         while len(path) <= limit and self._steps > give_up:
@@ -107,7 +107,7 @@ class Search:
                 return path + tail
             move, matcher, next_options = self._choose(matcher, options, self._moves(options, tried, trusting))
             if not (trusting and move in _PUNCTUATION):
-                tried[options, move[:1]] += 1
+                tried[options, move[0]] += 1
             path, options = path + move, next_options
         return None
 
@@ -135,13 +135,13 @@ class Search:
         assert fallback
         return fallback
 
-    def _moves(self, options: bytes, tried: Counter[tuple[bytes, bytes]], trusting: bool) -> Iterator[bytes]:
+    def _moves(self, options: bytes, tried: Counter[tuple[bytes, int]], trusting: bool) -> Iterator[bytes]:
         """Spaces, escapes and wide characters come last, since they change the options whether or not they help."""
+        plain = len(options) - len(options.translate(None, _LIKELY))
         singles = [options[at : at + 1] for at in range(len(options))]
-        likely = [move for move in singles if move in _LIKELY] + [p for p in self._phrases if p[0] in options]
-        unlikely = [move for move in singles if move not in _LIKELY]
+        likely, unlikely = singles[:plain] + [p for p in self._phrases if p[0] in options], singles[plain:]
         for moves in (likely, unlikely) if trusting else (likely + unlikely,):
-            yield from sorted(moves, key=lambda move: tried[options, move[:1]])
+            yield from sorted(moves, key=lambda move: tried.get((options, move[0]), 0))
 
     def _useful_part(self, matcher: LLMatcher, options: bytes, phrase: bytes) -> bytes:
         """The phrase up to where the options first change, found by bisection."""

@@ -33,8 +33,7 @@ def schema_regex(schema: dict[str, Any], whitespace: str | None, *, padded: bool
     """Raises ValueError if Outlines cannot express the schema."""
     from outlines_core.json_schema import build_regex_from_schema  # type: ignore[import-untyped]
 
-    if _is_recursive(schema):
-        raise ValueError("the schema is recursive")
+    _check_expressible(schema, schema.get("$defs", {}))
     regex: str = build_regex_from_schema(json.dumps(schema), f"(?:{whitespace or _WHITESPACE})?")
     return rf"[ \n]{{0,2}}(?:{regex})" if padded else regex
 
@@ -65,16 +64,23 @@ def build_index(regex: str, pieces: list[bytes], eos_ids: list[int]) -> Index:
     return Index(offsets, memoryview(tokens), memoryview(targets))
 
 
-def _is_recursive(schema: dict[str, Any]) -> bool:
-    """Of a prepared schema, whose references all point into `$defs`. Outlines would cut recursion off silently."""
-    pending = {name: json.dumps(definition) for name, definition in schema.get("$defs", {}).items()}
-    while pending:
-        leaves = [name for name, text in pending.items() if not any(f'"#/$defs/{other}"' in text for other in pending)]
-        if not leaves:
-            return True
-        for name in leaves:
-            del pending[name]
-    return False
+def _check_expressible(schema: Any, definitions: dict[str, Any], within: tuple[str, ...] = ()) -> None:
+    """Of a prepared schema. Where Outlines cannot do these things, it leaves values out instead of saying so."""
+    if schema is True or not schema.keys() - {"$defs"}:
+        raise ValueError("a value of any type is recursive")
+    if "$ref" in schema:
+        name = schema["$ref"].rpartition("/")[2]
+        if name in within:
+            raise ValueError("the schema is recursive")
+        _check_expressible(definitions[name], definitions, (*within, name))
+    if "patternProperties" in schema or ("properties" in schema and schema.get("additionalProperties")):
+        raise ValueError("an object has keys that the schema does not list")
+    if "allOf" in schema or ("prefixItems" in schema and schema.get("minItems") != schema.get("maxItems", -1)):
+        raise ValueError("the schema has allOf, or a tuple of varying length")
+    children = [*schema.get("properties", {}).values(), *schema.get("anyOf", ()), *schema.get("prefixItems", ())]
+    for child in *children, schema.get("items", False), schema.get("additionalProperties", False):
+        if child is not False:
+            _check_expressible(child, definitions, within)
 
 
 class Indexed(Position):

@@ -1,6 +1,7 @@
 """Positions in a Lark grammar, followed by llguidance."""
 
 import json
+import time
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
@@ -18,6 +19,8 @@ _LIMITS = LLParserLimits(
     max_lexer_states=100_000,
     verbose_errors=False,
 )
+_SECONDS_PER_MASK = 0.01
+_RESERVE_SECONDS = 0.5
 
 
 def new_matcher(lark: str, vocabulary: Vocabulary) -> LLMatcher:
@@ -34,6 +37,22 @@ def raise_if_failed(matcher: LLMatcher) -> None:
         raise GuideError(f"The guide cannot continue: {cause}.")
 
 
+class Allowance:
+    """CPU time for one request's masks. Other replies wait for them, and an ambiguous grammar's grow ever slower."""
+
+    def __init__(self) -> None:
+        self._seconds = _RESERVE_SECONDS
+
+    def compute_mask(self, matcher: LLMatcher) -> Mask:
+        started = time.thread_time()
+        bitmask = matcher.compute_bitmask()
+        self._seconds = min(self._seconds + _SECONDS_PER_MASK - (time.thread_time() - started), _RESERVE_SECONDS)
+        raise_if_failed(matcher)
+        if self._seconds < 0:
+            raise GuideError("The guide cannot continue: its grammar is too slow to follow.")
+        return np.frombuffer(bitmask, dtype=np.uint32)
+
+
 class Matched(Position):
     """Holds an earlier position's matcher and the tokens since, and copies it only when it has to be asked.
 
@@ -44,11 +63,13 @@ class Matched(Position):
         self,
         vocabulary: Vocabulary,
         matcher: LLMatcher,
+        allowance: Allowance,
         unread: tuple[int, ...] = (),
         run: list[int] | None = None,
     ) -> None:
         self._vocabulary = vocabulary
         self._matcher = matcher
+        self._allowance = allowance
         self._unread = unread
         self._run = run  # the tokens forced from here on; None until known
         self._mask: Mask | None = None
@@ -89,9 +110,7 @@ class Matched(Position):
         if self._mask is None:
             forced = self.forced()
             if forced is None:
-                mask = np.frombuffer(self.matcher.compute_bitmask(), dtype=np.uint32)
-                raise_if_failed(self.matcher)
-                self._mask = mask[: len(self._vocabulary.eos_mask)]
+                self._mask = self._allowance.compute_mask(self.matcher)[: len(self._vocabulary.eos_mask)]
             else:
                 self._mask = self._vocabulary.forcing(forced)
         return self._mask
@@ -99,7 +118,7 @@ class Matched(Position):
     def after(self, token: int) -> "Matched":
         # Asking first makes the run that a position inherits independent of what its parent was asked.
         rest = self._run[1:] if self.forced() == token and self._run else None
-        return Matched(self._vocabulary, self._matcher, (*self._unread, token), rest or None)
+        return Matched(self._vocabulary, self._matcher, self._allowance, (*self._unread, token), rest or None)
 
     def read(self, data: bytes) -> "Matched | None":
         if not data:
@@ -107,4 +126,4 @@ class Matched(Position):
         tokens = self._vocabulary.spell_by_byte(data)
         if self.matcher.validate_tokens(tokens) < len(data):
             return None
-        return Matched(self._vocabulary, self.matcher, tuple(tokens))
+        return Matched(self._vocabulary, self.matcher, self._allowance, tuple(tokens))

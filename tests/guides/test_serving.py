@@ -1,0 +1,71 @@
+"""Guides in the engine, with a real model and drafts that are right or junk."""
+
+import json
+import random
+
+import jsonschema
+import pytest
+
+from asyncspec.constraint import CallStyle, Constraint, Tool, ToolCalls
+from tests.cores import Junk, Oracle, open_rig
+from tests.guides.schemas import random_schema
+
+
+@pytest.fixture(scope="module", params=["tiny_model", "tiny_sentencepiece_model"])
+def rig(request):
+    with open_rig(request.getfixturevalue(request.param)) as rig:
+        yield rig
+
+
+def speculate(rig, request):
+    """The reply, after making sure that no drafter changes it."""
+    [baseline] = rig.baseline(request)
+    for drafters in None, [Junk()], [Oracle(rig, [request], 0.8)]:
+        assert rig.run(rig.core(drafters), [request]) == [baseline]
+    return baseline
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_reply_within_budget_is_valid_and_the_same_under_any_draft(rig, seed):
+    choose = random.Random(seed)
+    schema = random_schema(choose)
+    constraint = Constraint(json=schema, finish_within_budget=True, backend=choose.choice(["llguidance", "outlines"]))
+    budget = choose.randint(90, 130)
+    reply = speculate(rig, rig.request(structured_outputs=constraint, seed=seed, max_tokens=budget, temperature=2))
+    assert reply.finish.reason == "stop"
+    assert len(reply.tokens) <= budget
+    jsonschema.validate(json.loads(reply.text), schema)
+
+
+def test_a_cut_reply_says_length_unless_it_was_to_finish(rig):
+    def ending(finish_within_budget):
+        constraint = Constraint(regex="[a-z]{20,}[.]", finish_within_budget=finish_within_budget)
+        bias = {rig.tokenizer.pieces.index(b"x"): 100}
+        return speculate(rig, rig.request(structured_outputs=constraint, max_tokens=30, logit_bias=bias)).ending
+
+    assert ending(False) == ("length", None, 30)
+    assert ending(True) == ("stop", "budget", 30)
+
+
+def test_a_reply_continues_elsewhere_from_any_point_after_a_token_was_taken_back(rig):
+    constraint = Constraint(regex="(a{300}|b)[0-9]+", finish_within_budget=True)
+    params = {"structured_outputs": constraint, "max_tokens": 8, "logit_bias": {rig.tokenizer.pieces.index(b"a"): 100}}
+    reply = speculate(rig, rig.request(**params))
+    assert reply.text.startswith("b")
+    for cut in range(1, len(reply.tokens)):
+        [choice] = rig.choices(rig.request(**params))
+        choice.resume(reply.tokens[:cut])
+        core = rig.core()
+        core.add(choice)
+        while core.busy:
+            core.step()
+        assert choice.tokens[choice.prompt_length :] == reply.tokens
+
+
+def test_reasoning_and_then_a_call_survive_drafts(rig):
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    calls = ToolCalls([Tool("f", schema)], CallStyle("<c>", "</c>", "arguments"), required=True, parallel=False)
+    constraint = Constraint(calls=calls, after="</think>", finish_within_budget=True)
+    reply = speculate(rig, rig.request(structured_outputs=constraint, max_tokens=70))
+    call = reply.text.partition("</think>")[2].strip().removeprefix("<c>").removesuffix("</c>")
+    jsonschema.validate(json.loads(call)["arguments"], schema)
