@@ -29,15 +29,15 @@ Place = tuple[str | int, ...]  # the keys and indices that lead to a value
 def score(text: str, expected: Any) -> Counter[str]:
     """Numbers are equal by value, and true is not 1."""
     wanted = dict(_values(expected))
-    fields = [place for place in wanted if len(place) == 1] or [()]
+    fields: list[Place] = [place for place in wanted if len(place) == 1] or list(wanted)
     leaves = [place for place, value in wanted.items() if not (value and isinstance(value, dict | list))]
     try:
         given = dict(_values(json.loads(text)))
     except (ValueError, RecursionError):
         given = {}
     right = {place for place in given.keys() & wanted if _equal(given[place], wanted[place])}
-    counts = {"fields": len(fields), "leaves": len(leaves), "replies": 1, "parsed": int(bool(given))}
-    return Counter(counts, right_fields=len(right.intersection(fields)), right_leaves=len(right.intersection(leaves)))
+    totals = Counter(fields=len(fields), leaves=len(leaves), replies=1, parsed=int(bool(given)))
+    return totals + Counter(right_fields=len(right.intersection(fields)), right_leaves=len(right.intersection(leaves)))
 
 
 def _equal(given: Any, wanted: Any) -> bool:

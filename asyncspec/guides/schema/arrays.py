@@ -61,7 +61,7 @@ def _distinct(shape: Array, solver: Inner, lose: Lose) -> Iterator[Array]:
         if shape.least > 1:
             lose(("uniqueItems",), "cannot be enforced on two or more items, unless they have few possible values")
         else:
-            lose(("uniqueItems",), "is met by writing at most one item")
+            lose(("uniqueItems",), "is met by limiting the length to 1")
             yield replace(shape, most=1)
     else:
         values = list(dict.fromkeys(key for pool in pools for key in pool or ()))
@@ -72,9 +72,9 @@ def _orders(shape: Array, values: list[Key], longest: int, lose: Lose) -> Iterat
     """An order stands for its beginnings too, and its last place takes any value that is left."""
     if longest < shape.least:
         return
-    length = max(size for size in range(longest + 1) if perm(len(values), max(size - 1, 0)) <= MAX_LAYOUTS)
+    length = next((size for size in range(longest) if perm(len(values), size) > MAX_LAYOUTS), longest)
     if length < longest:
-        lose(("uniqueItems",), f"is met by writing at most {max(length, shape.least)} items")
+        lose(("uniqueItems",), f"is met by limiting the length to {max(length, shape.least)}")
     if length < shape.least:  # too many orders, so each place gets its own share of the values
         choices = [[tuple(values[place :: shape.least]) for place in range(shape.least)]]
     else:

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import jsonschema
-from jsonschema_specifications import REGISTRY as METASCHEMAS
+from jsonschema_specifications import REGISTRY as METASCHEMAS  # type: ignore[import-untyped]
 from msgspec import Struct
 from referencing import Specification
 from referencing.jsonschema import specification_with
@@ -102,10 +102,11 @@ class Document:
         if isinstance(self.schema, dict) and not isinstance(self.schema.get(keyword, ""), str | None):
             raise RequestError(f'"{keyword}" at #/{keyword} must hold a string.')
         specification = self.dialect.specification if isinstance(self.schema, dict) else Specification.OPAQUE
-        return METASCHEMAS.resolver_with_root(specification.create_resource(self.schema))
+        resolver: Resolver[Any] = METASCHEMAS.resolver_with_root(specification.create_resource(self.schema))
+        return resolver
 
     def pointer(self, schema: Any, keyword: str) -> str:
-        return f"{self._pointers.get(id(schema), '#')}/{keyword}"
+        return f"{self._pointers.get(id(schema), '(a metaschema)')}/{keyword}"
 
     @cached_property
     def _pointers(self) -> dict[int, str]:

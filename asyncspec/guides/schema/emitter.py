@@ -73,13 +73,13 @@ class Emitter:
 
         if term not in self._options:
             try:
-                cuts, cases = self.solver.cuts, self.solver.cases(term)
+                cases = self.solver.cases(term)
                 found = (option for shape in cases for option in self._shape_options(shape, lose))
                 self._options[term] = [Option({})] if cases == EVERYTHING else list(found)
             except OverBudgetError as error:
                 error.term = error.term or term
                 raise
-            if self.solver.cuts > cuts:
+            if term in self.solver.cut:
                 lose((), f"has more than {MAX_CASES} cases, and only that many are offered")
         return self._options[term]
 

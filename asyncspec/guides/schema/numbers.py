@@ -20,6 +20,7 @@ EXACT = 2**53  # floats hold every integer up to here
 LARGEST = 9 * 10**18  # llguidance's integers have 64 bits
 FLOAT_GAP = 2048  # more than lies between two floats below LARGEST
 FLOAT_DIGITS = 15
+MAX_DECIMALS = 30  # of a bound; each nests a group in llguidance
 MAX_PERIODS = 32  # on each side of zero, of the numbers between the multiples of an avoided step
 
 Bound = Fraction | float
@@ -46,7 +47,7 @@ def is_empty(shape: Number) -> bool:
 def listed(shape: Number, limit: int) -> list[Fraction] | None:
     """Every value, if they are few."""
     low, high = _close(shape)
-    if shape.step is None or high - low > limit * shape.step:
+    if shape.step is None or math.inf in (-low, high) or high - low > limit * shape.step:
         return None
     multiples = range(round(low / shape.step), round(high / shape.step) + 1)
     return [times * shape.step for times in multiples if holds(shape, times * shape.step)]
@@ -58,7 +59,7 @@ def options(shape: Number, lose: Lose) -> Iterator[dict[str, Any]]:
     for step in _spellings(shape.step, lose) if shape.step else [None]:
         for piece in _pieces(replace(shape, step=step), lose):
             low, high = _within_reach(*_close(piece), step, lose)
-            if low <= high:
+            if _raise(low, False, step) <= high:
                 yield from _range(low, high, step)
 
 
@@ -68,24 +69,25 @@ def _close(shape: Number) -> tuple[Bound, Bound]:
 
 
 def _raise(low: Bound, is_open: bool, step: Fraction | None) -> Bound:
-    if isinstance(low, float):
+    if isinstance(low, float):  # infinite
         return low
     if step:
         return step * (low // step + 1 if is_open else math.ceil(low / step))
-    return low + is_open * Fraction(10) ** (len(str(int(abs(low)))) + 2 - FLOAT_DIGITS)
+    low += is_open * Fraction(10) ** (len(str(int(abs(low)))) + 2 - FLOAT_DIGITS)
+    return Fraction(math.ceil(low * 10**MAX_DECIMALS), 10**MAX_DECIMALS)
 
 
 def _within_reach(low: Bound, high: Bound, step: Fraction | None, lose: Lose) -> tuple[Bound, Bound]:
     if step and step.denominator > 1:  # a longer multiple would stop being one when read as a float
         reach = Fraction(10) ** (FLOAT_DIGITS - _decimals(step))
-    elif any(EXACT < abs(bound) < math.inf for bound in (low, high)):
+    elif any(isinstance(bound, Fraction) and abs(bound) > EXACT for bound in (low, high)):
         reach = Fraction(LARGEST)
     else:
         return low, high
     if low > reach or high < -reach:
         lose(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), "asks for a number too large to write")
     low, high = max(low, -reach), min(high, reach)
-    return low + FLOAT_GAP * (abs(low) > EXACT), high - FLOAT_GAP * (abs(high) > EXACT)
+    return low + FLOAT_GAP * (not -EXACT <= low <= EXACT), high - FLOAT_GAP * (not -EXACT <= high <= EXACT)
 
 
 def _pieces(shape: Number, lose: Lose) -> Iterator[Number]:
@@ -134,8 +136,6 @@ def _range(low: Bound, high: Bound, step: Fraction | None) -> Iterator[dict[str,
     whole = step is not None and step.denominator == 1
     given = {"minimum": low, "maximum": high, "multipleOf": None if step == 1 else step}
     written = {name: value_of(("number", value)) for name, value in given.items() if isinstance(value, Fraction)}
-    if whole and step is not None and high - low < step and math.ceil(low / step) * step > high:
-        return
     yield {"type": "integer" if whole else "number", **written}
     if step is None:  # under a maximum of 0.25 llguidance forgets 0.2
         bounds = [bound for bound in (low, high) if isinstance(bound, Fraction)]

@@ -107,7 +107,8 @@ def _assume_object(root: Term, solver: Inner) -> Term:
 
 def _explain_emptiness(root: Term, emitter: Emitter) -> Loss | None:
     for term in reversed(emitter.culprits(root)):
-        losses = [blame(term, n.keywords, n.reason) for n in emitter.narrowings if n.term == term]
-        if loss := next(filter(None, losses), None) or blame(term, _DEMANDS, "leaves no value that can be written"):
-            return loss
+        causes = [(n.keywords, f"{n.reason}, and no value is left") for n in emitter.narrowings if n.term == term]
+        for keywords, reason in [*causes, (_DEMANDS, "leaves no value that can be written")]:
+            if loss := blame(term, keywords, reason):
+                return loss
     return None

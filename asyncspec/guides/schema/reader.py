@@ -1,6 +1,6 @@
 """Reads a document's keywords, of any draft, into terms. Nothing is lost here."""
 
-import math
+import sys
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
@@ -117,9 +117,9 @@ class _Scope:
 
     def read_number(self, keyword: str, value: Any) -> Term:
         if keyword == "multipleOf":
-            if not 0 < _number(value) < math.inf:
+            if _number(value) <= 0:
                 raise ValueError("must be greater than 0")
-            return (Number(step=exact(value)),)
+            return (Number(step=_number(value)),)
         if keyword in ("minimum", "exclusiveMinimum"):
             return (Number(low=(_number(value), keyword != "minimum")),)
         if keyword in ("maximum", "exclusiveMaximum"):
@@ -280,10 +280,11 @@ def _names(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(_expect(name, str, "strings") for name in _expect(value, list, "an array")))
 
 
-def _number(value: Any) -> Fraction | float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or value != value:
+def _number(value: Any) -> Fraction:
+    """A float's range is more than a reply can use, and Python writes an absent bound as infinity."""
+    if isinstance(value, bool) or not isinstance(value, int | float):
         raise ValueError("must hold a number")
-    return value if abs(value) == math.inf else exact(value)
+    return exact(min(max(value, -sys.float_info.max), sys.float_info.max))
 
 
 def _count(value: Any) -> int:

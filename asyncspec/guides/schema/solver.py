@@ -11,6 +11,7 @@ from typing import Any
 
 from asyncspec.guides.schema import numbers
 from asyncspec.guides.schema.budget import Budget
+from asyncspec.guides.schema.judge import Judge
 from asyncspec.guides.schema.shapes import complement, meet, shape_of
 from asyncspec.guides.schema.strings import Strings
 from asyncspec.guides.schema.terms import (
@@ -38,16 +39,16 @@ from asyncspec.guides.schema.terms import (
 
 MAX_CASES = 256  # of one value
 EVERYTHING: list[Shape] = [Object(), Array(), Text(), Number(), Values(tuple(map(key_of, [True, False, None])))]
+_RANKS: dict[type, int] = {Kinds: 0, Either: 2, Not: 3}
 
 Tags = dict[str | None, set[Key]]  # the few values that a required member can have; under None, the value itself
 
 
-class Solver(ABC):
+class Solver(Judge, ABC):
     outer: "Outer"
 
     def __init__(self, budget: Budget, strings: Strings) -> None:
-        self.budget = budget
-        self.strings = strings
+        super().__init__(budget, strings)
         self._cases: dict[Term, list[Shape]] = {}
         self._differences: dict[tuple[Shape, Term], list[Shape]] = {}
 
@@ -112,7 +113,7 @@ class Solver(ABC):
             return self._filter(shape, negated(term))
         if (shape, term) not in self._differences:
             if self.outer.are_disjoint(shape, term):
-                found = [shape]
+                found: list[Shape] = [shape]
             else:
                 parts = (part for clause in self._flatten(term, {}) for part in self._violate(shape, clause))
                 found = self._prefer(shape, self._gather(shape, parts))
@@ -144,67 +145,6 @@ class Solver(ABC):
     def _filter(self, values: Values, term: Term) -> list[Shape]:
         keys = tuple(key for key in values.keys if self.accepts(term, key))
         return [Values(keys)] if keys else []
-
-    def accepts(self, term: Term, key: Key) -> bool:
-        """Whether one value satisfies the term; exact."""
-        self.budget.spend(1)
-        return all(self._holds(clause, key) for clause in term)
-
-    def _holds(self, clause: Clause, key: Key) -> bool:
-        kind, content = key
-        match clause:
-            case Kinds(names):
-                return kind in names
-            case Values(keys):
-                self.budget.spend(len(keys) // 64)
-                return key in keys
-            case Subschema():
-                return self.accepts(clause.term, key)
-            case Not(term):
-                return not self.accepts(term, key)
-            case Either(options, exclusive):
-                met = (self.accepts(option, key) for option in options)
-                return sum(met) == 1 if exclusive else any(met)
-            case Number() if kind == "number":
-                return numbers.holds(clause, content)
-            case Text() if kind == "string":
-                return self.strings.holds(clause, content)
-            case Array() if kind == "array":
-                return self._array_holds(clause, content)
-            case Object() if kind == "object":
-                return self._object_holds(clause, dict(content))
-        return True
-
-    def _array_holds(self, shape: Array, items: tuple[Key, ...]) -> bool:
-        unique = len(set(items)) == len(items)
-        return (
-            shape.fits(len(items))
-            and not (shape.repeats if unique else shape.unique)
-            and all(self.accepts(shape.item(index), item) for index, item in enumerate(items))
-            and all(c.fits(sum(self.accepts(c.term, item) for item in items[c.start :])) for c in shape.contains)
-        )
-
-    def _object_holds(self, shape: Object, members: dict[str, Key]) -> bool:
-        def shows(rule: Members) -> bool:
-            return any(self.names(rule, name) and self.accepts(rule.value, key) for name, key in members.items())
-
-        return (
-            shape.fits(len(members))
-            and members.keys() >= set(shape.required)
-            and all(self.accepts(self.member(shape, name), key) for name, key in members.items())
-            and all(map(shows, shape.some))
-        )
-
-    def names(self, rule: Members, name: str) -> bool:
-        return self.accepts(rule.key, ("string", name))
-
-    def member(self, shape: Object, name: str) -> Term:
-        """Everything that the shape asks of the value under this key."""
-        term = shape.properties.get(name, ())
-        for rule in shape.every:
-            if self.names(rule, name):
-                term = both(term, rule.value)
-        return term
 
 
 class Outer(Solver):
@@ -318,11 +258,17 @@ class Inner(Solver):
     def __init__(self, budget: Budget) -> None:
         super().__init__(budget, Strings(budget))
         self.outer = Outer(budget, self.strings)
-        self.cuts = 0  # how often cases were dropped for their number
+        self.cut: set[Term] = set()  # those that lost cases to the limit
+        self._solving: Term = ()
+
+    def cases(self, term: Term) -> list[Shape]:
+        self._solving = term
+        return super().cases(term)
 
     def _limit(self, before: list[Shape], after: Iterator[Shape]) -> list[Shape]:
         found = list(islice(after, MAX_CASES + 1))
-        self.cuts += len(found) > MAX_CASES
+        if len(found) > MAX_CASES:
+            self.cut.add(self._solving)
         return found[:MAX_CASES]
 
     def _prefer(self, shape: Shape, parts: list[Shape]) -> list[Shape]:
@@ -335,7 +281,7 @@ class Inner(Solver):
 
 def _rank(clause: Clause) -> int:
     """Clauses that branch come last, when the most is known. The order of the rest is that of the properties."""
-    return {Kinds: 0, Either: 2, Not: 3}.get(type(clause), 1)
+    return _RANKS.get(type(clause), 1)
 
 
 def _distinct(shapes: Iterable[Shape]) -> Iterator[Shape]:

@@ -53,6 +53,9 @@ class Strings:
     def options(self, shape: Text, lose: Lose) -> Iterator[dict[str, Any]]:
         if not shape.fits(shape.least) or (_excludes(shape) and self.is_empty(shape)):
             return
+        if shape.least > MAX_LENGTH:
+            lose(("minLength",), f"is over {MAX_LENGTH}")
+            return
         try:
             nodes = [part for node in _conditions(shape) for part in conjuncts(node)]
             nodes += [any_text_but(shape.never)] if shape.never else []

@@ -42,10 +42,14 @@ class Kinds(Struct, frozen=True):
     names: frozenset[str]  # JSON types; "integer" is not one
 
 
-class Values(Struct, frozen=True, cache_hash=True):
+class Values(Struct, frozen=True, cache_hash=True, dict=True):
     """Exactly these values: both a clause and a shape."""
 
     keys: tuple["Key", ...]
+
+    @cached_property
+    def key_set(self) -> frozenset["Key"]:
+        return frozenset(self.keys)
 
 
 class Number(Struct, frozen=True, kw_only=True):
@@ -157,6 +161,8 @@ def value_of(key: Key) -> Any:
 
 def exact(number: int | float) -> Fraction:
     """The decimal that was written, not the binary fraction nearest to it."""
+    if isinstance(number, float) and not math.isfinite(number):
+        raise ValueError(f"holds {number}, which is not a JSON number")
     return Fraction(number if isinstance(number, int) else repr(number))
 
 

@@ -57,7 +57,7 @@ class Validator:
 
 @cache
 def _validator_class(dialect: Dialect) -> Any:
-    def applicable(schema: Json) -> Iterable[tuple[str, Any]]:
+    def applicable(schema: Any) -> Iterable[tuple[str, Any]]:
         _watch_clock()
         return dialect.keywords(schema).items()
 

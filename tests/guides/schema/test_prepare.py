@@ -173,7 +173,7 @@ def test_narrowing_is_noted_and_relaxing_replaces_it():
     assert narrowed.admits({"tags": ["a"]}) and not narrowed.admits({"tags": ["a", "a"]})
     assert relaxed.admits({"tags": ["a", "b"]}) and not relaxed.admits({"tags": [1]})
     place = '"uniqueItems" at #/properties/tags/uniqueItems'
-    assert narrowed.prepared.notes == [f"{place} is met by writing at most one item."]
+    assert narrowed.prepared.notes == [f"{place} is met by limiting the length to 1."]
     assert relaxed.prepared.notes == [f"{place} is beyond a grammar, so it is not enforced."]
 
 

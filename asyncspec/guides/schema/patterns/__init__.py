@@ -9,17 +9,14 @@ from asyncspec.guides.schema.patterns import automaton
 from asyncspec.guides.schema.patterns.parser import parse
 from asyncspec.guides.schema.patterns.tree import (
     ANY_TEXT,
-    END,
-    START,
     Ahead,
-    Chain,
-    Choice,
     Node,
     TooComplexError,
     chain,
     choice,
     parts_of,
     render,
+    unanchor,
 )
 
 MAX_LENGTH = 10_000  # characters
@@ -46,7 +43,7 @@ def read_pattern(source: str) -> Pattern:
     if len(source) > MAX_LENGTH:
         raise ValueError(f"it is longer than {MAX_LENGTH} characters")
     try:
-        return Pattern(source, _pad(_pad(parse(source), 0), -1))
+        return Pattern(source, unanchor(unanchor(parse(source), 0), -1))
     except TooComplexError:
         _backtracking(source)
         return Pattern(source, None)
@@ -68,25 +65,6 @@ def conjuncts(node: Node) -> list[Node]:
     head, rest = parts[0], chain(*parts[1:])
     first = conjuncts(choice(*(chain(*thread) for thread in head.threads))) if head.wanted else [chain(head, ANY_TEXT)]
     return first + ([] if rest == ANY_TEXT else conjuncts(rest))
-
-
-def _pad(node: Node, side: int) -> Node:
-    """At the first (0) or last (-1) position: drops the anchor, or else allows any text."""
-    parts = list(parts_of(node))
-    anchor = END if side else START
-    if parts and _anchored(parts[side], side):
-        outer = parts[side]
-        parts[side] = choice(*(_pad(option, side) for option in outer.options)) if isinstance(outer, Choice) else outer
-        return chain(*(parts if outer != anchor else parts[:-1] if side else parts[1:]))
-    return chain(node, ANY_TEXT) if side else chain(ANY_TEXT, node)
-
-
-def _anchored(node: Node, side: int) -> bool:
-    if isinstance(node, Choice):
-        return any(_anchored(option, side) for option in node.options)
-    if isinstance(node, Chain):
-        return bool(node.parts) and _anchored(node.parts[side], side)
-    return node == (END if side else START)
 
 
 def _backtracking(source: str) -> regex.Pattern[str]:

@@ -6,7 +6,6 @@ from functools import lru_cache
 import regex
 
 from asyncspec.guides.schema.patterns.tree import (
-    ANY_TEXT,
     END,
     LAST,
     START,
@@ -21,6 +20,7 @@ from asyncspec.guides.schema.patterns.tree import (
     chars,
     choice,
     one_of,
+    unanchor,
 )
 
 _LINE_ENDS = "\n\r\u2028\u2029"
@@ -86,7 +86,7 @@ class _Parser:
             body = self.options()
             if not self.skip(")"):
                 raise ValueError("a parenthesis is not closed")
-            return Ahead(frozenset([(body, ANY_TEXT)]), group[0] == "(?=") if group[0][-1] in "=!" else body
+            return Ahead(frozenset([(unanchor(body, -1),)]), group[0] == "(?=") if group[0][-1] in "=!" else body
         if self.take(_IRREGULAR):
             raise TooComplexError
         if self.take(_COUNT):

@@ -92,6 +92,24 @@ def parts_of(node: Node) -> Thread:
     return node.parts if isinstance(node, Chain) else (node,)
 
 
+def unanchor(node: Node, side: int) -> Node:
+    """At the first (0) or last (-1) position: drops the anchor, or else allows any text."""
+    if not _is_anchored(node, side):
+        return chain(node, ANY_TEXT) if side else chain(ANY_TEXT, node)
+    parts = list(parts_of(node))
+    outer = parts[side]
+    parts[side] = choice(*(unanchor(option, side) for option in outer.options)) if isinstance(outer, Choice) else EMPTY
+    return chain(*parts)
+
+
+def _is_anchored(node: Node, side: int) -> bool:
+    if isinstance(node, Choice):
+        return any(_is_anchored(option, side) for option in node.options)
+    if isinstance(node, Chain):
+        return bool(node.parts) and _is_anchored(node.parts[side], side)
+    return node == (END if side else START)
+
+
 def any_text_but(words: Iterable[str], depth: int = 0) -> Node:
     """Leaves out, too, whatever shares a very long prefix with one of the words."""
     groups = {char: list(group) for char, group in groupby(sorted(words), lambda word: word[depth : depth + 1])}
