@@ -69,11 +69,11 @@ class Core:
     def _draft(self, chunks: dict[Choice, int]) -> tuple[dict[Choice, Draft], Planner]:
         """A draft, perhaps empty, for each choice that picks a token in this step."""
         scheduler = self.scheduler
-        drafts = {choice: self.speculator.start(choice) for choice, count in chunks.items() if count == choice.pending}
-        shapes = [Shape(count, choice in drafts, choice.computed) for choice, count in chunks.items()]
-        backlog = len(drafts) < len(scheduler.running)
+        picking = [choice for choice, count in chunks.items() if count == choice.pending]
+        shapes = [Shape(count, count == choice.pending, choice.computed) for choice, count in chunks.items()]
+        backlog = len(picking) < len(scheduler.running)
         planner = Planner(scheduler.costs, shapes, scheduler.max_rows, backlog=backlog)
-        self.speculator.fill(list(drafts.values()), planner)
+        drafts = self.speculator.draft(picking, planner)
 
         for choice, draft in drafts.items():  # a draft gets only pages that nobody needs
             room = scheduler.pool.grow(choice, draft.context + len(draft.tokens)) - draft.context

@@ -9,6 +9,8 @@ from asyncspec.request import Request
 from asyncspec.runners.protocol import Sampling
 from asyncspec.tokenizer import Tokenizer
 
+Sort = tuple[bool, bool]  # free text or not, greedy or not: drafters do alike on replies of one sort
+
 
 class Unguided:
     """The guide of free text."""
@@ -68,7 +70,7 @@ class Rules:
             logit_bias=params.logit_bias or {},
             logprobs=params.logprobs,
         )
-        self.sort = guide is None, self.sampling.temperature == 0  # drafters do alike on replies of one sort
+        self.sort: Sort = guide is None, self.sampling.temperature == 0
         self.vocab_size = tokenizer.vocab_size
         self.eos_ids = frozenset(tokenizer.eos_ids)
         self.stop_ids = frozenset(params.stop_token_ids or ())

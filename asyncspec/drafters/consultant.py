@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
+from asyncspec.decoding.rules import Sort
 from asyncspec.drafters.draft import Draft
 from asyncspec.drafters.model import DraftModel
 from asyncspec.drafters.panel import report_failure
@@ -20,7 +21,7 @@ class Consultant:
     def __init__(self, model: DraftModel, *, always: bool) -> None:
         self._model = model
         self._always = always
-        self._accuracy: dict[tuple[bool, bool], float] = defaultdict(lambda: _HOPE)  # recent, by sort of reply
+        self._accuracy: dict[Sort, float] = defaultdict(lambda: _HOPE)  # recent, by sort of reply
         self._reply_length = 64.0  # a recent mean, in tokens
         self._trial_seconds = 0.0
 
@@ -67,7 +68,7 @@ class Consultant:
         paying, shapes, total = [], [], 0.0
         for draft, lag in lags.items():
             chance = accuracy or self._accuracy[draft.choice.rules.sort]
-            gain = draft.survival * chance - max(planner.price(draft), draft.survival * draft.next_chance())
+            gain = draft.survival * chance - max(planner.price(draft.context), draft.survival * draft.next_chance())
             usual = min(lag.rows, _USUAL_LAG)
             gain -= rate * (lag.rows - usual) * row_seconds / self._steps_left(draft)  # a catch-up serves them all
             if gain > 0 and gain > rate * usual * row_seconds * bool(paying):

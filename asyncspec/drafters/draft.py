@@ -48,6 +48,12 @@ class Draft:
         """Whether a guess would be of use here."""
         return len(self.tokens) < self.limit and self.slots[-1].forced is None
 
+    @property
+    def promising(self) -> bool:
+        """Whether anything could give the next guess."""
+        slot = self.slots[-1]
+        return bool(slot.panel or slot.chance) or slot.forced is not None
+
     def allows(self, token: int) -> bool:
         slot = self.slots[-1]
         allowed = slot.allowed.get(token)
@@ -80,11 +86,12 @@ class Draft:
 
     def extend(self) -> bool:
         slot = self.slots[-1]
-        token, chance, slot.chance = slot.token, slot.chance, 0.0
+        token, chance = slot.token, slot.chance
         with suppress(Exception):  # plain decoding might never come here; if it does, the commit fails
             if chance and not (guide := slot.guide.after(token)).retry:
                 self.slots.append(Slot(guide, guide.forced(), slot.panel.after(token), slot.survival * chance))
         if self.slots[-1] is slot:
+            slot.chance = 0.0
             return False
         self.tokens.append(token)
         self.sources.append(next((guess.source for guess in slot.guesses or () if guess.token == token), "forced"))

@@ -30,17 +30,16 @@ class FollowerTable:
     def likeliest(self, contexts: list[int], usable: Callable[[int], bool]) -> tuple[int, int, int] | None:
         """After the last of the contexts that has a usable follower: its index, the follower, and the support.
 
-        Support is 1 if it followed most of the time, 2 to 4 if it always did (once, twice or more), and otherwise 0.
+        Among usable followers, support is 2 to 4 for the only one (seen once, twice or more), 1 for a majority, else 0.
         """
         young, old = self._young, self._old
         for index in range(len(contexts) - 1, -1, -1):
             known = young.get(contexts[index]) or old.get(contexts[index])
-            if not known:
-                continue
-            for best in sorted(dict.fromkeys(known), key=known.count, reverse=True):
-                if usable(best):
-                    count = known.count(best)
-                    return index, best, 1 + min(count, 3) if count == len(known) else 2 * count > len(known)
+            if known and (fit := set(filter(usable, set(known)))):
+                followers = [follower for follower in known if follower in fit]
+                best = max(followers, key=followers.count)
+                count = followers.count(best)
+                return index, best, 1 + min(count, 3) if len(fit) == 1 else 2 * count > len(followers)
         return None
 
 

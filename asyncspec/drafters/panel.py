@@ -31,6 +31,9 @@ class Panel:
                 report_failure(drafter)
         return cls([cursor for cursor in cursors if cursor is not None])
 
+    def __bool__(self) -> bool:
+        return bool(self._cursors)
+
     def guess(self, allows: Allows) -> list[Guess]:
         guesses = []
         for cursor in self._cursors:
@@ -42,6 +45,8 @@ class Panel:
         return guesses
 
     def after(self, token: int) -> "Panel":
+        if not self._cursors:
+            return self
         if not self._after or self._after[0] != token:
             cursors = []
             for cursor in self._cursors:

@@ -1,10 +1,12 @@
 """Makes a step's drafts: asks the drafters for what the planner wants, and learns from what was committed."""
 
-from collections import defaultdict
+import time
+from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from asyncspec.config import EngineConfig
 from asyncspec.decoding.choice import Choice
+from asyncspec.decoding.rules import Sort
 from asyncspec.drafters.calibration import Calibration
 from asyncspec.drafters.consultant import Consultant
 from asyncspec.drafters.draft import Draft
@@ -14,6 +16,8 @@ from asyncspec.drafters.protocol import Drafter
 from asyncspec.scheduling.planner import Planner
 
 _NOBODY = Panel([])
+_RECENT = 256  # positions by which a sort of reply is judged
+_GUESSING = 4  # the drafters' whole time for a token, over the part spent learning it, which is what can be timed apart
 
 
 class Speculator:
@@ -22,45 +26,69 @@ class Speculator:
         self.model = model
         self._fixed = config.speculation == "fixed"
         self._limit = 0 if config.speculation == "off" else config.num_speculative_tokens
-        self._calibrations: dict[tuple[bool, bool], Calibration] = defaultdict(Calibration)
         self._consultant = model and Consultant(model, always=self._fixed)
         self._panels: dict[Choice, Panel] = {}  # after each choice's committed tokens
+        self._calibrations: dict[Sort, Calibration] = defaultdict(Calibration)
+        self._chances: dict[Sort, deque[float]] = defaultdict(lambda: deque([0.5], _RECENT))  # of the best guess
+        self._seconds = 0.0  # that the drafters have recently taken for one token
 
-    def start(self, choice: Choice) -> Draft:
-        """An empty draft."""
-        rules = choice.rules
-        calibration = self._calibrations[rules.sort]
-        if not self._limit or rules.request.params.speculation == "off":
-            return Draft(choice, 0, _NOBODY, calibration)
-        if choice not in self._panels:
-            self._panels[choice] = Panel.start(self.drafters, choice)
-        return Draft(choice, min(self._limit, rules.budget - choice.written - 1), self._panels[choice], calibration)
-
-    def fill(self, drafts: Sequence[Draft], planner: Planner) -> None:
-        drafts = [draft for draft in drafts if draft.limit]
-        if not drafts:
-            return
-        if self._consultant:
-            self._consultant.fill(drafts, planner)
-        planner.fill(drafts, free=self._fixed)
+    def draft(self, choices: list[Choice], planner: Planner) -> dict[Choice, Draft]:
+        """A draft, perhaps empty, for each choice."""
+        limits = {choice: self._limit_of(choice) for choice in choices}
+        self._start_panels([choice for choice in choices if limits[choice] and choice not in self._panels], planner)
+        drafts = {
+            choice: Draft(choice, limit, self._panels.get(choice, _NOBODY), self._calibrations[choice.rules.sort])
+            for choice, limit in limits.items()
+        }
+        active = [draft for draft in drafts.values() if draft.limit]
+        if active and self._consultant:
+            self._consultant.fill(active, planner)
+        planner.fill([draft for draft in active if draft.promising], free=self._fixed)
         if not self._fixed:
             planner.settle()
+        return drafts
 
     def learn(self, draft: Draft, committed: list[int]) -> None:
         """Scores every guess whose position was reached, whether or not it was verified."""
-        if not (panel := self._panels.get(draft.choice)):
-            return
+        if self._consultant and draft.limit:
+            self._consultant.learn(draft, committed)
         for slot, token in zip(draft.slots, committed, strict=False):
             if slot.forecast:
                 slot.forecast.score(token)
+        if (panel := self._panels.get(draft.choice)) is None:
+            return
+
+        started = time.perf_counter()
         for token in committed:
             panel.learn(token)
             panel = panel.after(token)
         self._panels[draft.choice] = panel
-        if self._consultant:
-            self._consultant.learn(draft, committed)
+        self._chances[draft.choice.rules.sort].extend(slot.chance for slot in draft.slots[: len(committed)])
+        seconds = _GUESSING * (time.perf_counter() - started) / max(1, len(committed))
+        self._seconds += (min(seconds, 2 * self._seconds + 1e-6) - self._seconds) / 32  # a stall counts for little
 
     def forget(self, choice: Choice) -> None:
         self._panels.pop(choice, None)
         if self.model:
             self.model.forget(choice)
+
+    def _limit_of(self, choice: Choice) -> int:
+        off = choice.rules.request.params.speculation == "off"
+        return 0 if off else min(self._limit, choice.rules.budget - choice.written - 1)
+
+    def _start_panels(self, choices: list[Choice], planner: Planner) -> None:
+        """When rows are dear, hardly a guess is taken, and even looking for them is a loss. So a choice's drafters
+        start once replies of its sort would repay them. Some choice always has them, to keep that known."""
+        if not choices:
+            return
+        price, cost = planner.price(choices[0].computed), planner.rate * self._seconds
+        resting = {choice.rules.sort for choice in self._panels}
+        resting = {sort for sort in resting if _surplus(self._chances[sort], price) <= cost}
+        for choice in choices:
+            if self._fixed or choice.rules.request.prediction or choice.rules.sort not in resting:
+                self._panels[choice] = Panel.start(self.drafters, choice)
+
+
+def _surplus(chances: deque[float], price: float) -> float:
+    """The tokens that guessing brings at a position, on average, beyond the price of their rows."""
+    return sum(chance - price for chance in chances if chance > price) / len(chances)

@@ -56,12 +56,12 @@ class Planner:
         """Expected tokens a second of the step as it stands."""
         return self._tokens / self.seconds
 
-    def price(self, chain: Chain) -> float:
-        """The expected tokens that one more row of this chain must bring."""
+    def price(self, context: int) -> float:
+        """The expected tokens that one more row at this context must bring."""
         curve, rows = self._costs.curve, self._rows
         here = curve(rows)
         slope = min((curve(rows + ahead) - here) / ahead for ahead in _LOOKAHEAD)
-        return max(_LEAST_GAIN, self.rate * (slope + self._costs.row_seconds(chain.context)))
+        return max(_LEAST_GAIN, self.rate * (slope + self._costs.row_seconds(context)))
 
     def spend(self, seconds: float) -> None:
         """Counts time that went into drafting."""
@@ -71,7 +71,7 @@ class Planner:
     def pays(self, chain: Chain) -> bool:
         """Whether the chain's next guess is worth its row. A certain one needs a row sooner or later anyway."""
         gain = chain.survival * chain.next_chance()
-        return gain == 1 or gain > self.price(chain)
+        return gain == 1 or gain > self.price(chain.context)
 
     def fill(self, chains: Iterable[Chain], least_chance: float = 0.0, *, free: bool = False) -> None:
         """Takes guesses of at least `least_chance`, likeliest first, while they pay; or all of them, if `free`."""
