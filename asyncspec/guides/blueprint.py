@@ -8,13 +8,14 @@ from msgspec import Struct
 from asyncspec.constraint import Constraint, Schema, ToolCalls
 from asyncspec.errors import RequestError
 from asyncspec.guides import lark
-from asyncspec.guides.ending import phrases_of
 from asyncspec.guides.index import Index, build_index, schema_regex
 from asyncspec.guides.matcher import new_matcher
+from asyncspec.guides.phrases import phrases_of
 from asyncspec.guides.schema import Prepared, prepare
 from asyncspec.guides.vocabulary import byte_vocabulary
 
 _MAX_CAUSE_LENGTH = 400
+_MAX_FORCED_BYTES = 50_000  # llguidance holds the GIL while it works them out
 
 
 class Order(Struct, frozen=True):
@@ -108,7 +109,8 @@ def _proven(grammar: str, subject: str, param: str) -> str:
     matcher = new_matcher(grammar, byte_vocabulary())
     if matcher.is_error():
         raise RequestError(f"{subject} cannot be compiled: {_cause(matcher.get_error(), param == 'grammar')}.", param)
-    matcher.compute_ff_bytes()
+    if len(matcher.compute_ff_bytes()) > _MAX_FORCED_BYTES:
+        raise RequestError(f"{subject} starts with more than {_MAX_FORCED_BYTES} bytes of fixed text.", param)
     matcher.compute_bitmask()
     if "NoExtension" in matcher.get_error():
         raise RequestError(f"{subject} allows no text at all.", param)

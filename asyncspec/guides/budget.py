@@ -14,7 +14,7 @@ from asyncspec.guides.position import Position
 from asyncspec.guides.vocabulary import Vocabulary
 from asyncspec.mask import Mask
 
-_MAX_ENDING_BYTES = 1 << 16
+_MAX_ENDING_BYTES = 8192
 _FIRST_STEPS = 20_000  # of search, before the reply starts
 _LATER_STEPS = 4_000  # for one token, which other replies wait for
 

@@ -1,13 +1,11 @@
 """Finds a short way to end a reply, by searching the bytes that its grammar allows.
 
 llguidance's states are opaque, so the search tells them apart by the bytes that each allows. It can miss an ending
-or find a longer one than exists, but what it returns is always valid. Its limits count steps, never time.
+or find a longer one than exists, but what it returns is always valid. No clock affects what it finds.
 """
 
-import contextlib
-import json
-import re
 import string
+import time
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
@@ -16,38 +14,17 @@ import numpy as np
 from llguidance import LLMatcher
 
 from asyncspec.errors import GuideError
-from asyncspec.guides.lark import regex_grammar
-from asyncspec.guides.matcher import new_matcher, raise_if_failed
-from asyncspec.guides.vocabulary import byte_vocabulary
+from asyncspec.guides.matcher import raise_if_failed
 
 _END = 256  # the byte vocabulary's EOS
 _CLOSERS = b'"}])'
 _PUNCTUATION = _CLOSERS + b",:"  # nearly always the way forward, where it is allowed
 _LIKELY = _PUNCTUATION + f"0a@{string.digits}{string.ascii_letters}{string.punctuation}".encode().replace(b"\\", b"")
 _OPEN_TEXT = 60  # this many options mean text, not syntax
-_RUNS = [char * 1024 for char in (b"a", b"0", b"A")]
+_RUNS = [char * 4096 for char in (b"a", b"0", b"A")]
 _JOIN_TRIES = 6
 _DETOURS = 12
-_MAX_PATTERNS = 64
-_ANY_TEXT = re.compile(r"(?<!\\)(?:\.|\[\\s\\S\])[*+]\??")
-
-
-def phrases_of(grammar: str) -> list[bytes]:
-    """A match of each pattern in a grammar, since in `.*foo` no byte seems to help until all of foo is there."""
-    if "%json" not in grammar:
-        return [sample.encode() for sample in _samples(re.findall(r"/((?:\\.|[^/\\\n])+)/", grammar))]
-    patterns = [json.loads(text) for text in re.findall(r'"pattern": ("(?:\\.|[^"\\])*")', grammar)]
-    return [json.dumps(sample, ensure_ascii=False)[1:-1].encode() for sample in _samples(patterns)]
-
-
-def _samples(patterns: list[str]) -> Iterator[str]:
-    parts = [part for pattern in patterns for part in _ANY_TEXT.split(pattern)]
-    words = [word for pattern in patterns for word in re.findall(r"(?<!\\)\w{2,}", pattern)]
-    for regex in list(dict.fromkeys([_ANY_TEXT.sub("a", p) for p in patterns] + parts + words))[:_MAX_PATTERNS]:
-        with contextlib.suppress(GuideError):  # a part need not be a whole regex
-            sample = Search([], 1000).find(new_matcher(regex_grammar(regex), byte_vocabulary()), b"", 256)
-            if sample and len(sample) > 1:
-                yield sample.decode(errors="replace")
+_MAX_SECONDS = 2  # of CPU time, for a grammar whose every step is slow
 
 
 @lru_cache(maxsize=1024)
@@ -63,6 +40,7 @@ class Search:
     def __init__(self, phrases: list[bytes], steps: int) -> None:
         self._phrases = phrases + _RUNS
         self._steps = steps
+        self._deadline = time.thread_time() + _MAX_SECONDS
 
     def find(self, matcher: LLMatcher, hint: bytes, limit: int) -> bytes | None:
         """An ending of at most `limit` bytes. It is quick if the ending is, or leads into, a tail of `hint`."""
@@ -161,6 +139,8 @@ class Search:
     def _options(self, matcher: LLMatcher) -> bytes:
         """The bytes that may come next, the most promising first."""
         self._steps -= 1
+        if time.thread_time() > self._deadline:
+            raise GuideError("The guide cannot continue: its grammar is too slow to search for an ending.")
         bitmask = matcher.compute_bitmask()
         if "NoExtension" not in matcher.get_error():  # a dead end is no failure
             raise_if_failed(matcher)

@@ -12,6 +12,8 @@ from asyncspec.mask import Mask
 
 # Each character of whitespace is a state, and each state is a pass over the vocabulary, so indents are kept short.
 _WHITESPACE = r" |\n[ \t]{0,12}"
+# Counting costs Outlines dearly (a maxLength of 20 takes it over a minute), and it does not escape patterns for JSON.
+_LEFT_TO_THE_EXACT_GUIDE = {"minLength", "maxLength", "minItems", "maxItems", "pattern", "allOf", "$defs"}
 
 
 class Index(Struct, frozen=True):
@@ -33,8 +35,8 @@ def schema_regex(schema: dict[str, Any], whitespace: str | None, *, padded: bool
     """Raises ValueError if Outlines cannot express the schema."""
     from outlines_core.json_schema import build_regex_from_schema  # type: ignore[import-untyped]
 
-    _check_expressible(schema, schema.get("$defs", {}))
-    regex: str = build_regex_from_schema(json.dumps(schema), f"(?:{whitespace or _WHITESPACE})?")
+    outline = _outline(schema, schema.get("$defs", {}))
+    regex: str = build_regex_from_schema(json.dumps(outline), f"(?:{whitespace or _WHITESPACE})?")
     return rf"[ \n]{{0,2}}(?:{regex})" if padded else regex
 
 
@@ -64,23 +66,31 @@ def build_index(regex: str, pieces: list[bytes], eos_ids: list[int]) -> Index:
     return Index(offsets, memoryview(tokens), memoryview(targets))
 
 
-def _check_expressible(schema: Any, definitions: dict[str, Any], within: tuple[str, ...] = ()) -> None:
-    """Of a prepared schema. Where Outlines cannot do these things, it leaves values out instead of saying so."""
+def _outline(schema: Any, definitions: dict[str, Any], within: tuple[str, ...] = ()) -> Any:
+    """A prepared schema as Outlines should see it. It would meet what is refused here by leaving values out."""
+    if schema is False:
+        return False
     if schema is True or not schema.keys() - {"$defs"}:
         raise ValueError("a value of any type is recursive")
     if "$ref" in schema:
         name = schema["$ref"].rpartition("/")[2]
         if name in within:
             raise ValueError("the schema is recursive")
-        _check_expressible(definitions[name], definitions, (*within, name))
+        return _outline(definitions[name], definitions, (*within, name))
     if "patternProperties" in schema or ("properties" in schema and schema.get("additionalProperties")):
         raise ValueError("an object has keys that the schema does not list")
-    if "allOf" in schema or ("prefixItems" in schema and schema.get("minItems") != schema.get("maxItems", -1)):
-        raise ValueError("the schema has allOf, or a tuple of varying length")
-    children = [*schema.get("properties", {}).values(), *schema.get("anyOf", ()), *schema.get("prefixItems", ())]
-    for child in *children, schema.get("items", False), schema.get("additionalProperties", False):
-        if child is not False:
-            _check_expressible(child, definitions, within)
+    if "prefixItems" in schema and (schema.get("items") or schema.get("minItems") != len(schema["prefixItems"])):
+        raise ValueError("a tuple may vary in length")
+
+    outline = {keyword: value for keyword, value in schema.items() if keyword not in _LEFT_TO_THE_EXACT_GUIDE}
+    for keyword, value in outline.items():
+        if keyword == "properties":
+            outline[keyword] = {name: _outline(child, definitions, within) for name, child in value.items()}
+        elif keyword in ("anyOf", "prefixItems"):
+            outline[keyword] = [_outline(child, definitions, within) for child in value]
+        elif keyword in ("items", "additionalProperties"):
+            outline[keyword] = _outline(value, definitions, within)
+    return outline
 
 
 class Indexed(Position):

@@ -2,6 +2,8 @@
 
 import json
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
@@ -19,8 +21,10 @@ _LIMITS = LLParserLimits(
     max_lexer_states=100_000,
     verbose_errors=False,
 )
-_SECONDS_PER_MASK = 0.01
+_SECONDS_PER_QUESTION = 0.005
 _RESERVE_SECONDS = 0.5
+
+Answer = TypeVar("Answer")
 
 
 def new_matcher(lark: str, vocabulary: Vocabulary) -> LLMatcher:
@@ -38,19 +42,18 @@ def raise_if_failed(matcher: LLMatcher) -> None:
 
 
 class Allowance:
-    """CPU time for one request's masks. Other replies wait for them, and an ambiguous grammar's grow ever slower."""
+    """CPU time for one request's grammar. Other replies wait for it, and an ambiguous one grows ever slower."""
 
     def __init__(self) -> None:
         self._seconds = _RESERVE_SECONDS
 
-    def compute_mask(self, matcher: LLMatcher) -> Mask:
+    def spend(self, question: Callable[[], Answer]) -> Answer:
         started = time.thread_time()
-        bitmask = matcher.compute_bitmask()
-        self._seconds = min(self._seconds + _SECONDS_PER_MASK - (time.thread_time() - started), _RESERVE_SECONDS)
-        raise_if_failed(matcher)
+        answer = question()
+        self._seconds = min(self._seconds + _SECONDS_PER_QUESTION - (time.thread_time() - started), _RESERVE_SECONDS)
         if self._seconds < 0:
             raise GuideError("The guide cannot continue: its grammar is too slow to follow.")
-        return np.frombuffer(bitmask, dtype=np.uint32)
+        return answer
 
 
 class Matched(Position):
@@ -90,8 +93,8 @@ class Matched(Position):
 
     def forced(self) -> int | None:
         if self._run is None:
-            matcher = self.matcher
-            run = [self._vocabulary.eos_token_id] if matcher.is_stopped() else matcher.compute_ff_tokens()
+            matcher, eos = self.matcher, self._vocabulary.eos_token_id
+            run = [eos] if matcher.is_stopped() else self._allowance.spend(matcher.compute_ff_tokens)
             raise_if_failed(matcher)
             self._run = run
         return self._run[0] if self._run else None
@@ -110,7 +113,9 @@ class Matched(Position):
         if self._mask is None:
             forced = self.forced()
             if forced is None:
-                self._mask = self._allowance.compute_mask(self.matcher)[: len(self._vocabulary.eos_mask)]
+                bitmask = self._allowance.spend(self.matcher.compute_bitmask)
+                raise_if_failed(self.matcher)
+                self._mask = np.frombuffer(bitmask, np.uint32, len(self._vocabulary.eos_mask))
             else:
                 self._mask = self._vocabulary.forcing(forced)
         return self._mask

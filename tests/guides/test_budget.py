@@ -25,6 +25,7 @@ CONSTRAINTS = {
     "outlines": {"json": {"type": "array", "items": {"type": "string"}, "minItems": 4}, "backend": "outlines"},
     "object": {"json_object": True},
     "regex": {"regex": r"(a{300}|b)[a-z ]+\. .*The end"},
+    "wildcards": {"json": {"type": "string", "pattern": r"\S+@\S+\.\w+"}},
     "choice": {"choice": ["a" + "x" * 200, "no"]},
     "grammar": {"grammar": 'root ::= "(" root "+" root ")" | "[" root "]" | [0-9]+ "é"'},
     "reasoning": {"json": PERSON, "after": "</think>"},
@@ -67,7 +68,8 @@ async def test_a_rambling_value_is_cut_and_the_rest_still_written(writer):
     assert not writer.write(await writer.compile(json=PERSON), bias=rambling).ended
     reply = writer.write(await writer.compile(json=PERSON, finish_within_budget=True), bias=rambling)
     assert reply.hurried
-    assert "x" * 50 in json.loads(reply.text)["bio"]
+    assert "x" * 50 in reply.text
+    assert json.loads(reply.text).keys() >= set(PERSON["required"])
 
 
 async def test_a_branch_too_long_for_the_budget_is_taken_back(writer):

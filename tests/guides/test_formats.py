@@ -104,7 +104,7 @@ async def test_recursion_reaches_depth_five(writer):
     assert writer.accepts(await writer.compile(json=TREE), '{"child": ' * 5 + "{}" + "}" * 5)
 
 
-@pytest.mark.parametrize("fields", [{"json": TREE}, {"json_object": True}, {"grammar": 'start: "{}"'}])
+@pytest.mark.parametrize("fields", [{"json": TREE}, {"json": {}}, {"json_object": True}, {"grammar": 'start: "{}"'}])
 async def test_what_outlines_cannot_express_is_served_with_a_note(writer, fields):
     compiled = await writer.compile(**fields, backend="outlines")
     assert compiled.report.backend == "llguidance"
@@ -123,6 +123,9 @@ async def test_keywords_that_outlines_ignores_still_hold(writer):
     compiled = await writer.compile(json=schema, backend="outlines")
     assert compiled.report.backend == "outlines"
     assert {json.loads(writer.write(compiled, seed=seed).text) for seed in range(30)} == {14, 21, 28, 35}
+    compiled = await writer.compile(json={"type": "string", "minLength": 40, "maxLength": 40}, backend="outlines")
+    assert compiled.report.backend == "outlines"
+    assert len(json.loads(writer.write(compiled).text)) == 40
 
 
 LARK = 'start: sum\nsum: term ("+" term)*\nterm: NUMBER | "(" sum ")"\nNUMBER: /[0-9]+/\n'
@@ -153,6 +156,7 @@ async def test_gbnf_rules_may_overlap_and_use_escapes(writer):
         ({"grammar": "start: <[0]>"}, "grammar", "cannot name tokens"),
         ({"regex": "(?=a)b"}, "regex", "look-ahead"),
         ({"regex": "a("}, "regex", "unclosed group"),
+        ({"regex": "a{60000}"}, "regex", "fixed text"),
         ({"choice": []}, "choice", "at least one"),
         ({"choice": ["\ud800"]}, None, "not plain JSON"),
         ({"json": {"$ref": "other.json"}}, "json", r"\$ref"),
