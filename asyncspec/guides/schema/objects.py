@@ -98,16 +98,22 @@ class ObjectPlanner:
         free: dict[str | None, Term] = {}
         for group in self.solver.outer.key_groups(shape, closed=closed):
             try:
-                language = self._language(group, self._harmless_names(shape, group))
-                if language == ANY_TEXT and not shape.properties:
+                if not shape.properties and self._language(group) == ANY_TEXT:
                     free[None] = group.value
-                elif language != choice():
-                    pattern = self.solver.strings.pattern(language)
+                elif pattern := self._pattern(shape, group):
                     self._confirm_disjoint([*filter(None, free), pattern])
                     free[pattern] = group.value
             except TooComplexError:
                 self.lose(KEY_KEYWORDS, "is too complex, so some of the keys that it allows are not offered")
         return free
+
+    def _pattern(self, shape: Object, group: Members) -> str | None:
+        """None if the named keys leave the group no other: llguidance would offer one, and then be stuck."""
+        harmless = self._harmless_names(shape, group)
+        pattern, longest = self.solver.strings.pattern(self._language(group, harmless))
+        if harmless and longest <= max(map(len, harmless)):
+            pattern, longest = self.solver.strings.pattern(self._language(group))
+        return pattern if longest >= 0 else None
 
     def _confirm_disjoint(self, patterns: list[str]) -> None:
         """They are, but llguidance must be able to prove it, within a limit of its own."""

@@ -59,7 +59,7 @@ class Strings:
         try:
             nodes = [part for node in _conditions(shape) for part in conjuncts(node)]
             nodes += [any_text_but(shape.never)] if shape.never else []
-            patterns = [{"pattern": self.pattern(node)} for node in nodes]
+            patterns = [{"pattern": self.pattern(node)[0]} for node in nodes]
         except TooComplexError:
             lose(("pattern",), "has a backreference, a lookbehind or a flag, or needs too large an automaton")
             return

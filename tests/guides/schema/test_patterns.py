@@ -49,7 +49,7 @@ def test_random_patterns_and_their_negations_agree_with_python():
         (r"^a$", "a", "a\n"),
         (r"^\d$", "3", "\u0663"),
         (r"^\W$", "é", "e"),
-        (r"^\s$", "\ufeff", "\x85"),
+        (r"^\s$", "\u3000", "\x85"),
         (r"^.$", "🦊", "\r"),
         (r"^[^]$", "\n", ""),
         (r"^[\w-.]+$", "a-.", "a,"),
@@ -64,6 +64,12 @@ def test_patterns_mean_what_they_do_in_ecmascript(source, matching, other):
     grammar = Grammar({"type": "string", "pattern": source})
     assert search(source, matching) and grammar.admits(matching)
     assert not search(source, other) and not grammar.admits(other)
+
+
+def test_whitespace_that_python_disputes_is_never_written():
+    for source, text in (r"^\s$", "\ufeff"), (r"^\S$", "\x85"), (r"^\S$", "\x1c"):
+        assert search(source, text) and not re.search(source, text)
+        assert not Grammar({"type": "string", "pattern": source}).admits(text)
 
 
 @pytest.mark.parametrize(

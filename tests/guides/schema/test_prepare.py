@@ -116,6 +116,11 @@ def test_no_spelling_slips_an_invalid_value_through(schema, text):
     assert not Grammar(schema).admits_text(text)
 
 
+def test_no_comma_is_offered_when_the_named_keys_use_up_a_pattern():
+    grammar = Grammar(AB | {"patternProperties": {"^[ab]$": True}})
+    assert grammar.first.validate_tokens(list(b'{"b":1,')) == len('{"b":1')
+
+
 def test_random_ranges_hold_only_their_numbers():
     random = Random(0)
     for _ in range(60):

@@ -13,7 +13,7 @@ from tests.guides.schema.grammar import Grammar
 KEYS = ["a", "b", "ab"]
 SCALARS = [None, True, False, 0, 1, 2, -3, 6, 0.5, 2.5, "", "a", "b", "ab", "ba1"]
 TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]
-PATTERNS = [r"^a", r"b\Z", r"a|1", r"^[ab]*\Z", r"^(?!a)", r"^(?=[^b]*b)[a-c1]{2}"]
+PATTERNS = [r"^a", r"b\Z", r"a|1", r"^[ab]\Z", r"^[ab]*\Z", r"^(?!a)", r"^(?=[^b]*b)[a-c1]{2}"]
 
 
 def random_value(random, depth=2):

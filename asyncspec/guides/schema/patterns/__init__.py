@@ -14,6 +14,7 @@ from asyncspec.guides.schema.patterns.tree import (
     TooComplexError,
     chain,
     choice,
+    longest,
     parts_of,
     render,
     unanchor,
@@ -49,12 +50,14 @@ def read_pattern(source: str) -> Pattern:
         return Pattern(source, None)
 
 
-def enforceable(node: Node, spend: automaton.Spend) -> str:
-    """A pattern without lookaheads or inner edges, for the strings that `node` matches from end to end."""
+def enforceable(node: Node, spend: automaton.Spend) -> tuple[str, float]:
+    """A pattern without lookaheads or inner edges for what `node` matches from end to end, and its `longest`."""
     try:
-        return f"^{render(node)}$"
+        text = render(node)
     except TooComplexError:
-        return f"^{render(automaton.Automaton(node, spend).expression())}$"
+        node = automaton.Automaton(node, spend).expression()
+        text = render(node)
+    return f"^{text}$", longest(node)
 
 
 def conjuncts(node: Node) -> list[Node]:

@@ -1,7 +1,8 @@
 """Regular expressions as trees, and their text in the syntax that llguidance and Outlines share."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import groupby
 
@@ -121,6 +122,20 @@ def any_text_but(words: Iterable[str], depth: int = 0) -> Node:
     return choice(*options)
 
 
+def longest(node: Node) -> float:
+    """The length of the longest text that a node without edges or lookaheads matches; -inf if there is none."""
+    match node:
+        case Chain(parts):
+            lengths = list(map(longest, parts))
+            return -math.inf if -math.inf in lengths else sum(lengths)
+        case Choice(options):
+            return max(map(longest, options), default=-math.inf)
+        case Repeat(body, least, most):
+            length = longest(body) if most != 0 else 0
+            return length * (most or math.inf) if length > 0 else length if least else 0
+    return 1 if isinstance(node, Chars) and node.ranges else -math.inf
+
+
 def render(node: Node) -> str:
     """Raises TooComplexError at an edge or a lookahead, which the back ends lack."""
     match node:
@@ -139,12 +154,8 @@ def render(node: Node) -> str:
 
 @lru_cache(maxsize=1024)
 def _render_chars(node: Chars) -> str:
-    """No text holds a surrogate, and the back ends cannot name one.
-
-    llguidance lets `"` and `\\` into any class that has every control character, so a class without them loses one.
-    """
-    if not (node.holds(ord('"')) and node.holds(ord("\\"))):
-        node = chars([*node.inverse().ranges, (0x1F, 0x1F)]).inverse()
+    """No text holds a surrogate, and the back ends cannot name one."""
+    node = chars([*node.inverse().ranges, *_doubtful(node)]).inverse()
     outside = chars([*node.inverse().ranges, SURROGATES])
     inside = outside.inverse()
     if len(inside.ranges) == 1 and inside.ranges[0][0] == inside.ranges[0][1]:
@@ -153,6 +164,16 @@ def _render_chars(node: Chars) -> str:
         return f"[{_render_ranges(inside)}]" if inside.ranges else r"[^\s\S]"
     excluded = chars([*node.ranges, SURROGATES]).inverse()
     return f"[^{_render_ranges(excluded)}]" if excluded.ranges else r"[\s\S]"
+
+
+def _doubtful(node: Chars) -> Iterator[tuple[int, int]]:
+    """Invisible characters that are better left out of the class."""
+    if not (node.holds(ord('"')) and node.holds(ord("\\"))):
+        yield 0x1F, 0x1F  # llguidance lets both into any class that has every control character
+    if not node.holds(ord(" ")) and node.holds(0x1B):
+        yield from [(0x1C, 0x1F), (0x85, 0x85)]  # \S, except to a client in Python
+    if node.holds(ord(" ")) and not node.holds(0xFEFE):
+        yield 0xFEFF, 0xFEFF  # \s, likewise
 
 
 def _render_ranges(node: Chars) -> str:
