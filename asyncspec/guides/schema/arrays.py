@@ -59,7 +59,7 @@ def _distinct(shape: Array, solver: Inner, lose: Lose) -> Iterator[Array]:
         yield shape
     elif None in pools:
         if shape.least > 1:
-            lose(("uniqueItems",), "cannot be enforced on two or more items, unless they have few possible values")
+            lose(("uniqueItems",), "needs to compare items that have too many possible values")
         else:
             lose(("uniqueItems",), "is met by limiting the length to 1")
             yield replace(shape, most=1)

@@ -26,12 +26,17 @@ class Layout(Struct, frozen=True):
 
 
 class ObjectPlanner:
+    """Meets what llguidance cannot, `some` and the bounds on the count, by listing choices of named keys."""
+
     def __init__(self, solver: Inner, lose: Lose) -> None:
         self.solver = solver
         self.lose = lose
 
     def layouts(self, shape: Object) -> list[Layout]:
-        return list(islice(self._layouts(shape), MAX_LAYOUTS))
+        found = list(islice(self._layouts(shape), MAX_LAYOUTS + 1))
+        if len(found) > MAX_LAYOUTS:
+            self.lose(("minProperties", "maxProperties"), f"is met by the first {MAX_LAYOUTS} choices of keys")
+        return found[:MAX_LAYOUTS]
 
     def _layouts(self, shape: Object) -> Iterator[Layout]:
         self.solver.budget.spend()
@@ -70,10 +75,8 @@ class ObjectPlanner:
     def _name_listed_keys(self, shape: Object) -> Object:
         """Makes a property of each required key, and of each that `propertyNames` lists."""
         groups = self.solver.outer.key_groups(shape) if any(rule.key for rule in shape.every) else []
-        names = [*shape.required, *(name for group in groups for name in self._listed_keys(group))]
-        return replace(
-            shape, properties=Properties(shape.properties | {n: ANY for n in names if n not in shape.properties})
-        )
+        names = [*shape.properties, *shape.required, *(name for group in groups for name in self._listed_keys(group))]
+        return replace(shape, properties=Properties(dict.fromkeys(names, ANY) | shape.properties))
 
     def _listed_keys(self, group: Members) -> list[str]:
         return [name for case in self.solver.cases(group.key) if isinstance(case, Values) for _, name in case.keys]
@@ -130,6 +133,8 @@ class ObjectPlanner:
         missing = max(shape.least - len(shape.required), 0)
         room = None if shape.most is None else shape.most - len(shape.required)
         bare = layout.named | dict.fromkeys(spare, NOTHING)
+        if optional and layout.free and room:
+            self.lose(("maxProperties",), "is met by offering optional properties or other keys, but not both")
         if optional and missing <= len(optional):
             for offered in combinations(optional, len(optional) if room is None else min(room, len(optional))):
                 named = bare | {name: layout.named[name] for name in offered}

@@ -63,7 +63,7 @@ class _Preparation:
         try:
             root = _assume_object(root, emitter.solver)
             if not emitter.is_inhabited(root):
-                self.give_up(_explain_emptiness(root, emitter))
+                self.give_up(_explain_emptiness(root, emitter), ", so no reply is possible")
                 return None
             schema = emitter.emit(root)
         except OverBudgetError as error:
@@ -73,16 +73,16 @@ class _Preparation:
         for narrowing in emitter.narrowings:
             loss = blame(narrowing.term, narrowing.keywords, narrowing.reason)
             if loss and self.relax and loss.keyword in narrowing.keywords and loss.keyword not in LOGIC:
-                self.give_up(Loss(loss.schema, loss.keyword, "is beyond a grammar"))
+                self.give_up(Loss(loss.schema, loss.keyword, "cannot be written as a grammar"))
             elif loss:
                 losses.append(loss)
         return schema, losses
 
-    def give_up(self, loss: Loss | None) -> None:
+    def give_up(self, loss: Loss | None, outcome: str = "") -> None:
         if loss is None:
             raise RequestError("No value satisfies the schema.")
         if not self.relax:
-            raise RequestError(self.describe(loss))
+            raise RequestError(self.describe(loss, outcome))
         self.dropped.setdefault((id(loss.schema), loss.keyword), loss)
 
     def give_up_on_budget(self, term: Term) -> None:
@@ -107,8 +107,8 @@ def _assume_object(root: Term, solver: Inner) -> Term:
 
 def _explain_emptiness(root: Term, emitter: Emitter) -> Loss | None:
     for term in reversed(emitter.culprits(root)):
-        causes = [(n.keywords, f"{n.reason}, and no value is left") for n in emitter.narrowings if n.term == term]
-        for keywords, reason in [*causes, (_DEMANDS, "leaves no value that can be written")]:
+        causes = [(n.keywords, n.reason) for n in emitter.narrowings if n.term == term]
+        for keywords, reason in [*causes, (_DEMANDS, "cannot be met")]:
             if loss := blame(term, keywords, reason):
                 return loss
     return None

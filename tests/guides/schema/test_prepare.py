@@ -179,7 +179,7 @@ def test_narrowing_is_noted_and_relaxing_replaces_it():
     assert relaxed.admits({"tags": ["a", "b"]}) and not relaxed.admits({"tags": [1]})
     place = '"uniqueItems" at #/properties/tags/uniqueItems'
     assert narrowed.prepared.notes == [f"{place} is met by limiting the length to 1."]
-    assert relaxed.prepared.notes == [f"{place} is beyond a grammar, so it is not enforced."]
+    assert relaxed.prepared.notes == [f"{place} cannot be written as a grammar, so it is not enforced."]
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ def nested(depth, wrap, schema=INTEGER):
     ("schema", "cause"),
     [
         (False, "No value satisfies"),
-        (TREE | {"required": ["next"]}, "leaves no value"),
+        (TREE | {"required": ["next"]}, "no reply is possible"),
         ({"$ref": "#"}, "leads back to itself"),
         (nested(150, lambda inner, _: record(a=inner)), "more than 100 levels"),
         ({"description": "x" * 1_000_000}, "the limit is"),
