@@ -6,11 +6,12 @@ import os
 import signal
 import sys
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import asyncspec
 from asyncspec.config import EngineConfig
 from asyncspec.errors import StartupError
+from asyncspec.host import available_cores
 from asyncspec.options import build, engine_config, unknown_option
 from gateway.flags import HELP, add_flags, flag
 from gateway.settings import GatewayConfig
@@ -42,13 +43,24 @@ def read_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> t
     model = options.pop("positional_model", options.get("model", DEFAULT_MODEL))
     if options.setdefault("model", model) != model:
         raise StartupError(f"Give one model, not {model} and {options['model']}.")
+    return settings_from(options, environment)
+
+
+def settings_from(
+    given: Mapping[str, Any], environment: Mapping[str, str] = os.environ
+) -> tuple[EngineConfig, GatewayConfig]:
+    """From flags' names, without their leading dashes, and their values."""
+    options = {"model": DEFAULT_MODEL} | {name.replace("-", "_"): value for name, value in given.items()}
     if options.get("api_key") == "":  # usually an unset shell variable, which must not leave the server open
         raise StartupError("--api-key is empty; leave it out to serve without a key.")
     options.setdefault("api_key", environment.get("ASYNCSPEC_API_KEY") or environment.get("VLLM_API_KEY") or None)
     options["allowed_origins"] = _origins(options.get("allowed_origins", []))
 
-    gateway = {name: options.pop(name) for name in GatewayConfig.__struct_fields__ if name in options}
-    return engine_config(options), build(GatewayConfig, gateway)
+    own = {name: options.pop(name) for name in GatewayConfig.__struct_fields__ if name in options}
+    gateway = build(GatewayConfig, own)
+    if gateway.replicas and options.get("threads") is None:
+        options["threads"] = max(1, available_cores() // gateway.replicas)
+    return engine_config(options), gateway
 
 
 class _Parser(argparse.ArgumentParser):

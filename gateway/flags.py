@@ -52,6 +52,10 @@ HELP = {
         "allowed_origins": 'web origins that may call the server, besides its own; "*" allows all',
         "allowed_hosts": 'Host headers to accept, besides the loopback names; "*" allows all',
     },
+    "replicas": {
+        "replicas": "run this many engines on Ray Serve, which share the cores unless --threads is given",
+        "ray_address": "the Ray cluster to run them on (default: start a local one)",
+    },
     "limits": {
         "max_body_bytes": "of a request body or a WebSocket message",
         "max_json_depth": "of nesting in a request",

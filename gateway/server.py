@@ -20,6 +20,7 @@ from gateway.access import is_loopback
 from gateway.app import create_app
 from gateway.connection import BACKLOG, Acceptor, protocols
 from gateway.errors import logger
+from gateway.replicas.cluster import connected
 from gateway.service import Service
 from gateway.settings import GatewayConfig
 
@@ -32,8 +33,11 @@ def serve(engine: EngineConfig, gateway: GatewayConfig) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(logging.INFO)
     _raise_file_limit()
-    with bind(gateway) as listener:
-        service = Service(Engine(engine), gateway)
+    with (
+        bind(gateway) as listener,
+        asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner,
+        _loaded(engine, gateway, listener, runner) as service,
+    ):
         server = Server(service, listener)
         gc.freeze()  # a full collection would walk all that was loaded, in the middle of some step
 
@@ -43,7 +47,23 @@ def serve(engine: EngineConfig, gateway: GatewayConfig) -> None:
             print(_summary(service, listener), flush=True)
             await server.run_until_stopped()
 
-        uvloop.run(run())
+        runner.run(run())
+
+
+@contextmanager
+def _loaded(
+    engine: EngineConfig, gateway: GatewayConfig, listener: socket.socket, runner: asyncio.Runner
+) -> Iterator[Service]:
+    if not gateway.replicas:
+        yield Service(Engine(engine), gateway)
+        return
+    with connected(gateway.ray_address, cpus=gateway.replicas * (engine.threads or 1)):
+        from gateway.replicas.app import deployed  # imports Ray, which has to wait for `connected`
+
+        # A server that was killed leaves its replicas on a cluster. The next one on its port takes their place.
+        name = f"asyncspec-{socket.gethostname()}-{listener.getsockname()[1]}"
+        with deployed(engine, gateway, name, runner) as service:
+            yield service
 
 
 def bind(config: GatewayConfig) -> socket.socket:
@@ -134,6 +154,7 @@ def _summary(service: Service, listener: socket.socket) -> str:
         "Precision": info.runner.precision,
         "Cache": f"{info.cache_tokens:,} tokens, up to {info.max_model_len:,} a request",
         "Drafters": ", ".join(drafters) or "none",
+        **({"Replicas": f"{config.replicas}, on {config.ray_address or 'a local Ray'}"} if config.replicas else {}),
         "Access": "with the API key" if config.api_key else unguarded,
         "Demo": f"http://{authority}/",
         "WebSocket": f"ws://{authority}/v1/responses",

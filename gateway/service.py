@@ -17,7 +17,7 @@ from gateway.metrics import Meters
 from gateway.settings import GatewayConfig
 
 if TYPE_CHECKING:
-    from asyncspec.engine import Engine
+    from gateway.protocol import AnyEngine
 
 Result = TypeVar("Result")
 
@@ -26,7 +26,7 @@ _TOKENIZER_THREADS = 2  # so that one long prompt does not hold up the short one
 
 
 class Service:
-    def __init__(self, engine: Engine, config: GatewayConfig) -> None:
+    def __init__(self, engine: AnyEngine, config: GatewayConfig) -> None:
         self.engine = engine
         self.config = config
         self.chat = Chat(engine.checkpoint, engine.tokenizer, config.chat_template, config.reasoning_parser)

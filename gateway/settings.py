@@ -14,6 +14,9 @@ class GatewayConfig(Struct, frozen=True, kw_only=True):
     port: int = 8000  # 0: any free one
     served_model_names: list[str] = []  # none, or only "": the model's own name
 
+    replicas: int | None = None  # None: one engine, in this process
+    ray_address: str | None = None  # None: a local Ray
+
     api_key: str | None = None
     allowed_origins: list[str] = []  # besides the server's own; "*": all
     allowed_hosts: list[str] = []  # Host headers, besides the loopback names; "*": all
@@ -32,6 +35,10 @@ class GatewayConfig(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
             raise StartupError(f"port must be between 0 and 65535, not {self.port}.")
+        if self.replicas is not None and self.replicas < 1:
+            raise StartupError(f"replicas must be at least 1, not {self.replicas}.")
+        if self.ray_address is not None and not (self.ray_address and self.replicas):
+            raise StartupError("ray_address needs an address, and replicas beside it.")
         for name in _POSITIVE:
             if not getattr(self, name) > 0:
                 raise StartupError(f"{name} must be above 0, not {getattr(self, name)}.")

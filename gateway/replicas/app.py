@@ -1,0 +1,134 @@
+"""The Ray Serve application. `serve run` deploys all of it; `asyncspec serve` is itself the engines' ingress."""
+
+import asyncio
+import gc
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import ray
+from prometheus_client import Gauge
+from ray import serve
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from asyncspec.config import EngineConfig
+from asyncspec.engine import Engine
+from asyncspec.errors import EngineError, StartupError
+from gateway.app import create_app
+from gateway.cli import settings_from
+from gateway.errors import logger
+from gateway.replicas.cluster import confine_replica
+from gateway.replicas.fleet import Fleet
+from gateway.replicas.replica import Replica
+from gateway.replicas.wire import SILENCE, Address
+from gateway.service import Service
+from gateway.settings import GatewayConfig
+
+_QUIET = {"log_level": "WARNING", "enable_access_log": False}
+_UNLIMITED = 1 << 20  # requests at once, where Serve's default is 5; the gateway's own limits answer with 429
+
+
+class EngineDeployment:
+    async def __init__(self, config: EngineConfig) -> None:  # type: ignore[misc]  # Serve awaits it
+        self._replica = Replica(await asyncio.to_thread(Engine, config))
+        self._address = await self._replica.listen(confine_replica())
+        gc.freeze()
+
+    async def address(self) -> Address:
+        return self._address
+
+    async def check_health(self) -> None:
+        if not self._replica.engine.healthy:
+            raise EngineError("The engine has stopped.")
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_address"):  # Serve calls this after a failed start too
+            await self._replica.close()
+
+
+class GatewayDeployment:
+    async def __init__(self, config: EngineConfig, gateway: GatewayConfig, engines: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
+        confine_replica()
+        logging.basicConfig()
+        logger.setLevel(logging.INFO)
+        self._service = await _serve_fleet(Fleet(config), gateway, engines)
+
+    def __serve_build_asgi_app__(self) -> Starlette:
+        return Starlette(routes=[Mount("", create_app(self._service))])  # the outer app answers Serve's lifespan calls
+
+
+def build(options: Mapping[str, Any]) -> serve.Application:
+    """`options` are the flags of `asyncspec serve`, as the `args` of a Serve config file."""
+    config, gateway = settings_from({"replicas": 1, **options})
+    ingress = serve.deployment(
+        serve.ingress()(GatewayDeployment),
+        name="Gateway",
+        max_ongoing_requests=_UNLIMITED,
+        graceful_shutdown_timeout_s=gateway.drain_seconds,
+        ray_actor_options={"num_cpus": 0},
+        logging_config=_QUIET,
+    )
+    return ingress.bind(config, gateway, _engines(config, gateway.replicas or 1))
+
+
+@contextmanager
+def deployed(config: EngineConfig, gateway: GatewayConfig, name: str, runner: asyncio.Runner) -> Iterator[Service]:
+    """The engines as the application `name`, and a service on the runner's loop that sends requests to them."""
+    fleet = Fleet(config)  # first, since a wrong model name is refused at once
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
+    serve.start(proxy_location="Disabled", logging_config=_QUIET)
+    try:
+        engines = _deploy(_engines(config, gateway.replicas or 1), name)
+        yield runner.run(_serve_fleet(fleet, gateway, engines))
+    finally:
+        if gateway.ray_address:  # a local Ray ends with this process
+            serve.delete(name)
+
+
+def _deploy(engines: serve.Application, name: str) -> DeploymentHandle[Any]:
+    try:
+        return serve.run(engines, name=name, route_prefix=None)
+    except RuntimeError as error:  # its message holds the replica's traceback
+        cause = re.search(r"StartupError: (.*)", str(error))
+        raise StartupError(cause[1] if cause else f"The replicas did not start. {error}") from None
+
+
+def _engines(config: EngineConfig, replicas: int) -> serve.Application:
+    gpus_there = ray.is_initialized() and "GPU" in ray.cluster_resources()
+    on_gpu = config.device == "cuda" or (config.device == "auto" and config.runner != "native" and gpus_there)
+    deployment = serve.deployment(
+        EngineDeployment,
+        name="Engine",
+        num_replicas=replicas,
+        max_ongoing_requests=_UNLIMITED,
+        max_constructor_retry_count=1,
+        health_check_period_s=2,
+        graceful_shutdown_wait_loop_s=0.1,
+        ray_actor_options={"num_cpus": config.threads, "num_gpus": int(on_gpu)},
+        logging_config=_QUIET,
+    )
+    return deployment.bind(config)
+
+
+async def _serve_fleet(fleet: Fleet, gateway: GatewayConfig, engines: DeploymentHandle[Any]) -> Service:
+    await fleet.start(partial(_addresses, engines))
+    service = Service(fleet, gateway)
+    gauge = Gauge(
+        "asyncspec:replicas_up", "Replicas that take requests.", ["model_name"], registry=service.meters.registry
+    )
+    gauge.labels(service.model_names[0]).set_function(lambda: len(fleet.live()))
+    return service
+
+
+async def _addresses(engines: DeploymentHandle[Any]) -> list[Address]:
+    try:
+        answers = await engines.broadcast("address").results_async(timeout_s=SILENCE, return_exceptions=True)
+    except (RayServeException, ray.exceptions.RayError, TimeoutError):  # no replica is running
+        return []
+    return [answer for answer in answers if isinstance(answer, Address)]

@@ -1,0 +1,185 @@
+"""Real engines behind real sockets, in this process. test_ray.py has them in processes of their own."""
+
+import asyncio
+import re
+from contextlib import closing
+
+import pytest
+from msgspec.structs import replace
+
+from asyncspec.config import EngineConfig
+from asyncspec.constraint import Constraint
+from asyncspec.engine import Engine
+from asyncspec.errors import EngineError, OverloadedError, RequestError
+from asyncspec.request import Request, SamplingParams
+from gateway.replicas import fleet as fleet_module
+from gateway.replicas import relay, wire
+from gateway.replicas.fleet import Fleet
+from gateway.replicas.replica import Replica
+from tests.gateway.replicas.answers import answer, read
+from tests.server import PATIENCE
+
+PATTERN = "([a-z][0-9],){200}"
+GUIDED = Request([5, 6, 7], SamplingParams(n=2, max_tokens=900, structured_outputs=Constraint(regex=PATTERN)))
+LONG = Request([5, 6, 7], SamplingParams(max_tokens=1000, ignore_eos=True, speculation="off"))
+
+
+class Cluster:
+    def __init__(self, config):
+        self.config = config
+        self.fleet = Fleet(config)
+        self.replicas = {}
+
+    async def add(self):
+        replica = Replica(Engine(self.config))
+        self.replicas[await replica.listen("127.0.0.1")] = replica
+        return replica
+
+    async def find(self):
+        return list(self.replicas)
+
+    def busy(self):
+        (link,) = [link for link in self.fleet.live() if link.load]
+        return self.replicas[link.address]
+
+
+@pytest.fixture
+async def start(tiny_model, monkeypatch):
+    monkeypatch.setattr(fleet_module, "_SEARCH_SECONDS", 0.02)
+    clusters = []
+
+    async def start(replicas, **settings):
+        cluster = Cluster(EngineConfig(model=tiny_model, threads=1, kv_cache_tokens=8192, **settings))
+        clusters.append(cluster)
+        for _ in range(replicas):
+            await cluster.add()
+        await cluster.fleet.start(cluster.find)
+        await until(lambda: len(cluster.fleet.live()) == replicas)
+        return cluster
+
+    yield start
+    for cluster in clusters:
+        await cluster.fleet.close()
+        for replica in cluster.replicas.values():
+            await replica.close()
+
+
+async def until(condition):
+    async with asyncio.timeout(PATIENCE):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.002)
+
+
+def idle(replica):
+    stats = replica.engine.stats()
+    return stats.running == stats.waiting == stats.pages_used == 0
+
+
+async def test_an_unseeded_reply_outlives_every_replica_and_the_counters_never_fall(start):
+    cluster = await start(2)
+    fleet = cluster.fleet
+    with closing(await fleet.submit(GUIDED)) as stream:
+        events = []
+        for left in 1, 0:
+            events += [await anext(stream) for _ in range(20)]
+            await until(lambda: any(link.load for link in fleet.live()))
+            counted = fleet.stats().generation_tokens
+            await cluster.busy().close()
+            await until(lambda left=left: len(fleet.live()) == left)
+            assert fleet.healthy == bool(left)
+            assert fleet.stats().generation_tokens >= counted
+        with pytest.raises(EngineError, match="No replica is up"):
+            await fleet.submit(GUIDED)
+        last = await cluster.add()
+        events += [event async for event in stream]
+
+    assert last.engine.stats().generation_tokens > 0
+    alone = await read(last.engine, replace(GUIDED, params=replace(GUIDED.params, seed=stream.seed)))
+    assert answer(events) == answer(alone)
+    assert all(re.fullmatch(PATTERN, choice["text"]) for choice in answer(events).values())
+
+
+async def test_a_request_that_kills_replicas_is_given_up(start, monkeypatch):
+    monkeypatch.setattr(relay, "MAX_LOSSES", 2)
+    cluster = await start(3)
+    for replica in cluster.replicas.values():
+        monkeypatch.setattr(replica.engine._core, "step", lambda: 1 / 0)
+    with pytest.raises(EngineError, match="2 replicas died"):
+        await read(cluster.fleet, LONG)
+    assert sum(replica.engine.healthy for replica in cluster.replicas.values()) == 1
+
+
+async def test_a_replica_that_falls_silent_loses_its_requests(start, monkeypatch):
+    cluster = await start(2)
+    with closing(await cluster.fleet.submit(LONG)) as stream:
+        frozen, send = cluster.busy(), wire.send
+        port = frozen._server.sockets[0].getsockname()[1]
+
+        async def send_unless_frozen(writer, message):
+            await (asyncio.Future() if writer.get_extra_info("sockname")[1] == port else send(writer, message))
+
+        monkeypatch.setattr(wire, "SILENCE", 1.5)
+        await asyncio.sleep(0.3)  # for a report, after which the shorter wait applies
+        monkeypatch.setattr(wire, "send", send_unless_frozen)
+        events = [event async for event in stream]
+    assert len(answer(events)[0]["tokens"]) == 1000
+    assert all(replica.engine.stats().generation_tokens for replica in cluster.replicas.values())
+
+
+async def test_a_slow_reader_pauses_the_replica_and_one_that_leaves_frees_it(start):
+    cluster = await start(1)
+    (replica,) = cluster.replicas.values()
+    for leaves in False, True:
+        before = replica.engine.stats().generation_tokens
+        with closing(await cluster.fleet.submit(LONG)) as stream:
+            await until(lambda: stream.paused and idle(replica))
+            assert replica.engine.stats().generation_tokens - before < 1000
+            if not leaves:
+                assert len([event async for event in stream]) == 1000
+        await until(lambda: not replica.engine._choices and not cluster.fleet.live()[0].load)
+    assert replica.engine.stats().generation_tokens < 2000
+
+
+async def test_like_requests_meet_on_one_replica_until_it_is_the_busier(start):
+    cluster = await start(2)
+
+    async def place(request):
+        with closing(await cluster.fleet.submit(request)):
+            replica = cluster.busy()
+        await until(lambda: not any(link.load for link in cluster.fleet.live()))
+        return replica
+
+    prefix = list(range(10, 80))
+    assert len({await place(replace(LONG, prompt=[*prefix, token])) for token in range(10, 30)}) == 1
+    assert len({await place(replace(GUIDED, prompt=[token])) for token in range(10, 30)}) == 1
+    assert len({await place(replace(LONG, cache_salt=str(salt))) for salt in range(30)}) == 2
+
+    streams = await asyncio.gather(*(cluster.fleet.submit(LONG) for _ in range(16)))
+    assert {link.load for link in cluster.fleet.live()} <= {7, 8, 9}
+    for stream in streams:
+        stream.close()
+
+
+async def test_refusals_arrive_as_an_engine_raises_them(start):
+    cluster = await start(2, max_num_seqs=1, max_waiting_requests=1)
+    with pytest.raises(RequestError, match="maximum context length") as refusal:
+        await cluster.fleet.submit(replace(LONG, prompt=[5] * 2000))
+    assert refusal.value.param == "prompt"
+
+    full, other = cluster.replicas.values()
+    held = [await full.engine.submit(LONG) for _ in range(2)]  # as by another ingress
+    held += [await cluster.fleet.submit(LONG) for _ in range(2)]
+    assert cluster.busy() is other
+    with pytest.raises(OverloadedError):
+        await cluster.fleet.submit(LONG)
+    for stream in held:
+        stream.close()
+
+
+async def test_a_replica_tells_nothing_to_a_caller_without_its_secret(start):
+    (address,) = (await start(1)).replicas
+    reader, writer = await asyncio.open_connection(address.host, address.port)
+    with closing(writer):
+        writer.write(bytes(len(address.secret)) + wire.frame(b""))
+        with pytest.raises(wire.GONE):
+            await wire.receive(reader)
