@@ -53,10 +53,7 @@ class NativeRunner:
         except (MemoryError, TypeError):  # the latter for a count that overflows
             raise StartupError(f"There is no room for a cache of {pages * self.info.page_bytes:,} bytes.") from None
         self.forward([Run(tokens=[0], start=0, pages=[0], rows=[Row(key=0)], sampling=Sampling())])
-        try:
-            self.pick([[None]])
-        except ValueError:
-            raise StartupError("The model's logits are not numbers, so its weights are damaged.") from None
+        self.pick([[None]])
 
     def forward(self, plan: Plan) -> None:
         self._wants_logprobs = [run.sampling.logprobs is not None for run in plan]

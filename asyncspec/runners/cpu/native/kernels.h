@@ -7,14 +7,13 @@
 // The kernels' standard headers come here, ahead of any target pragma. The linker keeps one copy of each inline
 // function, and that copy must run on every CPU.
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
+#include <concepts>
 #include <cstring>
-#include <functional>
 #include <limits>
-#include <string>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "cache.h"
@@ -31,14 +30,14 @@ struct Kernels {
   int tile_rows;
 
   // kernels/pack.h
-  void (*widen)(Dtype dtype, const void* source, int count, float* values);
+  bool (*widen)(Dtype dtype, const void* source, int count, float* values);
   void (*pack)(const Matrix& matrix, int output, const float* weights);
   void (*unpack)(const Matrix& matrix, int output, float* weights);
 
   // kernels/rows.h
   void (*normalize)(const float* values, const float* weights, int count, float epsilon, float* normalized);
   void (*rotate)(float* heads, int count, int head_dim, const float* rotation);
-  void (*set_input)(Activations& input, int row, const float* values);
+  void (*set_input)(Activations& input, const Matrix& matrix, int row, const float* values, float* scratch);
 
   // kernels/product.h
   void (*multiply)(const Product& product, int block, const std::byte* upcoming);

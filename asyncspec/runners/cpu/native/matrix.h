@@ -22,10 +22,11 @@ constexpr int kBlock = 32;  // outputs that make one task, and one word of a tok
 // Weights, in blocks of outputs. A block is a row of panels, each two vectors wide, and a panel is a column of groups:
 //   int8:   [bfloat16 scale of each output] [pair of inputs][output][2]
 //   others: [input][output]
+// Each group of int8 weights, and of their inputs, has been through `spread` of kernels/vectors.h.
 struct Matrix {
   Matrix() = default;
   Matrix(Dtype dtype, int inputs, int outputs)
-      : dtype(dtype), groups(divide_up(inputs, kGroup)), blocks(divide_up(outputs, kBlock)) {}
+      : dtype(dtype), inputs(inputs), groups(divide_up(inputs, kGroup)), blocks(divide_up(outputs, kBlock)) {}
 
   size_t group_bytes() const { return kGroup * size_of(dtype) + (dtype == Dtype::int8 ? sizeof(Bfloat16) : 0); }
   size_t block_bytes() const { return group_bytes() * groups * kBlock; }
@@ -33,6 +34,7 @@ struct Matrix {
   std::byte* block(int index) const { return data + index * block_bytes(); }
 
   Dtype dtype = Dtype::int8;
+  int inputs = 0;
   int groups = 0;
   int blocks = 0;
   std::byte* data = nullptr;  // owned by Weights
@@ -56,8 +58,7 @@ struct Activations {
   void reshape(int rows, int tile_rows, const Matrix& matrix) {
     tiling = Tiling(rows, tile_rows);
     groups = matrix.groups;
-    quantized = matrix.dtype == Dtype::int8;
-    values.reserve(size_t(rows) * groups * kGroup * (quantized ? sizeof(int16_t) : sizeof(float)));
+    values.reserve(size_t(rows) * groups * kGroup * (matrix.dtype == Dtype::int8 ? sizeof(int16_t) : sizeof(float)));
     scales.resize(rows);
   }
 
@@ -68,7 +69,6 @@ struct Activations {
 
   Tiling tiling{1, 1};
   int groups = 0;
-  bool quantized = false;
   Buffer<std::byte> values;
   std::vector<float> scales;
 };

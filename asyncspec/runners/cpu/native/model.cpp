@@ -38,8 +38,8 @@ Model::Model(Shape unchecked, const Kernels& kernels, std::shared_ptr<Pool> pool
       qkv_(shape.qkv_size()),
       attended_(shape.q_size()),
       gated_(shape.intermediate_size),
-      normalized_(shape.hidden_size) {
-  normalized_.reserve(pool->threads());
+      scratch_(std::max({shape.hidden_size, shape.q_size(), shape.intermediate_size})) {
+  scratch_.reserve(pool->threads());
 }
 
 void Model::forward(const Plan& plan) {
@@ -154,28 +154,33 @@ void Model::finish_layer(const Layer& layer) {
   multiply(gated_, {}, layer.down, Ending::add, residual_);
 }
 
-// An empty `norm` leaves the values as they are.
-void Model::set_input(int row, const float* values, const std::vector<float>& norm, int thread) {
-  if (!norm.empty()) {
-    kernels.normalize(values, norm.data(), shape.hidden_size, shape.norm_epsilon, normalized_[thread]);
-    values = normalized_[thread];
-  }
-  kernels.set_input(input_, row, values);
+// Prepares `source(row)` for a product with the matrix. An empty `norm` leaves the values as they are.
+template <class Source>
+void Model::set_input(int rows, const Source& source, const std::vector<float>& norm, const Matrix& matrix) {
+  input_.reshape(rows, kernels.tile_rows, matrix);
+  for_each_row(rows, [&](int row, int thread) {
+    const float* values = source(row);
+    float* scratch = scratch_[thread];
+    if (!norm.empty()) {
+      kernels.normalize(values, norm.data(), matrix.inputs, shape.norm_epsilon, scratch);
+      std::fill(scratch + matrix.inputs, scratch + matrix.groups * kGroup, 0.f);
+      values = scratch;
+    }
+    kernels.set_input(input_, matrix, row, values, scratch);
+  });
 }
 
 void Model::multiply(const Rows& source, const std::vector<float>& norm, const Matrix& matrix, Ending ending,
                      const Rows& target) {
-  input_.reshape(rows(), kernels.tile_rows, matrix);
-  for_each_row(rows(), [&](int row, int thread) { set_input(row, source[row], norm, thread); });
+  set_input(rows(), [&](int row) { return source[row]; }, norm, matrix);
   const Product product{input_, matrix, ending, target};
   pool->for_each(matrix.blocks, [&](int block, int) { kernels.multiply(product, block, matrix.block(block + 1)); });
 }
 
 void Model::project(const std::vector<int>& states, const std::vector<int>& blocks, const Rows& logits) {
-  const int count = int(states.size()), tasks = int(blocks.size());
-  input_.reshape(count, kernels.tile_rows, weights.head);
-  for_each_row(count, [&](int row, int thread) { set_input(row, residual_[states[row]], weights.final_norm, thread); });
+  set_input(int(states.size()), [&](int row) { return residual_[states[row]]; }, weights.final_norm, weights.head);
   const Product product{input_, weights.head, Ending::store, logits};
+  const int tasks = int(blocks.size());
   pool->for_each(tasks, [&](int task, int) {
     kernels.multiply(product, blocks[task], weights.head.block(blocks[std::min(task + 1, tasks - 1)]));
   });

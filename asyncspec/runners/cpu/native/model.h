@@ -36,10 +36,11 @@ class Model {
   void keep_rows_with_logits(const Plan& plan);
   void attend(const Attention& attention);
   void finish_layer(const Layer& layer);
-  void set_input(int row, const float* values, const std::vector<float>& norm, int thread);
   void multiply(const Rows& source, const std::vector<float>& norm, const Matrix& matrix, Ending ending,
                 const Rows& target);
 
+  template <class Source>
+  void set_input(int rows, const Source& source, const std::vector<float>& norm, const Matrix& matrix);
   template <class Body>
   void for_each_row(int rows, const Body& body);
 
@@ -51,7 +52,7 @@ class Model {
   Activations input_;
 
   // A row for each thread.
-  Rows normalized_;
+  Rows scratch_;
   Buffer<float> scores_;
 };
 

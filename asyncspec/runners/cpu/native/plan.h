@@ -48,6 +48,8 @@ struct Pick {
   int token = -1;  // stays so if no token is possible
   float logprob = 0;
   std::vector<std::pair<int, float>> top;
+
+  bool operator==(const Pick&) const = default;
 };
 
 }  // namespace asyncspec

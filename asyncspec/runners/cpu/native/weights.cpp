@@ -9,7 +9,9 @@
 namespace asyncspec {
 namespace {
 
-constexpr const char* kUnreadable = "A weights file could not be read to its end.";
+std::runtime_error damaged(const std::string& name) {
+  return std::runtime_error(name + " is unreadable, or holds a number that is not finite");
+}
 
 bool read_bytes(const Tensor& tensor, size_t skip, size_t size, std::byte* target) {
   for (size_t done = 0; done < size;) {
@@ -22,6 +24,16 @@ bool read_bytes(const Tensor& tensor, size_t skip, size_t size, std::byte* targe
 }
 
 }  // namespace
+
+// One linear module, as a matrix or a share of one.
+struct Weights::Part {
+  std::string name;
+  int outputs;
+  int first = 0;             // its first output's place in the matrix
+  bool interleaved = false;  // whether it takes every other half block
+
+  int place_of(int output) const { return first + output + (interleaved ? output / (kBlock / 2) * (kBlock / 2) : 0); }
+};
 
 Weights::Weights(const Shape& shape, const Kernels& kernels, Pool& pool)
     : layers(shape.layers()), shape_(shape), kernels_(kernels), pool_(pool) {
@@ -48,68 +60,67 @@ Weights::Weights(const Shape& shape, const Kernels& kernels, Pool& pool)
 void Weights::load_layer(int index, const Tensors& tensors) {
   Layer& layer = layers.at(index);
   const int hidden = shape_.hidden_size, inner = shape_.intermediate_size, q = shape_.q_size(), kv = shape_.kv_size();
-  load_part(layer.qkv, hidden, tensors, {"self_attn.q_proj", q});
-  load_part(layer.qkv, hidden, tensors, {"self_attn.k_proj", kv, q});
-  load_part(layer.qkv, hidden, tensors, {"self_attn.v_proj", kv, q + kv});
-  load_part(layer.attention_output, q, tensors, {"self_attn.o_proj", hidden});
-  load_part(layer.gate_up, hidden, tensors, {"mlp.gate_proj", inner, 0, true});
-  load_part(layer.gate_up, hidden, tensors, {"mlp.up_proj", inner, kBlock / 2, true});
-  load_part(layer.down, inner, tensors, {"mlp.down_proj", hidden});
+  layer.attention_norm = read_vector(tensors, "input_layernorm.weight", hidden);
+  layer.mlp_norm = read_vector(tensors, "post_attention_layernorm.weight", hidden);
   if (tensors.contains("self_attn.q_norm.weight")) {
-    layer.q_norm = read_vector(tensors.at("self_attn.q_norm.weight"), shape_.head_dim);
-    layer.k_norm = read_vector(tensors.at("self_attn.k_norm.weight"), shape_.head_dim);
+    layer.q_norm = read_vector(tensors, "self_attn.q_norm.weight", shape_.head_dim);
+    layer.k_norm = read_vector(tensors, "self_attn.k_norm.weight", shape_.head_dim);
   }
-  layer.attention_norm = read_vector(tensors.at("input_layernorm.weight"), hidden);
-  layer.mlp_norm = read_vector(tensors.at("post_attention_layernorm.weight"), hidden);
+  load_part(layer.qkv, tensors, {"self_attn.q_proj", q});
+  load_part(layer.qkv, tensors, {"self_attn.k_proj", kv, q});
+  load_part(layer.qkv, tensors, {"self_attn.v_proj", kv, q + kv});
+  load_part(layer.attention_output, tensors, {"self_attn.o_proj", hidden});
+  load_part(layer.gate_up, tensors, {"mlp.gate_proj", inner, 0, true});
+  load_part(layer.gate_up, tensors, {"mlp.up_proj", inner, kBlock / 2, true});
+  load_part(layer.down, tensors, {"mlp.down_proj", hidden});
 }
 
 void Weights::load_ends(const Tensors& tensors) {
+  final_norm = read_vector(tensors, "norm.weight", shape_.hidden_size);
   embedding = head;
   if (tensors.contains("lm_head.weight")) {
     embedding_memory_ = Buffer<std::byte>(embedding.bytes());
     embedding.data = embedding_memory_.data();
-    load_part(head, shape_.hidden_size, tensors, {"lm_head", shape_.vocab_size});
+    load_part(head, tensors, {"lm_head", shape_.vocab_size});
   }
-  load_part(embedding, shape_.hidden_size, tensors, {"embed_tokens", shape_.vocab_size});
-  final_norm = read_vector(tensors.at("norm.weight"), shape_.hidden_size);
+  load_part(embedding, tensors, {"embed_tokens", shape_.vocab_size});
 }
 
 bool Weights::loaded() const {
-  const auto missing = [](const Layer& layer) { return layer.mlp_norm.empty(); };  // each load ends with its norm
+  const auto missing = [](const Layer& layer) { return layer.mlp_norm.empty(); };
   return !final_norm.empty() && std::none_of(layers.begin(), layers.end(), missing);
 }
 
-void Weights::load_part(Matrix& matrix, int inputs, const Tensors& tensors, const Part& part) {
-  const auto place_of = [&](int output) {
-    return part.first + (part.interleaved ? output + output / (kBlock / 2) * (kBlock / 2) : output);
-  };
+void Weights::load_part(Matrix& matrix, const Tensors& tensors, const Part& part) {
   const Tensor& tensor = tensors.at(part.name + ".weight");
-  const size_t row_bytes = inputs * size_of(tensor.dtype);
+  const size_t row_bytes = matrix.inputs * size_of(tensor.dtype);
   std::vector<std::vector<std::byte>> chunks(pool_.threads(), std::vector<std::byte>(kBlock * row_bytes));
-  Rows widened(inputs);
-  widened.reserve(pool_.threads());
-  std::atomic<bool> unreadable = false;
+  std::vector<std::vector<float>> widened(pool_.threads(), std::vector<float>(matrix.groups * kGroup));
+  std::atomic<bool> intact = true;
   pool_.for_each(divide_up(part.outputs, kBlock), [&](int task, int thread) {
     const int first = task * kBlock, count = std::min(kBlock, part.outputs - first);
-    if (!read_bytes(tensor, first * row_bytes, count * row_bytes, chunks[thread].data())) unreadable = true;
+    float* weights = widened[thread].data();
+    if (!read_bytes(tensor, first * row_bytes, count * row_bytes, chunks[thread].data())) intact = false;
     for (int row = 0; row < count; ++row) {
-      kernels_.widen(tensor.dtype, &chunks[thread][row * row_bytes], inputs, widened[thread]);
-      kernels_.pack(matrix, place_of(first + row), widened[thread]);
+      if (!kernels_.widen(tensor.dtype, &chunks[thread][row * row_bytes], matrix.inputs, weights)) intact = false;
+      kernels_.pack(matrix, part.place_of(first + row), weights);
     }
   });
-  if (unreadable) throw std::runtime_error(kUnreadable);
+  if (!intact) throw damaged(part.name + ".weight");
 
   if (!tensors.contains(part.name + ".bias")) return;
-  const std::vector<float> bias = read_vector(tensors.at(part.name + ".bias"), part.outputs);
+  const std::vector<float> bias = read_vector(tensors, part.name + ".bias", part.outputs);
   matrix.bias.resize(matrix.blocks * kBlock);
-  for (int output = 0; output < part.outputs; ++output) matrix.bias[place_of(output)] = bias[output];
+  for (int output = 0; output < part.outputs; ++output) matrix.bias[part.place_of(output)] = bias[output];
 }
 
-std::vector<float> Weights::read_vector(const Tensor& tensor, int size) const {
+std::vector<float> Weights::read_vector(const Tensors& tensors, const std::string& name, int size) const {
+  const Tensor& tensor = tensors.at(name);
   std::vector<std::byte> bytes(size * size_of(tensor.dtype));
-  if (!read_bytes(tensor, 0, bytes.size(), bytes.data())) throw std::runtime_error(kUnreadable);
   std::vector<float> values(size);
-  kernels_.widen(tensor.dtype, bytes.data(), size, values.data());
+  if (!read_bytes(tensor, 0, bytes.size(), bytes.data()) || !kernels_.widen(tensor.dtype, bytes.data(), size, values.data())) {
+ throw damaged(name);
+}
   return values;
 }
 

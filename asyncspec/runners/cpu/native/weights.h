@@ -40,16 +40,10 @@ class Weights {
   Matrix embedding, head;
 
  private:
-  // One linear module, as a matrix or a share of one.
-  struct Part {
-    std::string name;
-    int outputs;
-    int first = 0;             // its first output's place in the matrix
-    bool interleaved = false;  // whether it takes every other half block
-  };
+  struct Part;
 
-  void load_part(Matrix& matrix, int inputs, const Tensors& tensors, const Part& part);
-  std::vector<float> read_vector(const Tensor& tensor, int size) const;
+  void load_part(Matrix& matrix, const Tensors& tensors, const Part& part);
+  std::vector<float> read_vector(const Tensors& tensors, const std::string& name, int size) const;
 
   const Shape& shape_;
   const Kernels& kernels_;

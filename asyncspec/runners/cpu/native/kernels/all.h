@@ -9,6 +9,6 @@
 #include "logits.h"
 
 constexpr Kernels kernels_named(const char* name) {
-  return {name,     kTileRows, widen,  pack,    unpack,      normalize, rotate, set_input,
+  return {name,     kTileRows, widen, pack,    unpack,      normalize, rotate, set_input,
           multiply, remember,  attend, exclude, log_sum_exp, largest,   sample};
 }

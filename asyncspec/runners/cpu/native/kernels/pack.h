@@ -18,24 +18,50 @@ PanelGroup<T>* panel_of(const Matrix& matrix, int output) {
   return reinterpret_cast<PanelGroup<T>*>(matrix.data) + size_t(output / kPanel) * matrix.groups;
 }
 
-void widen(Dtype dtype, const void* source, int count, float* values) {
+// Returns whether every value is finite.
+bool widen(Dtype dtype, const void* source, int count, float* values) {
+  Ints damaged = {};
   with_float_type(dtype, [&]<class T>() {
     for (int i = 0; i < count; i += kLanes) {
-      store_first(values + i, load_first(static_cast<const T*>(source) + i, count - i), count - i);
+      const Floats wide = load_first(static_cast<const T*>(source) + i, count - i);
+      damaged |= ~(abs(wide) < kInfinity);
+      store_first(values + i, wide, count - i);
     }
   });
+  return !any(damaged);
 }
 
 float to_float(Bfloat16 value) { return std::bit_cast<float>(uint32_t(value) << 16); }
 
+// Of the first few scales under which the peak fits, the one that happens to round the weights best.
+INLINE Bfloat16 best_scale(const Group& weights) {
+  constexpr uint32_t kTries = 6;
+  const float peak = max_of(kGroup, [&](int i) { return abs(weights[i / kLanes]); });
+  const uint32_t smallest = (std::bit_cast<uint32_t>(std::max(peak, 1e-30f) / 127) + 0xFFFF) >> 16;
+  uint32_t best = smallest;
+  float least = kInfinity;
+  UNROLL for (uint32_t bits = smallest; bits < smallest + kTries; ++bits) {
+    const float scale = to_float(Bfloat16(bits)), inverse = 1 / scale;
+    const float error = sum_of(kGroup, [&](int i) {
+      const Floats level = fma(weights[i / kLanes], repeat(inverse), repeat(kRounder)) - kRounder;
+      const Floats miss = fma(level, repeat(-scale), weights[i / kLanes]);
+      return miss * miss;
+    });
+    best = error < least ? bits : best;
+    least = std::min(least, error);
+  }
+  return Bfloat16(best);
+}
+
 void pack_group(PanelGroup<int8_t>& group, int column, const float* weights) {
-  const float peak = max_of(kGroup, [&](int i) { return abs(load(weights + i)); });
-  // Rounded up, so that the peak still fits.
-  group.scales[column] = Bfloat16((std::bit_cast<uint32_t>(std::max(peak, 1e-30f) / 127) + 0xFFFF) >> 16);
+  Group values;
+  std::memcpy(values, weights, sizeof values);
+  spread(values);
+  group.scales[column] = best_scale(values);
   const float inverse = 1 / to_float(group.scales[column]);
-  int16_t levels[kGroup];
-  for (int i = 0; i < kGroup; i += kLanes) store(levels + i, round_to_int(load(weights + i) * inverse));
-  for (int i = 0; i < kGroup; ++i) group.weights[i / 2][column][i % 2] = int8_t(levels[i]);
+  int8_t levels[kGroup];
+  UNROLL for (int i = 0; i < kGroup; i += kLanes) store(levels + i, round_to_int(values[i / kLanes] * inverse));
+  for (int i = 0; i < kGroup; i += 2) std::memcpy(group.weights[i / 2][column], levels + i, 2);
 }
 
 template <class T>
@@ -48,6 +74,10 @@ void pack_group(PanelGroup<T>& group, int column, const float* weights) {
 void unpack_group(const PanelGroup<int8_t>& group, int column, float* weights) {
   const float scale = to_float(group.scales[column]);
   for (int i = 0; i < kGroup; ++i) weights[i] = group.weights[i / 2][column][i % 2] * scale;
+  Group values;
+  std::memcpy(values, weights, sizeof values);
+  spread(values);
+  std::memcpy(weights, values, sizeof values);
 }
 
 template <class T>

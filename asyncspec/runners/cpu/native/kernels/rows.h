@@ -33,11 +33,22 @@ INLINE void lay_out(const Activations& input, int row, const float* values, Conv
   }
 }
 
-// `values` spans whole groups.
-void set_input(Activations& input, int row, const float* values) {
-  if (!input.quantized) return lay_out<float>(input, row, values, [&](Floats value) { return value; });
-  const float peak = max_of(input.groups * kGroup, [&](int i) { return abs(load(values + i)); });
-  input.scales[row] = std::max(peak, 1e-30f) / 32767;
+// `values` and `scratch` span whole groups, and may be the same.
+void set_input(Activations& input, const Matrix& matrix, int row, const float* values, float* scratch) {
+  if (matrix.dtype != Dtype::int8) return lay_out<float>(input, row, values, [&](Floats value) { return value; });
+  Floats peaks = repeat(1e-30f);
+  for (int first = 0, end = input.groups * kGroup; first < end; first += kGroup) {
+    Group group;
+    UNROLL for (int i = 0; i < kGroup; i += kLanes) group[i / kLanes] = load(values + first + i);
+    spread(group);
+    Floats peak = {};
+    UNROLL for (int i = 0; i < kGroup; i += kLanes) {
+      store(scratch + first + i, group[i / kLanes]);
+      peak = max(peak, abs(group[i / kLanes]));
+    }
+    peaks = max(peaks, peak);
+  }
+  input.scales[row] = max_lane(peaks) / 32767;
   const float inverse = 1 / input.scales[row];
-  lay_out<int16_t>(input, row, values, [=](Floats value) { return round_to_int(value * inverse); });
+  lay_out<int16_t>(input, row, scratch, [=](Floats value) { return round_to_int(value * inverse); });
 }

@@ -5,9 +5,7 @@
 #define NOINLINE __attribute__((noinline))  // gives an inner loop all the registers
 
 using Words = uint32_t __attribute__((vector_size(sizeof(Ints))));
-using Shorts = int16_t __attribute__((vector_size(sizeof(Ints) / 2)));
 
-constexpr int kCacheLine = 64;
 constexpr int kStripe = 16;  // floats in the widest vector
 constexpr int kStripeVectors = kStripe / kLanes;
 
@@ -21,8 +19,10 @@ INLINE Value load_as(const void* source) {
 INLINE Floats load(const float* source) { return load_as<Floats>(source); }
 INLINE void store(float* target, Floats values) { std::memcpy(target, &values, sizeof values); }
 
-INLINE void store(int16_t* target, Ints values) {
-  const Shorts narrow = __builtin_convertvector(values, Shorts);
+template <std::signed_integral T>
+INLINE void store(T* target, Ints values) {
+  typedef T Narrow __attribute__((vector_size(kLanes * sizeof(T))));
+  const Narrow narrow = __builtin_convertvector(values, Narrow);
   std::memcpy(target, &narrow, sizeof narrow);
 }
 
@@ -53,12 +53,27 @@ INLINE Floats max(Floats a, Floats b) { return b > a ? b : a; }  // ignores a Na
 INLINE Floats min(Floats a, Floats b) { return b < a ? b : a; }
 INLINE Floats abs(Floats values) { return Floats(Ints(values) & 0x7FFFFFFF); }
 
+template <int kDistance, int... kLane>
+INLINE Floats swap_lanes(Floats values, std::integer_sequence<int, kLane...>) {
+  return Floats{values[kLane ^ kDistance]...};
+}
+
+// Each lane changes places with the one kDistance away.
+template <int kDistance>
+INLINE Floats swap_lanes(Floats values) {
+  return swap_lanes<kDistance>(values, std::make_integer_sequence<int, kLanes>());
+}
+
+template <int kHalf = kLanes / 2>
 INLINE float max_lane(Floats values) {
-  auto lanes = load_as<std::array<float, kLanes>>(&values);
-  UNROLL for (int half = kLanes / 2; half; half /= 2) {
-    UNROLL for (int lane = 0; lane < half; ++lane) lanes[lane] = std::max(lanes[lane], lanes[lane + half]);
-  }
-  return lanes[0];
+  if constexpr (kHalf) return max_lane<kHalf / 2>(max(values, swap_lanes<kHalf>(values)));
+  return values[0];
+}
+
+template <int kHalf = kLanes / 2>
+INLINE float sum_lanes(Floats values) {
+  if constexpr (kHalf) return sum_lanes<kHalf / 2>(values + swap_lanes<kHalf>(values));
+  return values[0];
 }
 
 // The largest of `term(i)` for i = 0, kLanes, ... below `count`, which is a whole number of vectors.
@@ -78,11 +93,10 @@ INLINE float sum_of(int count, Term term) {
   for (int i = 0; i < count; i += kStripe) {
     UNROLL for (int v = 0; v < kStripeVectors; ++v) sums[v] += term(i + v * kLanes);
   }
-  auto lanes = load_as<std::array<float, kStripe>>(sums);
-  UNROLL for (int half = kStripe / 2; half; half /= 2) {
-    UNROLL for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  UNROLL for (int half = kStripeVectors / 2; half; half /= 2) {
+    UNROLL for (int v = 0; v < half; ++v) sums[v] += sums[v + half];
   }
-  return lanes[0];
+  return sum_lanes(sums[0]);
 }
 
 // Adding this leaves a small float's nearest integer in the low bits.
@@ -99,6 +113,26 @@ INLINE Floats exp(Floats x) {
     power = fma(power, rest, repeat(factor));
   }
   return x < -80.f ? Floats{} : Floats(Words(power) + (Words(shifted) << 23));
+}
+
+using Group = Floats[kGroup / kLanes];
+
+// The orthonormal Walsh-Hadamard transform, which is its own inverse. Applied to both weights and inputs, it leaves
+// their product alone and spreads an outlier over its group, so that both round with less error.
+template <int kDistance = 1>
+INLINE void spread(Group& group) {
+  UNROLL for (int v = 0; v < kGroup / kLanes; ++v) {
+    if constexpr (kDistance == kGroup) {
+      group[v] *= 0.125f;
+    } else if constexpr (kDistance < kLanes) {
+      const Floats signs = (lane_numbers() & kDistance) != 0 ? repeat(-1) : repeat(1);
+      group[v] = fma(group[v], signs, swap_lanes<kDistance>(group[v]));
+    } else if (!(v & kDistance / kLanes)) {
+      const Floats low = group[v], high = group[v + kDistance / kLanes];
+      group[v] = low + high, group[v + kDistance / kLanes] = low - high;
+    }
+  }
+  if constexpr (kDistance < kGroup) spread<2 * kDistance>(group);
 }
 
 // sums[r][v] += scalars[r][i] * vectors[v][i * stride], for each i from `begin` to `end` in turn.
