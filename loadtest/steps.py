@@ -1,0 +1,97 @@
+"""Times the native runner alone: a step against its rows and context, and prefill. See docs/cpu.md."""
+
+import argparse
+import statistics
+import sys
+import time
+
+from asyncspec.checkpoint import Checkpoint
+from asyncspec.config import EngineConfig
+from asyncspec.errors import StartupError
+from asyncspec.runners.cpu.runner import NativeRunner
+from asyncspec.runners.protocol import PAGE_SIZE, Plan, Row, Run, Sampling
+
+_CHUNK = 512  # tokens in a step of prefill
+
+
+def _pages(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+def _run(start: int, tokens: int, rows: int, first_page: int = 0) -> Run:
+    pages = list(range(first_page, first_page + _pages(start + tokens)))
+    # The bias makes every guess right, so that no row is skipped.
+    return Run([1] * tokens, start, pages, [Row(key=0)] * rows, Sampling(logit_bias={1: 100.0}))
+
+
+def _prefill(tokens: int, first_page: int = 0) -> list[Plan]:
+    return [
+        [_run(start, min(_CHUNK, tokens - start), int(start + _CHUNK >= tokens), first_page)]
+        for start in range(0, tokens, _CHUNK)
+    ]
+
+
+def _seconds(runner: NativeRunner, plans: list[Plan], repeats: int = 1) -> float:
+    """The median time of all the plans."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        for plan in plans:
+            runner.forward(plan)
+            runner.pick([[None] * len(run.rows) for run in plan])
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def _print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def _report(options: argparse.Namespace) -> None:
+    checkpoint = Checkpoint(options.model)
+    config = EngineConfig(model=options.model, threads=options.threads, quantization=options.quantization)
+    runner = NativeRunner(checkpoint, config, checkpoint.config.get("vocab_size", 0))
+    longest = max(options.contexts) + max(options.rows)
+    first_pages = [sequence * _pages(longest) for sequence in range(max(options.rows))]
+    runner.allocate(max(len(first_pages) * _pages(longest), _pages(options.prompt)))
+    print(f"{options.model}, {runner.info.precision}, {runner.info.hardware}\n", flush=True)
+    for page in first_pages:  # pages never written would all be the system's one page of zeros, which is always cached
+        _seconds(runner, _prefill(max(options.contexts), page))
+
+    _print_row("Milliseconds a step, by rows", *options.rows)
+    _print_row(*["---"] * (1 + len(options.rows)))
+    for context in options.contexts:
+        shapes = {
+            "One sequence": [[_run(context, rows, rows)] for rows in options.rows],
+            "A sequence a row": [[_run(context, 1, 1, page) for page in first_pages[:rows]] for rows in options.rows],
+        }
+        for name, plans in shapes.items():
+            times = [_seconds(runner, [plan], options.repeats) for plan in plans]
+            _print_row(f"{name}, context {context}", *(f"{seconds * 1000:.1f}" for seconds in times))
+    rate = options.prompt / _seconds(runner, _prefill(options.prompt), repeats=3)
+    print(f"\nPrefill of {options.prompt} tokens: {rate:.0f} tokens a second")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
+    return int(text)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m loadtest.steps", description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--threads", type=_count)
+    parser.add_argument("--quantization", choices=["int8", "none"], default="int8")
+    parser.add_argument("--rows", type=_count, nargs="+", default=[1, 2, 4, 8, 16], help="rows in a step")
+    parser.add_argument("--contexts", type=_count, nargs="+", default=[64, 512], help="tokens before a step")
+    parser.add_argument("--prompt", type=_count, default=768, help="tokens to prefill")
+    parser.add_argument("--repeats", type=_count, default=21, help="steps of which each figure is the median")
+    try:
+        _report(parser.parse_args(arguments))
+    except StartupError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()
