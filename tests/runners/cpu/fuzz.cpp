@@ -63,7 +63,8 @@ class RandomFile {
 
 Tensors random_tensors(const RandomFile& file) {
   Tensors tensors;
-  for (std::string name : {"self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"}) {
+  for (std::string name :
+       {"self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"}) {
     file.add(tensors, name + "_proj.weight");
     if (between(0, 1)) file.add(tensors, name + "_proj.bias");
   }

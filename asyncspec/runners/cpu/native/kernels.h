@@ -44,7 +44,7 @@ struct Kernels {
 
   // kernels/attention.h
   void (*remember)(const Attention& attention, int row);
-  void (*attend)(const Attention& attention, Queries queries, float* scores);
+  void (*attend)(const Attention& attention, Queries queries, bool fetched, Queries upcoming, float* scores);
 
   // kernels/logits.h
   void (*exclude)(float* logits, int count, Mask mask);

@@ -5,7 +5,7 @@
 namespace asyncspec {
 namespace {
 
-constexpr int kTaskRows = 8;                      // fewer are not worth handing to another thread
+constexpr int kTaskRows = 8;                     // fewer are not worth handing to another thread
 constexpr int kTaskQueries = 16 * kTileQueries;  // these share one fetch of their keys and values
 
 void require(bool condition, const char* message) {
@@ -63,7 +63,9 @@ void Model::check(const Run& run) const {
   require(run.start >= 0 && std::ssize(run.pages) == divide_up<int64_t>(end, kPageSize),
           "A run's pages must be exactly those that hold its positions.");
   require(all_below(run.pages, cache.pages()), "A run names a page that does not exist.");
-  const auto known = [&](const Row& row) { return !row.forced || (0 <= *row.forced && *row.forced < shape.vocab_size); };
+  const auto known = [&](const Row& row) {
+    return !row.forced || (0 <= *row.forced && *row.forced < shape.vocab_size);
+  };
   require(all_below(run.tokens, shape.vocab_size) && std::all_of(run.rows.begin(), run.rows.end(), known),
           "A run has a token outside the model's vocabulary.");
 }
@@ -138,13 +140,18 @@ void Model::attend(const Attention& attention) {
     positions = std::max(positions, round_up(places_[end - 1].position + 1, kPageSize));
     const Tiling tiling((end - begin) * group, kTaskQueries);
     for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
-      for (int t = 0; t < tiling.tiles; ++t) tasks.push_back({kv_head, begin * group + tiling.begin(t), tiling.size(t)});
+      for (int t = 0; t < tiling.tiles; ++t)
+        tasks.push_back({kv_head, begin * group + tiling.begin(t), tiling.size(t)});
     }
   }
   const size_t room = size_t(kTileQueries) * positions;
   scores_.reserve(room * pool->threads());
-  pool->for_each(int(tasks.size()), [&](int task, int thread) {
-    kernels.attend(attention, tasks[task], scores_.data() + thread * room);
+  const int count = int(tasks.size());
+  std::vector<int> expected(pool->threads(), -1);  // each thread's next task
+  pool->for_each(count, [&](int task, int thread) {
+    const int next = std::min(task + 1, count - 1);
+    const bool fetched = std::exchange(expected[thread], next) == task;
+    kernels.attend(attention, tasks[task], fetched, tasks[next], scores_.data() + thread * room);
   });
 }
 

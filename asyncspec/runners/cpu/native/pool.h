@@ -28,9 +28,8 @@ class Pool {
   template <class Task>
   void for_each(int count, const Task& task) {
     if (count == 1) return task(0, 0);
-    run(count, &task, [](const void* erased, int index, int thread) {
-      (*static_cast<const Task*>(erased))(index, thread);
-    });
+    run(count, &task,
+        [](const void* erased, int index, int thread) { (*static_cast<const Task*>(erased))(index, thread); });
   }
 
  private:

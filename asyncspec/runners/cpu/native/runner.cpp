@@ -37,7 +37,8 @@ struct Runner::Cursor {
   bool settle() {
     while (checked < begun) {
       const int token = (*picks)[checked++].token;
-      if (token < 0) throw std::invalid_argument("No token is possible: a mask is empty, or the logits are not numbers.");
+      if (token < 0)
+        throw std::invalid_argument("No token is possible: a mask is empty, or the logits are not numbers.");
       if (checked < run->rows.size() && token != run->tokens[run->token_of(checked)]) picks->resize(begun = checked);
     }
     return checked == picks->size();

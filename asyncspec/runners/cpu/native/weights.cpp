@@ -118,9 +118,10 @@ std::vector<float> Weights::read_vector(const Tensors& tensors, const std::strin
   const Tensor& tensor = tensors.at(name);
   std::vector<std::byte> bytes(size * size_of(tensor.dtype));
   std::vector<float> values(size);
-  if (!read_bytes(tensor, 0, bytes.size(), bytes.data()) || !kernels_.widen(tensor.dtype, bytes.data(), size, values.data())) {
- throw damaged(name);
-}
+  if (!read_bytes(tensor, 0, bytes.size(), bytes.data()) ||
+      !kernels_.widen(tensor.dtype, bytes.data(), size, values.data())) {
+    throw damaged(name);
+  }
   return values;
 }
 

@@ -32,90 +32,135 @@ void remember(const Attention& attention, int row) {
   attention.cache.dtype == Dtype::float16 ? remember_as<Float16>(attention, row) : remember_as<float>(attention, row);
 }
 
-// A few queries, from their scores to their outputs. Positions here count from the first page that any of them sees.
-template <class T, int kQueries>
-class QueryTile {
- public:
-  QueryTile(const Attention& attention, int kv_head, int first_query, float* scores)
-      : cache_(attention.cache), layer_(attention.layer), kv_head_(kv_head), dims_(attention.shape.head_dim) {
-    const int group = attention.shape.heads_per_kv(), window = attention.shape.windows[layer_];
-    const Place first = attention.places[first_query / group];
-    const int first_page = std::max(0, first.position + 1 - window) / kPageSize;
-    pages_ = first.pages + first_page;
-    for (int q = 0; q < kQueries; ++q) {
-      const int row = (first_query + q) / group, head = kv_head * group + (first_query + q) % group;
-      queries_[q] = attention.qkv[row] + head * dims_;
-      outputs_[q] = attention.output[row] + head * dims_;
-      ends_[q] = attention.places[row].position + 1 - first_page * kPageSize;
-      begins_[q] = std::max(0, ends_[q] - window);
-    }
-    page_count_ = divide_up(ends_[kQueries - 1], kPageSize);
-    for (int q = 0; q < kQueries; ++q) scores_[q] = scores + size_t(q) * page_count_ * kPageSize;
+// The pages that some queries see, for their kv head.
+struct Span {
+  Span(const Attention& attention, Queries queries) : attention(&attention), kv_head(queries.kv_head) {
+    const int group = attention.shape.heads_per_kv();
+    const Place first = attention.places[queries.begin / group];
+    const Place last = attention.places[(queries.begin + queries.count - 1) / group];
+    skipped = std::max(0, first.position + 1 - attention.shape.windows[attention.layer]) / kPageSize;
+    count = last.position / kPageSize + 1 - skipped;
+    pages = first.pages + skipped;
   }
 
-  // `cold`: the pages are not yet in the CPU's cache.
-  void run(bool cold) {
-    for (int page = 0; page < page_count_; page += kTileStripes) {
-      with_constant<kTileStripes>(std::min(kTileStripes, page_count_ - page), [&]<int kPages>() {
-        cold ? score<kPages, true>(page) : score<kPages, false>(page);
-      });
-    }
-    for (int q = 0; q < kQueries; ++q) weigh(q);
-    const int slices = divide_up(dims_, kSlice);
-    for (int slice = 0; slice < slices; slice += kTileStripes) {
-      with_constant<kTileStripes>(std::min(kTileStripes, slices - slice), [&]<int kSlices>() { mix<kSlices>(slice); });
-    }
+  template <class T>
+  const T* head(int page) const {
+    return attention->cache.head<T>(pages[page], attention->layer, kv_head);
+  }
+  size_t bytes() const { return count * attention->cache.head_bytes; }
+
+  const Attention* attention;
+  int kv_head;
+  int skipped;  // pages before the window
+  int count;
+  const int* pages;
+};
+
+// Fetches a span at an even pace while attention computes. The CPU cannot guess where the next page lies.
+class PageFetcher {
+ public:
+  static constexpr int kLines = kTileStripes;  // at most, in a step
+
+  PageFetcher(const Span& span, size_t steps)
+      : span_(&span), stride_(std::min<size_t>(divide_up(span.bytes(), steps), kLines * kCacheLine)) {}
+
+  INLINE void step() {
+    if (address_ >= end_) [[unlikely]]
+      turn_page();
+    UNROLL for (int line = 0; line < kLines; ++line)
+      prefetch(address_ + line * kCacheLine);
+    address_ += stride_;
   }
 
  private:
-  const T* keys_of(int page) const { return cache_.head<T>(pages_[page], layer_, kv_head_); }
+  INLINE void turn_page() {
+    if (page_ == span_->count) stride_ = 0, --page_;
+    address_ = reinterpret_cast<uintptr_t>(span_->head<std::byte>(page_++));
+    end_ = address_ + span_->attention->cache.head_bytes;
+  }
 
-  template <int kPages, bool kCold>
-  void score(int page) {
-    constexpr int kVectors = kPages * kStripeVectors;
-    const T *keys[kVectors], *upcoming[kPages];
-    UNROLL for (int v = 0; v < kVectors; ++v) keys[v] = keys_of(page + v / kStripeVectors) + v % kStripeVectors * kLanes;
-    UNROLL for (int p = 0; p < kPages; ++p) upcoming[p] = keys_of(std::min(page + p + kAhead, page_count_ - 1));
-    Floats sums[kQueries][kVectors] = {};
-    add_outer_products(sums, queries_, keys, kPageSize, 0, dims_, [&](long d) {
-      // At twice the pace of the keys, which brings in the values behind them too.
-      if constexpr (kCold) UNROLL for (int p = 0; p < kPages; ++p) __builtin_prefetch(upcoming[p] + 2 * d * kPageSize, 0, 2);
-    });
-    UNROLL for (int q = 0; q < kQueries; ++q) {
-      UNROLL for (int v = 0; v < kVectors; ++v) store(scores_[q] + page * kPageSize + v * kLanes, sums[q][v]);
+  const Span* span_;
+  size_t stride_;
+  uintptr_t address_ = 0, end_ = 0;
+  int page_ = 0;
+};
+
+// Turns the scores from `begin` to `end` into the numerators of a softmax, and the others into 0. Returns their sum.
+float exponentiate(float* scores, int count, int begin, int end, float scale) {
+  std::fill(scores, scores + begin, -kInfinity);
+  for (int i = end / kLanes * kLanes; i < count; i += kLanes) {
+    store(scores + i, lane_numbers() + i < end ? load(scores + i) : repeat(-kInfinity));
+  }
+  const float peak = max_of(count, [&](int i) { return load(scores + i); });
+  return sum_of(count, [&](int i) {
+    const Floats weights = exp((load(scores + i) - peak) * scale);
+    store(scores + i, weights);
+    return weights;
+  });
+}
+
+// A few queries, from their scores to their outputs. Positions here count from the start of their span.
+template <class T, int kQueries>
+class QueryTile {
+ public:
+  QueryTile(const Attention& attention, Queries queries, float* scores)
+      : span_(attention, queries), dims_(attention.shape.head_dim) {
+    const int group = attention.shape.heads_per_kv();
+    for (int q = 0; q < kQueries; ++q) {
+      const int row = (queries.begin + q) / group, head = queries.kv_head * group + (queries.begin + q) % group;
+      queries_[q] = attention.qkv[row] + head * dims_;
+      outputs_[q] = attention.output[row] + head * dims_;
+      scores_[q] = scores + size_t(q) * span_.count * kPageSize;
+      ends_[q] = attention.places[row].position + 1 - span_.skipped * kPageSize;
+      begins_[q] = std::max(0, ends_[q] - attention.shape.windows[attention.layer]);
     }
   }
 
-  // The softmax, but for its division.
-  void weigh(int q) {
-    float* scores = scores_[q];
-    const int count = page_count_ * kPageSize;
-    std::fill(scores, scores + begins_[q], -kInfinity);
-    for (int i = ends_[q] / kLanes * kLanes; i < count; i += kLanes) {
-      store(scores + i, lane_numbers() + i < ends_[q] ? load(scores + i) : repeat(-kInfinity));
+  // One fetcher steps while keys are read, and the other while values are.
+  void run(PageFetcher& with_keys, PageFetcher& with_values) {
+    int page = 0;
+    for (; page + kTileStripes <= span_.count; page += kTileStripes) score<kTileStripes>(page, with_keys);
+    for (; page < span_.count; ++page) score<1>(page, with_keys);
+    for (int q = 0; q < kQueries; ++q) {
+      totals_[q] = exponentiate(scores_[q], span_.count * kPageSize, begins_[q], ends_[q], 1 / std::sqrt(float(dims_)));
     }
-    const float peak = max_of(count, [&](int i) { return load(scores + i); }), scale = 1 / std::sqrt(float(dims_));
-    totals_[q] = sum_of(count, [&](int i) {
-      const Floats weights = exp((load(scores + i) - peak) * scale);
-      store(scores + i, weights);
-      return weights;
-    });
+    int slice = 0;
+    const int slices = divide_up(dims_, kSlice);
+    for (; slice + kTileStripes <= slices; slice += kTileStripes) mix<kTileStripes>(slice, with_values);
+    for (; slice < slices; ++slice) mix<1>(slice, with_values);
+  }
+
+ private:
+  template <int kPages>
+  void score(int page, PageFetcher& fetcher) {
+    constexpr int kVectors = kPages * kStripeVectors;
+    const T* keys[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v)
+      keys[v] = span_.head<T>(page + v / kStripeVectors) + v % kStripeVectors * kLanes;
+    Floats sums[kQueries][kVectors] = {};
+    add_outer_products(sums, queries_, keys, kPageSize, dims_, fetcher);
+    UNROLL for (int q = 0; q < kQueries; ++q) {
+      float* scores = scores_[q] + page * kPageSize;
+      UNROLL for (int v = 0; v < kVectors; ++v)
+        store(scores + v * kLanes, sums[q][v]);
+    }
   }
 
   template <int kSlices>
-  void mix(int slice) {
+  NOINLINE void mix(int slice, PageFetcher& fetcher) {
     constexpr int kVectors = kSlices * kStripeVectors;
     Floats sums[kQueries][kVectors] = {};
-    for (int page = 0; page < page_count_; ++page) {
-      const T* first = keys_of(page) + cache_.values_offset + slice * kPageSize * kSlice;
+    for (int page = 0; page < span_.count; ++page) {
+      const T* first = span_.head<T>(page) + span_.attention->cache.values_offset + slice * kPageSize * kSlice;
       const T* values[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) {
         values[v] = first + v / kStripeVectors * kPageSize * kSlice + v % kStripeVectors * kLanes;
       }
       const float* weights[kQueries];
-      UNROLL for (int q = 0; q < kQueries; ++q) weights[q] = scores_[q] + page * kPageSize;
-      const int tokens = std::min(kPageSize, ends_[kQueries - 1] - page * kPageSize);
-      add_outer_products(sums, weights, values, kSlice, 0, tokens, [](long) {});
+      UNROLL for (int q = 0; q < kQueries; ++q)
+        weights[q] = scores_[q] + page * kPageSize;
+      const int tokens = std::min(kPageSize, ends_[kQueries - 1] - page * kPageSize);  // later ones may be stale
+      add_outer_products(sums, weights, values, kSlice, tokens, fetcher);
     }
     UNROLL for (int q = 0; q < kQueries; ++q) {
       const float inverse = 1 / totals_[q];
@@ -126,12 +171,8 @@ class QueryTile {
     }
   }
 
-  static constexpr int kAhead = std::max(kTileStripes, 2);  // pages
-
-  const Cache& cache_;
-  const int layer_, kv_head_, dims_;
-  const int* pages_;
-  int page_count_;
+  const Span span_;
+  const int dims_;
   const float* queries_[kQueries];
   float* outputs_[kQueries];
   float* scores_[kQueries];
@@ -139,17 +180,25 @@ class QueryTile {
   float totals_[kQueries];
 };
 
-// `scores` has room for kTileQueries times the positions in the sequence's pages.
-void attend(const Attention& attention, Queries queries, float* scores) {
+template <class T>
+void attend_as(const Attention& attention, Queries queries, bool fetched, Queries upcoming, float* scores) {
   const Tiling tiling(queries.count, kTileQueries);
+  const Span own(attention, queries), next(attention, upcoming);
+  const size_t steps =
+      divide_up(own.count * attention.shape.head_dim, kTileStripes);  // over a tile's keys, or its values
+  PageFetcher own_fetcher(own, 1), next_fetcher(next, steps * (2 * tiling.tiles - !fetched));
+  for (int step = 0; !fetched && step < attention.shape.head_dim; ++step) own_fetcher.step();  // a head start
   for (int tile = 0; tile < tiling.tiles; ++tile) {
-    const int first = queries.begin + tiling.begin(tile);
-    with_constant<kTileQueries>(tiling.size(tile), [&]<int kQueries>() {
-      if (attention.cache.dtype == Dtype::float16) {
-        QueryTile<Float16, kQueries>(attention, queries.kv_head, first, scores).run(tile == 0);
-      } else {
-        QueryTile<float, kQueries>(attention, queries.kv_head, first, scores).run(tile == 0);
-      }
+    const Queries some{queries.kv_head, queries.begin + tiling.begin(tile), tiling.size(tile)};
+    with_constant<kTileQueries>(some.count, [&]<int kQueries>() {
+      QueryTile<T, kQueries>(attention, some, scores).run(fetched || tile ? next_fetcher : own_fetcher, next_fetcher);
     });
   }
+}
+
+// `upcoming` is what this thread expects to do next, and `fetched` says whether it expected `queries`.
+// `scores` has room for kTileQueries times the positions in the sequence's pages.
+void attend(const Attention& attention, Queries queries, bool fetched, Queries upcoming, float* scores) {
+  const auto typed = attention.cache.dtype == Dtype::float16 ? attend_as<Float16> : attend_as<float>;
+  typed(attention, queries, fetched, upcoming, scores);
 }

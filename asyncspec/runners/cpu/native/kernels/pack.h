@@ -60,7 +60,8 @@ void pack_group(PanelGroup<int8_t>& group, int column, const float* weights) {
   group.scales[column] = best_scale(values);
   const float inverse = 1 / to_float(group.scales[column]);
   int8_t levels[kGroup];
-  UNROLL for (int i = 0; i < kGroup; i += kLanes) store(levels + i, round_to_int(values[i / kLanes] * inverse));
+  UNROLL for (int i = 0; i < kGroup; i += kLanes)
+    store(levels + i, round_to_int(values[i / kLanes] * inverse));
   for (int i = 0; i < kGroup; i += 2) std::memcpy(group.weights[i / 2][column], levels + i, 2);
 }
 

@@ -1,9 +1,9 @@
 // Matrix products. A block of weights comes from memory once, and from the CPU's cache for each further tile of rows.
 
 // Fetches the next block at an even pace while this one is multiplied, so that memory and arithmetic overlap.
-struct Prefetcher {
+struct BlockFetcher {
   INLINE void step() {
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    prefetch(address);
     address += stride;
   }
 
@@ -16,17 +16,18 @@ using BlockRow = Floats[kBlock / kLanes];
 // The two functions below fill vectors `v` and `v + 1` of each row's results.
 
 template <int kRows>
-NOINLINE void multiply_integers(const Activations& input, int tile, const PanelGroup<int8_t>* panel, Prefetcher& shared,
-                    BlockRow* results, int v) {
-  Prefetcher prefetcher = shared;
+NOINLINE void multiply_integers(const Activations& input, int tile, const PanelGroup<int8_t>* panel,
+                                BlockFetcher& shared, BlockRow* results, int v) {
+  BlockFetcher fetcher = shared;  // a copy can stay in registers
   const int16_t* inputs = input.tile<int16_t>(tile);
   Floats totals[kRows][2] = {};
 
   for (const auto *group = panel, *end = panel + input.groups; group < end; ++group, inputs += kRows * kGroup) {
     Sums sums[kRows][2] = {};  // exact: 64 * 127 * 32767 < 2^31
+    // Two pairs a turn, written out: GCC's own unrolling of this loop spills the sums.
     for (long first = 0; first < kGroup / 2; first += 2) {
       UNROLL for (long pair = first; pair < first + 2; ++pair) {
-        prefetcher.step();
+        fetcher.step();
         const Pairs left = load_pairs(group->weights[pair][0]), right = load_pairs(group->weights[pair][kLanes]);
         UNROLL for (int r = 0; r < kRows; ++r) {
           const Pairs repeated = repeat_pair(load_as<int32_t>(inputs + r * kGroup + 2 * pair));
@@ -35,7 +36,7 @@ NOINLINE void multiply_integers(const Activations& input, int tile, const PanelG
         }
       }
     }
-    prefetcher.step();
+    fetcher.step();
     UNROLL for (int side = 0; side < 2; ++side) {
       const Floats scales = load(group->scales + side * kLanes);
       UNROLL for (int r = 0; r < kRows; ++r) {
@@ -45,24 +46,26 @@ NOINLINE void multiply_integers(const Activations& input, int tile, const PanelG
   }
 
   const float* scales = &input.scales[input.tiling.begin(tile)];
-  UNROLL for (int r = 0; r < kRows; ++r) results[r][v] = totals[r][0] * scales[r], results[r][v + 1] = totals[r][1] * scales[r];
-  shared = prefetcher;
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    UNROLL for (int side = 0; side < 2; ++side) results[r][v + side] = totals[r][side] * scales[r];
+  }
+  shared = fetcher;
 }
 
 template <int kRows, class T>
-NOINLINE void multiply_floats(const Activations& input, int tile, const PanelGroup<T>* panel, Prefetcher& shared,
-                    BlockRow* results, int v) {
-  Prefetcher prefetcher = shared;
+NOINLINE void multiply_floats(const Activations& input, int tile, const PanelGroup<T>* panel, BlockFetcher& fetcher,
+                              BlockRow* results, int v) {
   const float* inputs = input.tile<float>(tile);
   Floats sums[kRows][2] = {};
   for (const auto *group = panel, *end = panel + input.groups; group < end; ++group, inputs += kRows * kGroup) {
     const float* rows[kRows];
-    UNROLL for (int r = 0; r < kRows; ++r) rows[r] = inputs + r * kGroup;
+    UNROLL for (int r = 0; r < kRows; ++r)
+      rows[r] = inputs + r * kGroup;
     const T* const sides[2] = {group->weights[0], group->weights[0] + kLanes};
-    add_outer_products(sums, rows, sides, kPanel, 0, kGroup, [&](long) { prefetcher.step(); });
+    add_outer_products(sums, rows, sides, kPanel, kGroup, fetcher);
   }
-  UNROLL for (int r = 0; r < kRows; ++r) results[r][v] = sums[r][0], results[r][v + 1] = sums[r][1];
-  shared = prefetcher;
+  UNROLL for (int r = 0; r < kRows; ++r)
+    results[r][v] = sums[r][0], results[r][v + 1] = sums[r][1];
 }
 
 INLINE Floats silu(Floats x) { return x / (1.f + exp(min(-x, repeat(80)))); }
@@ -71,11 +74,13 @@ INLINE void finish_row(const Product& product, int block, int row, BlockRow& res
   constexpr int kVectors = kBlock / kLanes;
   if (!product.matrix.bias.empty()) {
     const float* bias = &product.matrix.bias[block * kBlock];
-    UNROLL for (int v = 0; v < kVectors; ++v) results[v] += load(bias + v * kLanes);
+    UNROLL for (int v = 0; v < kVectors; ++v)
+      results[v] += load(bias + v * kLanes);
   }
   if (product.ending == Ending::gate) {
     float* output = product.output[row] + block * kBlock / 2;
-    UNROLL for (int v = 0; v < kVectors / 2; ++v) store(output + v * kLanes, silu(results[v]) * results[v + kVectors / 2]);
+    UNROLL for (int v = 0; v < kVectors / 2; ++v)
+      store(output + v * kLanes, silu(results[v]) * results[v + kVectors / 2]);
     return;
   }
   float* output = product.output[row] + block * kBlock;
@@ -89,7 +94,7 @@ void multiply(const Product& product, int block, const std::byte* upcoming) {
   const Tiling& tiling = product.input.tiling;
   with_weight_type(product.matrix, [&]<class T>() {
     constexpr size_t kStepBytes = kPanel * std::max<size_t>(sizeof(T), 2);
-    Prefetcher prefetcher{reinterpret_cast<uintptr_t>(upcoming), divide_up<size_t>(kStepBytes, tiling.tiles)};
+    BlockFetcher fetcher{reinterpret_cast<uintptr_t>(upcoming), divide_up<size_t>(kStepBytes, tiling.tiles)};
     for (int tile = 0; tile < tiling.tiles; ++tile) {
       const int first = tiling.begin(tile), rows = tiling.size(tile);
       BlockRow results[kTileRows];
@@ -97,9 +102,9 @@ void multiply(const Product& product, int block, const std::byte* upcoming) {
         const PanelGroup<T>* panel = panel_of<T>(product.matrix, block * kBlock + column);
         with_constant<kTileRows>(rows, [&]<int kRows>() {
           if constexpr (std::is_same_v<T, int8_t>) {
-            multiply_integers<kRows>(product.input, tile, panel, prefetcher, results, column / kLanes);
+            multiply_integers<kRows>(product.input, tile, panel, fetcher, results, column / kLanes);
           } else {
-            multiply_floats<kRows>(product.input, tile, panel, prefetcher, results, column / kLanes);
+            multiply_floats<kRows>(product.input, tile, panel, fetcher, results, column / kLanes);
           }
         });
       }

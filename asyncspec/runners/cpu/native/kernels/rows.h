@@ -29,7 +29,8 @@ INLINE void lay_out(const Activations& input, int row, const float* values, Conv
   const int tile = input.tiling.tile_of(row), stride = input.tiling.size(tile) * kGroup, groups = input.groups;
   T* target = input.tile<T>(tile) + (row - input.tiling.begin(tile)) * kGroup;
   for (int g = 0; g < groups; ++g, target += stride, values += kGroup) {
-    UNROLL for (int i = 0; i < kGroup; i += kLanes) store(target + i, convert(load(values + i)));
+    UNROLL for (int i = 0; i < kGroup; i += kLanes)
+      store(target + i, convert(load(values + i)));
   }
 }
 
@@ -39,7 +40,8 @@ void set_input(Activations& input, const Matrix& matrix, int row, const float* v
   Floats peaks = repeat(1e-30f);
   for (int first = 0, end = input.groups * kGroup; first < end; first += kGroup) {
     Group group;
-    UNROLL for (int i = 0; i < kGroup; i += kLanes) group[i / kLanes] = load(values + first + i);
+    UNROLL for (int i = 0; i < kGroup; i += kLanes)
+      group[i / kLanes] = load(values + first + i);
     spread(group);
     Floats peak = {};
     UNROLL for (int i = 0; i < kGroup; i += kLanes) {

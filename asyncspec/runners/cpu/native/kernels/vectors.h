@@ -6,6 +6,7 @@
 
 using Words = uint32_t __attribute__((vector_size(sizeof(Ints))));
 
+constexpr int kCacheLine = 64;
 constexpr int kStripe = 16;  // floats in the widest vector
 constexpr int kStripeVectors = kStripe / kLanes;
 
@@ -91,10 +92,12 @@ template <class Term>
 INLINE float sum_of(int count, Term term) {
   Floats sums[kStripeVectors] = {};
   for (int i = 0; i < count; i += kStripe) {
-    UNROLL for (int v = 0; v < kStripeVectors; ++v) sums[v] += term(i + v * kLanes);
+    UNROLL for (int v = 0; v < kStripeVectors; ++v)
+      sums[v] += term(i + v * kLanes);
   }
   UNROLL for (int half = kStripeVectors / 2; half; half /= 2) {
-    UNROLL for (int v = 0; v < half; ++v) sums[v] += sums[v + half];
+    UNROLL for (int v = 0; v < half; ++v)
+      sums[v] += sums[v + half];
   }
   return sum_lanes(sums[0]);
 }
@@ -135,20 +138,26 @@ INLINE void spread(Group& group) {
   if constexpr (kDistance < kGroup) spread<2 * kDistance>(group);
 }
 
-// sums[r][v] += scalars[r][i] * vectors[v][i * stride], for each i from `begin` to `end` in turn.
-template <int kRows, int kVectors, class T, class Prefetch>
+// Into the second-level cache. The address need not be valid.
+INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+
+// sums[r][v] += scalars[r][i] * vectors[v][i * stride], for each i below `count` in turn.
+template <int kRows, int kVectors, class T, class Fetcher>
 INLINE void add_outer_products(Floats (&sums)[kRows][kVectors], const float* const (&scalars)[kRows],
-                               const T* const (&vectors)[kVectors], int stride, long begin, long end,
-                               Prefetch prefetch) {
-  for (long i = begin; i < end; ++i) {
-    prefetch(i);
+                               const T* const (&vectors)[kVectors], int stride, long count, Fetcher& shared) {
+  Fetcher fetcher = shared;  // a copy can stay in registers
+  for (long i = 0; i < count; ++i) {
+    fetcher.step();
     Floats loaded[kVectors];
-    UNROLL for (int v = 0; v < kVectors; ++v) loaded[v] = load(vectors[v] + i * stride);
+    UNROLL for (int v = 0; v < kVectors; ++v)
+      loaded[v] = load(vectors[v] + i * stride);
     UNROLL for (int r = 0; r < kRows; ++r) {
       const Floats scalar = repeat(scalars[r][i]);
-      UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(scalar, loaded[v], sums[r][v]);
+      UNROLL for (int v = 0; v < kVectors; ++v)
+        sums[r][v] = fma(scalar, loaded[v], sums[r][v]);
     }
   }
+  shared = fetcher;
 }
 
 // Calls `body.operator()<count>()`, for a count from 1 to kLimit.
