@@ -8,6 +8,8 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 # Without the kernels the package still installs, and serves on the torch runner.
 macro(skip_kernels reason)
   message(WARNING "${reason}, so asyncspec is installed without its CPU kernels and will use the slower torch runner.")
+  unset(CMAKE_CXX_COMPILER CACHE)  # so that the next install looks again
+  unset(COMPILER_SUFFICES CACHE)
   return()
 endmacro()
 
@@ -26,7 +28,7 @@ check_cxx_source_compiles([[
   int main() { return []<class T>(T zero) { return Ints{std::bit_cast<int>(zero)}[0]; }(0.f); }
 ]] COMPILER_SUFFICES)
 if(NOT COMPILER_SUFFICES)
-  skip_kernels("The kernels need GCC 11 or Clang 15, or later, on a POSIX system")
+  skip_kernels("The kernels need GCC or Clang with C++20, on a POSIX system")
 endif()
 
 find_package(Python 3.11 COMPONENTS Interpreter Development.Module)

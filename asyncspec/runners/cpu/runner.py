@@ -21,6 +21,8 @@ _CACHE_SHARE = 0.5  # of the available memory; the rest is for guides, a draft m
 
 
 class NativeRunner:
+    healthy = True
+
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig, vocab_size: int) -> None:
         architecture = read_architecture(checkpoint)
         instruction_set = _choose_instruction_set()

@@ -109,7 +109,7 @@ def test_frequencies_match_the_masked_softmax(runner, logits_of):
     assert ((counts - expected) ** 2 / expected).sum() < 43.8  # chi-squared, 19 degrees of freedom, p = 0.001
 
 
-@pytest.mark.parametrize("wrong", [0, 3, 15, 16, 29])
+@pytest.mark.parametrize("wrong", [0, 3, 9, 10, 29])
 def test_picks_end_at_the_first_that_differs_from_the_draft(runner, wrong):
     chain = list(range(100, 131))
     draft = [0 if i == wrong else token for i, token in enumerate(chain[:-1])]

@@ -37,8 +37,9 @@ struct Matrix {
   int inputs = 0;
   int groups = 0;
   int blocks = 0;
-  std::byte* data = nullptr;  // owned by Weights
-  std::vector<float> bias;    // empty, or one for each output of each block
+  std::byte* data = nullptr;     // owned by Weights
+  const Matrix* next = nullptr;  // the one that is multiplied after this
+  std::vector<float> bias;       // empty, or one for each output of each block
 };
 
 // Splits `count` items into the fewest tiles of at most `limit`, as evenly as possible.

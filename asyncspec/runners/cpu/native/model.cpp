@@ -5,8 +5,9 @@
 namespace asyncspec {
 namespace {
 
-constexpr int kTaskRows = 8;                     // fewer are not worth handing to another thread
-constexpr int kTaskQueries = 16 * kTileQueries;  // these share one fetch of their keys and values
+constexpr int kTaskRows = 2;     // fewer are not worth handing to another thread
+constexpr int kTaskTiles = 16;   // of queries, at most; they share one fetch of their keys and values
+constexpr int kThreadTasks = 4;  // at least, if there is work enough, so that threads end together
 
 void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
@@ -72,7 +73,7 @@ void Model::check(const Run& run) const {
 
 template <class Body>
 void Model::for_each_row(int rows, const Body& body) {
-  const Tiling tasks(rows, kTaskRows);
+  const Tiling tasks(rows, std::max(kTaskRows, rows / (kThreadTasks * pool->threads())));
   pool->for_each(tasks.tiles, [&](int task, int thread) {
     for (int row = tasks.begin(task), end = tasks.begin(task + 1); row < end; ++row) body(row, thread);
   });
@@ -135,10 +136,12 @@ void Model::attend(const Attention& attention) {
   std::vector<Queries> tasks;
   int positions = 0;
   const int group = shape.heads_per_kv();
+  const int task_tiles =
+      std::clamp(rows() * shape.heads / kTileQueries / (kThreadTasks * pool->threads()), 1, kTaskTiles);
   for (int begin = 0, end = 0; begin < rows(); begin = end) {
     while (end < rows() && places_[end].pages == places_[begin].pages) ++end;
     positions = std::max(positions, round_up(places_[end - 1].position + 1, kPageSize));
-    const Tiling tiling((end - begin) * group, kTaskQueries);
+    const Tiling tiling((end - begin) * group, task_tiles * kTileQueries);
     for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
       for (int t = 0; t < tiling.tiles; ++t)
         tasks.push_back({kv_head, begin * group + tiling.begin(t), tiling.size(t)});
@@ -181,7 +184,13 @@ void Model::multiply(const Rows& source, const std::vector<float>& norm, const M
                      const Rows& target) {
   set_input(rows(), [&](int row) { return source[row]; }, norm, matrix);
   const Product product{input_, matrix, ending, target};
-  pool->for_each(matrix.blocks, [&](int block, int) { kernels.multiply(product, block, matrix.block(block + 1)); });
+  pool->for_each(matrix.blocks, [&](int block, int thread) {
+    const bool goes_on =
+        pool->first_task(matrix.blocks, thread) <= block && block + 1 < pool->first_task(matrix.blocks, thread + 1);
+    const Matrix& next = *matrix.next;
+    kernels.multiply(product, block,
+                     goes_on ? matrix.block(block + 1) : next.block(pool->first_task(next.blocks, thread)));
+  });
 }
 
 void Model::project(const std::vector<int>& states, const std::vector<int>& blocks, const Rows& logits) {

@@ -61,13 +61,15 @@ void Pool::stop() {
   for (auto& worker : workers_) worker.join();
 }
 
-int Pool::Stretch::claim(bool from_front) {
-  Range range = unclaimed.load();
-  while (range.begin < range.end) {
-    const Range rest = from_front ? Range{range.begin + 1, range.end} : Range{range.begin, range.end - 1};
-    if (unclaimed.compare_exchange_weak(range, rest)) return from_front ? range.begin : rest.end;
+// A quarter of what is left: an atomic operation stalls the stream of weights, and the last claims are still small.
+Pool::Range Pool::Stretch::claim(bool from_front) {
+  Range left = unclaimed.load();
+  while (left.begin < left.end) {
+    const int size = (left.end - left.begin + 3) / 4, split = from_front ? left.begin + size : left.end - size;
+    const Range front{left.begin, split}, back{split, left.end};
+    if (unclaimed.compare_exchange_weak(left, from_front ? back : front)) return from_front ? front : back;
   }
-  return -1;
+  return left;
 }
 
 void Pool::run(int count, const void* task, Call call) {
@@ -75,9 +77,9 @@ void Pool::run(int count, const void* task, Call call) {
   task_ = task;
   call_ = call;
   unfinished_ = count;
-  const auto boundary = [&](int64_t thread) { return static_cast<int32_t>(thread * count / threads()); };
   for (int thread = 0; thread < threads(); ++thread) {
-    stretches_[thread].unclaimed.store({boundary(thread), boundary(thread + 1)}, std::memory_order_release);
+    const Range stretch{first_task(count, thread), first_task(count, thread + 1)};
+    stretches_[thread].unclaimed.store(stretch, std::memory_order_release);
   }
   announce();
   drain(0);
@@ -95,7 +97,9 @@ void Pool::drain(int thread) {
   int finished = 0;
   for (int offset = 0; offset < threads(); ++offset) {
     Stretch& stretch = stretches_[(thread + offset) % threads()];
-    for (int index; (index = stretch.claim(offset == 0)) >= 0; ++finished) call_(task_, index, thread);
+    for (Range range; range = stretch.claim(offset == 0), range.begin < range.end;) {
+      for (int index = range.begin; index < range.end; ++index, ++finished) call_(task_, index, thread);
+    }
   }
   if (finished) unfinished_ -= finished;
 }

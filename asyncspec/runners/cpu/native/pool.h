@@ -24,6 +24,9 @@ class Pool {
 
   int threads() const { return static_cast<int>(stretches_.size()); }
 
+  // Where a thread's stretch begins, which is where the one before it ends.
+  int first_task(int count, int thread) const { return static_cast<int>(int64_t(thread) * count / threads()); }
+
   // Calls `task(index, thread)` for each index below `count`. Tasks must not throw.
   template <class Task>
   void for_each(int count, const Task& task) {
@@ -40,7 +43,7 @@ class Pool {
   };
   struct alignas(128) Stretch {
     std::atomic<Range> unclaimed{Range{0, 0}};
-    int claim(bool from_front);  // -1 if none is left
+    Range claim(bool from_front);  // empty if none is left
   };
 
   void run(int count, const void* task, Call call);

@@ -6,7 +6,7 @@ namespace asyncspec {
 namespace {
 
 // Logits are computed in waves, each one pass over the head, so that rows behind a rejected guess cost nothing.
-constexpr int kWaveRows = 16;  // shared among the runs: enough for the pass to be bound by arithmetic
+constexpr int kWaveRows = 8;   // shared among the runs: enough for the pass to be bound by arithmetic
 constexpr int kWaveRuns = 64;  // bounds the memory for logits
 
 }  // namespace

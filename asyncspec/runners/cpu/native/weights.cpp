@@ -40,6 +40,7 @@ Weights::Weights(const Shape& shape, const Kernels& kernels, Pool& pool)
   std::vector<Matrix*> matrices;
   const auto add = [&](Matrix& matrix, int inputs, int outputs) {
     matrix = Matrix(shape.dtype, inputs, outputs);
+    if (!matrices.empty()) matrices.back()->next = &matrix;
     matrices.push_back(&matrix);
   };
   for (Layer& layer : layers) {

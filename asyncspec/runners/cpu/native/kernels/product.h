@@ -47,7 +47,8 @@ NOINLINE void multiply_integers(const Activations& input, int tile, const PanelG
 
   const float* scales = &input.scales[input.tiling.begin(tile)];
   UNROLL for (int r = 0; r < kRows; ++r) {
-    UNROLL for (int side = 0; side < 2; ++side) results[r][v + side] = totals[r][side] * scales[r];
+    UNROLL for (int side = 0; side < 2; ++side)
+      results[r][v + side] = totals[r][side] * scales[r];
   }
   shared = fetcher;
 }
