@@ -9,6 +9,7 @@ from asyncspec.errors import StartupError
 
 _COUNTS = (
     "threads",
+    "tensor_parallel_size",
     "max_model_len",
     "max_num_seqs",
     "max_num_batched_tokens",
@@ -32,6 +33,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     threads: int | None = None  # None: the cores this process may use
     gpu_memory_utilization: float = 0.9
     enforce_eager: bool = False
+    tensor_parallel_size: int = 1  # ranks that share the model; `threads` is then for each
 
     max_model_len: int | None = None  # None: the model's own, or what the cache holds
     max_num_seqs: int = 64

@@ -52,12 +52,12 @@ class Engine:
 
     @property
     def healthy(self) -> bool:
-        return self._stopped is None
+        return self._stopped is None and self._core.runner.healthy
 
     def check_capacity(self) -> None:
         """Raises what `submit` would raise for any request now, so that a caller can spare itself the tokenizing."""
-        if self._stopped:
-            raise EngineError(self._stopped)
+        if not self.healthy:
+            raise EngineError(self._stopped or "The engine has stopped, since it has lost part of its model.")
         queue = self.config.max_waiting_requests
         if queue is not None and len(self._choices) + self._submitting >= self.config.max_num_seqs + queue:
             raise OverloadedError("The queue is full.")

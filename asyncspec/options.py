@@ -62,8 +62,6 @@ def engine_config(options: Mapping[str, Any]) -> EngineConfig:
     for name, value in _speculative_options(given.pop("speculative_config", {})).items():
         if str(given.setdefault(name, value)) != str(value):
             raise StartupError(f"{name} is {given[name]}, but speculative_config makes it {value}.")
-    if _convert("tensor_parallel_size", given.pop("tensor_parallel_size", 1), int) != 1:
-        raise StartupError("tensor_parallel_size must be 1: a model cannot be split across devices.")
     if not given.get("enable_prefix_caching", True):
         raise StartupError("The prefix cache cannot be turned off; give requests different cache_salt values instead.")
 

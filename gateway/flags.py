@@ -35,7 +35,7 @@ HELP = {
         "threads": "for the model's arithmetic (default: one a core)",
         "gpu_memory_utilization": "the share of GPU memory for weights and cache",
         "enforce_eager": "do not use CUDA graphs",
-        "tensor_parallel_size": "must be 1",
+        "tensor_parallel_size": "shard the model over this many GPUs, or CPU processes, on the torch runner",
     },
     "capacity": {
         "max_model_len": "tokens of prompt and reply together (default: the model's own, or what the cache holds)",
@@ -78,7 +78,7 @@ _METAVARS = {int: "N", float: "X"}
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """Values stay text: asyncspec.options checks them, as it does the LLM class's keyword arguments."""
     settings = {field.name: (field.type, field.default) for field in (*fields(EngineConfig), *fields(GatewayConfig))}
-    settings |= {"speculative_config": (str, None), "tensor_parallel_size": (int, None)}
+    settings |= {"speculative_config": (str, None)}
     for title, helps in HELP.items():
         group = parser.add_argument_group(title)
         for name, text in helps.items():

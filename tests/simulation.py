@@ -41,6 +41,7 @@ def guess_at(key, accuracy):
 
 class SimulatedRunner:
     info = RunnerInfo("simulated", "none", "none", 1 << 20, 1)
+    healthy = True
 
     def __init__(self, clock, curve, accuracy=1.0):
         self.clock, self.curve, self.accuracy = clock, curve, accuracy

@@ -44,7 +44,7 @@ def test_obsolete_switches_change_nothing_and_get_one_line(caplog):
     [
         ({"enable_lora": True}, "There is no option enable_lora."),
         ({"max_num_seq": 4}, "did you mean max_num_seqs"),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size must be 1"),
+        ({"tensor_parallel_size": 0}, "tensor_parallel_size must be at least 1"),
         ({"enable_prefix_caching": False}, "cannot be turned off"),
         ({"threads": "many"}, "threads must be a whole number, not 'many'"),
         ({"threads": 0}, "threads must be at least 1"),

@@ -2,10 +2,14 @@
 
 import ctypes
 import logging
+import math
+
+from msgspec.structs import replace
 
 from asyncspec.checkpoint import Checkpoint
 from asyncspec.config import EngineConfig
 from asyncspec.errors import StartupError
+from asyncspec.host import available_cores
 from asyncspec.runners.protocol import Runner
 
 logger = logging.getLogger(__name__)
@@ -15,11 +19,18 @@ def load_runner(checkpoint: Checkpoint, config: EngineConfig, vocab_size: int) -
     """`vocab_size` is the tokenizer's; the model's own may be padded beyond it."""
     if config.runner == "native" and config.device == "cuda":
         raise StartupError("The native runner works on the CPU only, so it cannot use device cuda.")
+    ranks = config.tensor_parallel_size
+    config = replace(config, threads=config.threads or max(1, available_cores() // ranks))
+    sharded = ranks > 1 and checkpoint.name == config.model  # a draft model is small, and its heads may not divide
+    if sharded:
+        _check_sharding(checkpoint, config)
     cuda = config.runner != "native" and config.device != "cpu" and _has_gpu()
     if config.device == "cuda" and not cuda:
         raise StartupError("Device cuda was asked for, but torch finds no NVIDIA GPU.")
 
-    if cuda:
+    if sharded:
+        reason = f"it is sharded over {ranks} ranks"
+    elif cuda:
         reason = "there is an NVIDIA GPU"
     elif config.runner == "torch":
         reason = "it was asked for"
@@ -32,9 +43,25 @@ def load_runner(checkpoint: Checkpoint, config: EngineConfig, vocab_size: int) -
         reason = f"the native one cannot serve it: {obstacle}"
     logger.info("%s runs on the torch runner, because %s.", checkpoint.name, reason)
 
+    from asyncspec.runners.torch.ranks import ShardedRunner
     from asyncspec.runners.torch.runner import TorchRunner
 
-    return TorchRunner(checkpoint, config, vocab_size, "cuda" if cuda else "cpu")
+    return (ShardedRunner if sharded else TorchRunner)(checkpoint, config, vocab_size, "cuda" if cuda else "cpu")
+
+
+def _check_sharding(checkpoint: Checkpoint, config: EngineConfig) -> None:
+    ranks = config.tensor_parallel_size
+    if config.runner == "native":
+        raise StartupError(f"The native runner cannot shard a model, so tensor_parallel_size cannot be {ranks}.")
+    text = checkpoint.config.get("text_config") or checkpoint.config
+    heads = text.get("num_attention_heads") or 0  # under another name, it is transformers that checks
+    kv_heads = text.get("num_key_value_heads") or heads
+    if (common := math.gcd(heads, kv_heads)) % ranks:
+        sizes = ", ".join(str(size) for size in range(1, common + 1) if common % size == 0)
+        raise StartupError(
+            f"tensor_parallel_size is {ranks}, which does not divide both the {heads} attention heads and the "
+            f"{kv_heads} key-value heads of {checkpoint.name}; the sizes that do are {sizes}."
+        )
 
 
 def _load_native(checkpoint: Checkpoint, config: EngineConfig, vocab_size: int) -> Runner:

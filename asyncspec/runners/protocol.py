@@ -89,6 +89,10 @@ class Runner(Protocol):
     @property
     def info(self) -> RunnerInfo: ...
 
+    @property
+    def healthy(self) -> bool:
+        """False once no step can succeed again, as after the loss of a rank. Any thread may ask, at any time."""
+
     def cache_bytes(self) -> int:
         """The memory that pages may take, now that the weights are loaded."""
 

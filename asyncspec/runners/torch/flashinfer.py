@@ -1,5 +1,8 @@
 """Paged attention on FlashInfer. Its prefill wrapper serves chunks, decodes and uneven drafts in one ragged batch."""
 
+import os
+import shutil
+import sysconfig
 from itertools import accumulate
 from typing import Any
 
@@ -84,6 +87,8 @@ def obstacle(layers: list[Layer], dtype: torch.dtype, device: torch.device) -> s
             return f"FlashInfer lacks heads with keys of size {layer.key_size} and values of size {layer.value_size}"
         if layer.sinks:
             return "FlashInfer's kernel lacks attention sinks"
+    if not shutil.which("ninja"):  # FlashInfer runs it by name, and our environment may not have been activated
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
     try:
         agrees = all(_agrees_with_sdpa(layer, dtype, device) for layer in set(layers))
     except ImportError as error:

@@ -1,6 +1,7 @@
 """Loads a transformers decoder, and refuses by name what paged attention cannot serve."""
 
 import logging
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from asyncspec.checkpoint import Checkpoint
 from asyncspec.config import EngineConfig
 from asyncspec.errors import StartupError
+from asyncspec.runners.torch import sharding
 from asyncspec.runners.torch.attention import IMPLEMENTATION
 
 logger = logging.getLogger(__name__)
@@ -23,34 +25,36 @@ class UnsupportedError(Exception):
     """Its message completes "The torch runner cannot serve NAME: "."""
 
 
-def load_model(checkpoint: Checkpoint, config: EngineConfig, device: torch.device) -> tuple[Any, int]:
-    """The model, and the number of positions over which it is served exactly."""
+def load_model(checkpoint: Checkpoint, config: EngineConfig, device: torch.device, ranks: int) -> tuple[Any, int]:
+    """This rank's share of the model, and the number of positions over which it is served exactly."""
     local = Path(checkpoint.name).expanduser().is_dir()
     source = str(checkpoint.folder) if local else checkpoint.name
     options: dict[str, Any] = {"revision": checkpoint.revision, "trust_remote_code": config.trust_remote_code}
     architecture = AutoConfig.from_pretrained(source, **options)
-    _check_architecture(architecture)
+    _check_architecture(architecture, ranks)
     max_positions = _settle_context(architecture.get_text_config(), config.max_model_len)
     fp8 = _settle_quantization(architecture, device)
 
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        source,
-        config=architecture,
-        dtype=_dtype(config, torch.bfloat16 if fp8 else architecture.dtype, device),
-        device_map=device if device.type == "cuda" else None,
-        attn_implementation=IMPLEMENTATION,
-        output_loading_info=True,
-        **options,
-    )
+    whole = nullcontext({"device_map": device if device.type == "cuda" else None})
+    with sharding.placement(architecture, ranks, device, fp8) if ranks > 1 else whole as placement:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            source,
+            config=architecture,
+            dtype=_dtype(config, torch.bfloat16 if fp8 else architecture.dtype, device),
+            attn_implementation=IMPLEMENTATION,
+            output_loading_info=True,
+            **options | placement,
+        )
     model, report = loaded
     if report["missing_keys"]:  # transformers would fill them with random numbers
         raise StartupError(f"{checkpoint.name} lacks the weight {min(report['missing_keys'])}.")
     if fp8:  # the hook has nothing left to widen, and would wrap every module for offloading
         model.hf_quantizer.compressor.remove_decompression_hook(model)
+    sharding.localize(model)
     return model.eval().requires_grad_(False), max_positions
 
 
-def _check_architecture(architecture: Any) -> None:
+def _check_architecture(architecture: Any, ranks: int) -> None:
     """The refusals that need no weights, and so no download."""
     if architecture.is_encoder_decoder:
         raise UnsupportedError("it is an encoder-decoder model")
@@ -62,6 +66,8 @@ def _check_architecture(architecture: Any) -> None:
     code: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(architecture), None)  # None for remote code: the probe judges it
     if code and not code._can_set_attn_implementation():
         raise UnsupportedError(NO_INTERFACE)
+    if ranks > 1 and not architecture.get_text_config().base_model_tp_plan:
+        raise UnsupportedError("transformers has no plan for sharding it, so tensor_parallel_size must be 1")
 
 
 def _settle_context(text: Any, wanted: int | None) -> int:

@@ -31,15 +31,21 @@ _COSTLIEST_SAMPLING = Sampling(temperature=1.0, top_p=0.9, repetition_penalty=1.
 
 
 class TorchRunner:
-    def __init__(self, checkpoint: Checkpoint, config: EngineConfig, vocab_size: int, device: str) -> None:
+    healthy = True
+
+    def __init__(
+        self, checkpoint: Checkpoint, config: EngineConfig, vocab_size: int, device: str, ranks: int = 1
+    ) -> None:
+        """With more `ranks`, it holds one share of the model, and each of them has to make the same calls."""
         self._config = config
         self._vocab_size = vocab_size
         self._device = torch.device(device)
         torch.set_num_threads(config.threads or available_cores())
         try:
-            self._model, max_positions = load_model(checkpoint, config, self._device)
+            self._model, max_positions = load_model(checkpoint, config, self._device, ranks)
             with torch.inference_mode():
-                tune(self._model)
+                if ranks == 1:
+                    tune(self._model)
                 self._layers = probe(self._model)
         except StartupError:
             raise
@@ -54,6 +60,7 @@ class TorchRunner:
         self._buckets = buckets_for(config.max_num_batched_tokens, config.max_num_seqs)
         self._workspace: Tensor | None = None  # FlashInfer's, if it serves
         self._backend = self._choose_backend()
+        self.attention = "SDPA" if self._workspace is None else "FlashInfer"
         self._graphs: Graphs | None = None
         self._cache: list[Pages] = []
         self._step: tuple[Plan, Tensor] | None = None  # between forward and pick
@@ -76,18 +83,41 @@ class TorchRunner:
         except RuntimeError:  # both of torch's allocators raise it
             raise StartupError(f"A cache of {pages * PAGE_SIZE} tokens does not fit in memory.") from None
         if self._workspace is not None and not self._config.enforce_eager:
-            self._graphs = self._capture(self._workspace, pages)
+            try:
+                self._graphs = self._capture(self._workspace, pages)
+            except torch.OutOfMemoryError:
+                raise StartupError(
+                    "The CUDA graphs do not fit beside the cache; lower gpu_memory_utilization."
+                ) from None
         self._warm_up(2)
 
-    @torch.inference_mode()
     def forward(self, plan: Plan) -> None:
+        self.start(plan, self.lay_out(plan))
+
+    def lay_out(self, plan: Plan) -> Batch:
+        """Raises ValueError for what a GPU would read unchecked, or not survive."""
         self._step = None
-        batch = Batch.of(plan)
+        ids = max(self._embeddings, self._vocab_size)
+        for run in plan:
+            end = run.start + len(run.tokens)
+            if not 0 <= run.start < end <= self.info.max_positions or len(run.rows) > len(run.tokens):
+                raise ValueError("A run is empty, lies outside the model's context, or has more rows than tokens.")
+            if min(run.tokens) < 0 or max(run.tokens) >= ids:
+                raise ValueError("A run has a token outside the vocabulary.")
+            if len(run.pages) != pages_for(end) or min(run.pages) < 0 or max(run.pages) > self._scratch:
+                raise ValueError("A run's pages do not match its length, or lie outside the cache.")
+        return Batch.of(plan)
+
+    def start(self, plan: Plan, batch: Batch) -> None:
+        self._step = plan, self.compute(batch)
+
+    @torch.inference_mode()
+    def compute(self, batch: Batch) -> Tensor:
         logits = self._graphs.run(batch) if self._graphs else None
         if logits is None:
             self._backend.plan(batch.spans)
             logits = self._logits(self._backend, batch.inputs(self._device), len(batch.tokens))
-        self._step = plan, logits
+        return logits
 
     @torch.inference_mode()
     def pick(self, masks: Sequence[Sequence[Mask | None]]) -> list[Picks]:
@@ -128,7 +158,7 @@ class TorchRunner:
         threads = torch.get_num_threads()
         cpu = f"cpu, {threads} thread{'s' * (threads > 1)}"
         processor = torch.cuda.get_device_name() if self._device.type == "cuda" else cpu
-        return f"{processor}, {'SDPA' if self._workspace is None else 'FlashInfer'}"
+        return f"{processor}, {self.attention}"
 
     def _gpu_cache_bytes(self) -> int:
         torch.cuda.reset_peak_memory_stats()
@@ -156,6 +186,8 @@ class TorchRunner:
         logits = torch.empty(self._buckets[-1].tokens, max(self._embeddings, self._vocab_size), device=self._device)
         try:
             return Graphs(self._logits, backends, logits, self._scratch)
+        except torch.OutOfMemoryError:  # says nothing about the model, and the other ranks may have had room
+            raise
         except RuntimeError as error:
             logger.warning("This model runs without CUDA graphs, since it cannot be captured: %s", error)
             return None

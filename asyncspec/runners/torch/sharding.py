@@ -1,0 +1,80 @@
+"""One rank's part in tensor parallelism: its process group, and its share of the weights under transformers' plan."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed import fake_pg  # noqa: F401  (registers the backend, for torch's own FSDP too)
+from transformers.distributed import DistributedConfig
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_PATIENCE = timedelta(minutes=30)  # for a rank that is slow to load or compile; no collective is open between steps
+
+
+def join(rendezvous: str, rank: int, size: int, device: str) -> None:
+    """Returns once every rank has called it. They meet in a file, and listen on loopback alone."""
+    os.environ.update(
+        GLOO_SOCKET_IFNAME=_LOOPBACK,
+        NCCL_SOCKET_IFNAME=_LOOPBACK,
+        LOCAL_RANK=str(rank),  # the GPU that transformers loads onto
+        TORCH_NCCL_ASYNC_ERROR_HANDLING="0",  # NCCL's watchdog would end the server, which has streams to answer
+    )
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    excepthook = sys.excepthook
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(
+        backend, store=dist.FileStore(rendezvous, size), rank=rank, world_size=size, timeout=_PATIENCE
+    )
+    sys.excepthook = excepthook  # torch's own would put "[rank0]" before each line of the user's tracebacks
+
+
+def leave(device: str) -> None:
+    """Needs no other rank. It also releases a thread that waits in NCCL, which does not notice a lost peer."""
+    if not dist.is_initialized():
+        return
+    if device == "cuda":
+        dist.distributed_c10d._abort_process_group()
+    else:
+        dist.destroy_process_group()
+
+
+@contextmanager
+def placement(architecture: Any, size: int, device: torch.device, fp8: bool) -> Iterator[dict[str, Any]]:
+    """The arguments with which `from_pretrained`, inside this block, reads only this rank's share."""
+    text = architecture.get_text_config()
+    # The plan would cut an FP8 layer's scales along the wrong axis, so they load whole, for `localize` to cut.
+    linears = [name for name, style in text.base_model_tp_plan.items() if "colwise" in style or "rowwise" in style]
+    scales = {f"model.{name}.weight_scale": "replicate" for name in linears if fp8 and name.startswith("layers.")}
+    experts = size if text.base_model_ep_plan else 1  # they have a plan of their own, which deals them out whole
+    # transformers takes the accelerator that torch was built for, even if there is none, or the CPU was asked for.
+    with patch.object(torch._C, "_get_accelerator", lambda: device), patch.object(dist, "init_device_mesh", _mesh):
+        yield {"distributed_config": DistributedConfig(tp_size=size, tp_plan=scales or None, ep_size=experts)}
+
+
+def _mesh(device: str, shape: tuple[int, ...], mesh_dim_names: tuple[str, ...]) -> DeviceMesh:
+    """Without real groups for the axes of length 1, each of which would have a thread that polls for ever."""
+    unused: dict[Any, Any] = {name: "fake" for name, length in zip(mesh_dim_names, shape, strict=True) if length == 1}
+    return init_device_mesh(device, shape, mesh_dim_names=mesh_dim_names, backend_override=unused)
+
+
+def localize(model: nn.Module) -> None:
+    """Gives each linear layer plain tensors, which transformers would otherwise unwrap at every call."""
+    for module in model.modules():
+        if not isinstance(module, nn.Linear) or not isinstance(module.weight, DTensor):
+            continue
+        own = {name: part.to_local() for name, part in module.named_parameters() if isinstance(part, DTensor)}
+        scale = getattr(module, "weight_scale", None)  # [1, outputs]
+        if scale is not None and module.weight.placements[0].is_shard(0):
+            own["weight_scale"] = scale.chunk(dist.get_world_size(), 1)[dist.get_rank()].clone()
+        for name, part in own.items():
+            setattr(module, name, nn.Parameter(part, requires_grad=False))

@@ -1,0 +1,87 @@
+"""The process of a rank other than 0. It holds a share of the model, and sleeps on its channel between orders."""
+
+import os
+import shutil
+import signal
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from msgspec import Struct
+
+from asyncspec.checkpoint import Checkpoint
+from asyncspec.config import EngineConfig
+from asyncspec.errors import StartupError
+from asyncspec.runners.torch import sharding
+from asyncspec.runners.torch.batch import Batch
+from asyncspec.runners.torch.runner import TorchRunner
+
+
+class Load(Struct, frozen=True):
+    """The first order. The answers are None, once this rank is about to join, and then its kind of attention."""
+
+    checkpoint: Checkpoint
+    config: EngineConfig
+    vocab_size: int
+    device: str
+    rendezvous: str
+
+    def start(self, rank: int) -> TorchRunner:
+        size = self.config.tensor_parallel_size
+        sharding.join(self.rendezvous, rank, size, self.device)
+        return TorchRunner(self.checkpoint, self.config, self.vocab_size, self.device, size)
+
+
+class Measure(Struct, frozen=True):
+    """The answer is the memory that this rank has for pages."""
+
+
+class Allocate(Struct, frozen=True):
+    """The answer is None, once they are there."""
+
+    pages: int
+
+
+Order = Load | Measure | Allocate | Batch  # a batch has no answer
+
+
+def serve() -> None:
+    """Any error ends the process: the ranks can no longer be sure of waiting in the same collective."""
+    rank, descriptor = map(int, sys.argv[1:])
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to all, and rank 0 has yet to drain
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    channel = Connection(descriptor)
+    try:
+        load: Load = channel.recv()
+        threading.Thread(target=_exit_with_parent, args=[Path(load.rendezvous).parent]).start()
+        channel.send(None)
+        _follow(channel, load.start(rank))
+    except (EOFError, ConnectionError):  # rank 0 has gone, so `_exit_with_parent` is under way
+        return
+    except StartupError as error:
+        print(f"Rank {rank}: {error}", file=sys.stderr)
+    except Exception:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _follow(channel: Connection, runner: TorchRunner) -> None:
+    channel.send(runner.attention)
+    while True:
+        match channel.recv():
+            case Batch() as batch:
+                runner.compute(batch)
+            case Measure():
+                channel.send(runner.cache_bytes())
+            case Allocate(pages):
+                runner.allocate(pages)
+                channel.send(None)
+
+
+def _exit_with_parent(folder: Path) -> None:
+    """Nothing is written to standard input, and it ends when rank 0 does, whatever the main thread waits for."""
+    os.read(0, 1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
