@@ -17,6 +17,14 @@ bool all_below(const std::vector<int>& values, int limit) {
   return std::all_of(values.begin(), values.end(), [&](int value) { return 0 <= value && value < limit; });
 }
 
+// The weights that a thread will most likely need next: along its stretch, and then from its stretch of the next
+// matrix.
+const std::byte* block_after(const Matrix& matrix, int block, const Pool& pool, int thread) {
+  const int begin = pool.first_task(matrix.blocks, thread), end = pool.first_task(matrix.blocks, thread + 1);
+  if (begin <= block && block + 1 < end) return matrix.block(block + 1);
+  return matrix.next->block(pool.first_task(matrix.next->blocks, thread));
+}
+
 Shape checked(Shape shape) {
   require(std::min({shape.vocab_size, shape.hidden_size, shape.intermediate_size, shape.heads, shape.kv_heads,
                     shape.head_dim, shape.layers()}) > 0 &&
@@ -185,11 +193,7 @@ void Model::multiply(const Rows& source, const std::vector<float>& norm, const M
   set_input(rows(), [&](int row) { return source[row]; }, norm, matrix);
   const Product product{input_, matrix, ending, target};
   pool->for_each(matrix.blocks, [&](int block, int thread) {
-    const bool goes_on =
-        pool->first_task(matrix.blocks, thread) <= block && block + 1 < pool->first_task(matrix.blocks, thread + 1);
-    const Matrix& next = *matrix.next;
-    kernels.multiply(product, block,
-                     goes_on ? matrix.block(block + 1) : next.block(pool->first_task(next.blocks, thread)));
+    kernels.multiply(product, block, block_after(matrix, block, *pool, thread));
   });
 }
 

@@ -31,7 +31,8 @@ void store(Float16* target, Floats values) {
 }
 
 Pairs load_pairs(const int8_t* source) { return _mm256_cvtepi8_epi16(load_half_vector(source)); }
-Pairs repeat_pair(int32_t pair) { return _mm256_set1_epi32(pair); }
+// As a float, which every CPU broadcasts in its load unit.
+Pairs repeat_pair(int32_t pair) { return Pairs(_mm256_set1_ps(std::bit_cast<float>(pair))); }
 Ints total(Sums sums) { return sums; }
 
 // In assembly because, given the intrinsics, GCC reorders the additions and runs out of registers.

@@ -74,8 +74,8 @@ class PageFetcher {
 
  private:
   INLINE void turn_page() {
-    if (page_ == span_->count) stride_ = 0, --page_;
-    address_ = reinterpret_cast<uintptr_t>(span_->head<std::byte>(page_++));
+    if (page_ == span_->count) stride_ = 0;  // rests on the last page
+    address_ = reinterpret_cast<uintptr_t>(span_->head<std::byte>(std::min(page_++, span_->count - 1)));
     end_ = address_ + span_->attention->cache.head_bytes;
   }
 
