@@ -46,9 +46,16 @@ class Checkpoint:
             return folder
 
         from huggingface_hub import snapshot_download
+        from huggingface_hub.utils.tqdm import tqdm
+
+        class Progress(tqdm):
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **options | {"delay": 1})  # type: ignore[no-untyped-call]  # silent if cached
 
         try:
-            return Path(snapshot_download(self.name, revision=self.revision, allow_patterns=patterns))
+            return Path(
+                snapshot_download(self.name, revision=self.revision, allow_patterns=patterns, tqdm_class=Progress)
+            )
         except Exception as error:  # the hub raises its own errors, its HTTP client's, and OSError
             cause = str(error).strip().partition("\n")[0].rstrip(".")
             raise StartupError(f"{self.name} is not a folder, and the hub did not supply it: {cause}.") from None
