@@ -8,6 +8,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+from msgspec.structs import replace
+
 import asyncspec
 from asyncspec.config import EngineConfig
 from asyncspec.errors import StartupError
@@ -50,17 +52,18 @@ def settings_from(
     given: Mapping[str, Any], environment: Mapping[str, str] = os.environ
 ) -> tuple[EngineConfig, GatewayConfig]:
     """From flags' names, without their leading dashes, and their values."""
-    options = {"model": DEFAULT_MODEL} | {name.replace("-", "_"): value for name, value in given.items()}
+    options = {name.replace("-", "_"): value for name, value in given.items()}
+    options.setdefault("model", DEFAULT_MODEL)
     if options.get("api_key") == "":  # usually an unset shell variable, which must not leave the server open
         raise StartupError("--api-key is empty; leave it out to serve without a key.")
     options.setdefault("api_key", environment.get("ASYNCSPEC_API_KEY") or environment.get("VLLM_API_KEY") or None)
     options["allowed_origins"] = _origins(options.get("allowed_origins", []))
 
     own = {name: options.pop(name) for name in GatewayConfig.__struct_fields__ if name in options}
-    gateway = build(GatewayConfig, own)
-    if gateway.replicas and options.get("threads") is None:
-        options["threads"] = max(1, available_cores() // gateway.replicas)
-    return engine_config(options), gateway
+    engine, gateway = engine_config(options), build(GatewayConfig, own)
+    if gateway.replicas and engine.threads is None:
+        engine = replace(engine, threads=max(1, available_cores() // (gateway.replicas * engine.tensor_parallel_size)))
+    return engine, gateway
 
 
 class _Parser(argparse.ArgumentParser):

@@ -20,7 +20,7 @@ from gateway.access import is_loopback
 from gateway.app import create_app
 from gateway.connection import BACKLOG, Acceptor, protocols
 from gateway.errors import logger
-from gateway.replicas.cluster import connected
+from gateway.replicas.cluster import connected, cpus_of
 from gateway.service import Service
 from gateway.settings import GatewayConfig
 
@@ -57,7 +57,7 @@ def _loaded(
     if not gateway.replicas:
         yield Service(Engine(engine), gateway)
         return
-    with connected(gateway.ray_address, cpus=gateway.replicas * (engine.threads or 1)):
+    with connected(gateway.ray_address, cpus=gateway.replicas * cpus_of(engine)):
         from gateway.replicas.app import deployed  # imports Ray, which has to wait for `connected`
 
         # A server that was killed leaves its replicas on a cluster. The next one on its port takes their place.

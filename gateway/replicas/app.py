@@ -23,7 +23,7 @@ from asyncspec.errors import EngineError, StartupError
 from gateway.app import create_app
 from gateway.cli import settings_from
 from gateway.errors import logger
-from gateway.replicas.cluster import confine_replica
+from gateway.replicas.cluster import confine_replica, cpus_of
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.replica import Replica
 from gateway.replicas.wire import SILENCE, Address
@@ -66,7 +66,7 @@ class GatewayDeployment:
 def build(options: Mapping[str, Any]) -> serve.Application:
     """`options` are the flags of `asyncspec serve`, as the `args` of a Serve config file."""
     config, gateway = settings_from({"replicas": 1, **options})
-    ingress = serve.deployment(
+    ingress: serve.Deployment = serve.deployment(
         serve.ingress()(GatewayDeployment),
         name="Gateway",
         max_ongoing_requests=_UNLIMITED,
@@ -81,10 +81,13 @@ def build(options: Mapping[str, Any]) -> serve.Application:
 def deployed(config: EngineConfig, gateway: GatewayConfig, name: str, runner: asyncio.Runner) -> Iterator[Service]:
     """The engines as the application `name`, and a service on the runner's loop that sends requests to them."""
     fleet = Fleet(config)  # first, since a wrong model name is refused at once
+    replicas = gateway.replicas or 1
+    if not gateway.ray_address and (gpus := replicas * _gpus_of(config)) > _cluster_gpus():  # a cluster may yet grow
+        raise StartupError(f"This machine has {_cluster_gpus()} GPUs, and the replicas need {gpus}.")
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
     serve.start(proxy_location="Disabled", logging_config=_QUIET)
     try:
-        engines = _deploy(_engines(config, gateway.replicas or 1), name)
+        engines = _deploy(_engines(config, replicas), name)
         yield runner.run(_serve_fleet(fleet, gateway, engines))
     finally:
         if gateway.ray_address:  # a local Ray ends with this process
@@ -94,14 +97,22 @@ def deployed(config: EngineConfig, gateway: GatewayConfig, name: str, runner: as
 def _deploy(engines: serve.Application, name: str) -> DeploymentHandle[Any]:
     try:
         return serve.run(engines, name=name, route_prefix=None)
-    except RuntimeError as error:  # its message holds the replica's traceback
-        cause = re.search(r"StartupError: (.*)", str(error))
+    except RuntimeError as error:
+        tracebacks = "\n".join(status.message for status in serve.status().applications[name].deployments.values())
+        cause = re.search(r"StartupError: (.*)", tracebacks)
         raise StartupError(cause[1] if cause else f"The replicas did not start. {error}") from None
 
 
+def _cluster_gpus() -> int:
+    return int(ray.cluster_resources().get("GPU", 0)) if ray.is_initialized() else 0
+
+
+def _gpus_of(replica: EngineConfig) -> int:
+    on_gpu = replica.device == "cuda" or (replica.device == "auto" and replica.runner != "native" and _cluster_gpus())
+    return replica.tensor_parallel_size if on_gpu else 0
+
+
 def _engines(config: EngineConfig, replicas: int) -> serve.Application:
-    gpus_there = ray.is_initialized() and "GPU" in ray.cluster_resources()
-    on_gpu = config.device == "cuda" or (config.device == "auto" and config.runner != "native" and gpus_there)
     deployment = serve.deployment(
         EngineDeployment,
         name="Engine",
@@ -110,7 +121,7 @@ def _engines(config: EngineConfig, replicas: int) -> serve.Application:
         max_constructor_retry_count=1,
         health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0.1,
-        ray_actor_options={"num_cpus": config.threads, "num_gpus": int(on_gpu)},
+        ray_actor_options={"num_cpus": cpus_of(config), "num_gpus": _gpus_of(config)},
         logging_config=_QUIET,
     )
     return deployment.bind(config)

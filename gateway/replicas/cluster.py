@@ -3,19 +3,27 @@
 Ray reads its environment when it is imported, so nothing may import it before `connected` does.
 """
 
+import logging
 import os
 import secrets
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from urllib.parse import urlsplit
 
+from asyncspec.config import EngineConfig
 from asyncspec.errors import StartupError
 from gateway.access import is_loopback
 
 # Despite its name, it works on Linux too. Without it Ray swaps 127.0.0.1 for the address that routes to 8.8.8.8.
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_JOIN_SECONDS = 10
 _OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray takes; nothing of ours goes there
+
+
+def cpus_of(replica: EngineConfig) -> int:
+    return (replica.threads or 1) * replica.tensor_parallel_size
 
 
 @contextmanager
@@ -29,6 +37,7 @@ def connected(address: str | None, cpus: int) -> Iterator[str]:
     if address is None:
         os.environ["RAY_AUTH_MODE"] = "token"  # Ray runs any code that it is sent, and loopback is open to every user
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
+        os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Serve warns of its own calls
 
     import ray
 
@@ -45,12 +54,13 @@ def confine_replica() -> str:
     Next, Serve opens a gRPC port for the replica on every interface, even where the rest of Ray keeps to loopback.
     """
     import ray
-    from ray._common.tls_utils import add_port_to_grpc_server
     from ray.serve._private import replica
 
-    host: str = ray.util.get_node_ip_address()
+    host: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
     if is_loopback(host):
-        replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, "127.0.0.1:0")
+        names = vars(replica)
+        add_port = names["add_port_to_grpc_server"]  # a Ray that lacks it fails here, rather than open the port
+        names["add_port_to_grpc_server"] = lambda server, _: add_port(server, "127.0.0.1:0")
     return host
 
 
@@ -58,7 +68,9 @@ def _join(address: str) -> None:
     import ray
 
     try:
-        ray.init(address, logging_level="warning")
+        if (head := urlsplit(f"//{address}")).port:  # Ray would keep trying for minutes
+            socket.create_connection((head.hostname, head.port), _JOIN_SECONDS).close()
+        ray.init(address, logging_level=logging.WARNING)
     except (OSError, ValueError, ray.exceptions.RayError) as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise StartupError(f"The Ray cluster at {address} cannot be joined: {cause}.") from None
@@ -81,7 +93,7 @@ def _start(cpus: int) -> None:
             resources={"TPU": 0},  # a TPU that it found would be looked up in Google's metadata service
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
-            logging_level="warning",
+            logging_level=logging.WARNING,
             _node_ip_address="127.0.0.1",
             _system_config={"enable_metrics_collection": False, "prestart_worker_first_driver": False},
         )

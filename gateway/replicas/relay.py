@@ -35,7 +35,7 @@ class Relay:
     def end(self, error: Exception | None = None) -> None:
         """Whoever waits for the stream, or reads it, gets the error."""
         if self._stream:
-            self._stream.end(error and EngineError(str(error)))
+            self._stream.end(EngineError(str(error)) if error else None)
         elif error and not self.accepted.done():
             self.accepted.set_exception(error)
         self.task.cancel()

@@ -2,47 +2,87 @@
 
 from msgspec.structs import replace
 
+from asyncspec.errors import EngineError
 from asyncspec.events import Event, Source, Speculation
 from asyncspec.request import Request
 
 
 class Transcript:
     def __init__(self, request: Request) -> None:
-        choices = range(request.params.n)
         self._request = request
-        self._tokens = [list(tokens) for tokens in request.committed] or [[] for _ in choices]
-        self._started: set[int] = set()
-        self._finished: set[int] = set()
-        self._earlier = [Speculation() for _ in choices]  # on replicas that were lost
-        self._current = [Speculation() for _ in choices]
+        guess: Source = "prediction" if request.prediction else "suffix"
+        self._choices = [_Choice(guess) for _ in range(request.params.n)]
 
     def continuation(self, seed: int) -> Request:
         """The request for the next replica, whose events are recorded from here on."""
-        for earlier, current in zip(self._earlier, self._current, strict=True):
-            earlier.add(current)
-        self._current = [Speculation() for _ in self._current]
-        return replace(self._request, params=replace(self._request.params, seed=seed), committed=self._tokens)
+        request = replace(self._request, params=replace(self._request.params, seed=seed))
+        constraint = request.params.structured_outputs
+        if constraint and constraint.finish_within_budget:  # its state depends on picks that it took back
+            for choice in self._choices:
+                choice.restart()
+            return request
+        before = request.committed or [[] for _ in self._choices]
+        return replace(request, committed=[[*old, *c.resume()] for old, c in zip(before, self._choices, strict=True)])
 
     def record(self, event: Event) -> Event | None:
-        """The event as the client should see it. A new replica repeats finishes and the prompt's logprobs."""
-        index = event.index
-        if index in self._finished:
+        """The event as the client should see it, if at all. Raises EngineError."""
+        return self._choices[event.index].record(event)
+
+
+class _Choice:
+    def __init__(self, guess: Source) -> None:
+        self._guess = guess  # the likeliest source of a rejected guess
+        self._tokens: list[int] = []
+        self._characters = 0
+        self._started = self._finished = False
+        self._repeat_tokens: list[int] = []  # which the replica has yet to write again
+        self._repeat_characters = 0
+        self._earlier = Speculation()  # on replicas that were lost
+        self._current = Speculation()
+
+    def resume(self) -> list[int]:
+        self._earlier.add(self._current)
+        self._current = Speculation()
+        return self._tokens
+
+    def restart(self) -> None:
+        self._repeat_tokens, self._repeat_characters = self._tokens[:], self._characters
+
+    def record(self, event: Event) -> Event | None:
+        """A new replica repeats the finish and the prompt's logprobs."""
+        if self._finished:
             return None
-        if index in self._started and event.prompt_logprobs is not None:
+        if self._repeat_tokens:
+            event = self._without_repeats(event)
+        if self._started and event.prompt_logprobs is not None:
             event = replace(event, prompt_logprobs=None)
-        self._started.add(index)
-        self._tokens[index] += event.tokens
+        self._started = True
+        self._tokens += event.tokens
+        self._characters += len(event.text)
         if event.finish:
-            self._finished.add(index)
-            event.finish.speculation.add(self._earlier[index])
+            self._finished = True
+            event.finish.speculation.add(self._earlier)
         else:
             self._count(event)
         return event
 
+    def _without_repeats(self, event: Event) -> Event:
+        tokens, characters = min(len(self._repeat_tokens), len(event.tokens)), self._repeat_characters
+        if event.tokens[:tokens] != self._repeat_tokens[:tokens]:
+            raise EngineError("The reply lost its replica, and the next one wrote a different beginning.")
+        del self._repeat_tokens[:tokens]
+        self._repeat_characters = max(0, characters - len(event.text))
+        return replace(
+            event,
+            tokens=event.tokens[tokens:],
+            text=event.text[characters:],
+            sources=event.sources[tokens:],
+            logprobs=event.logprobs and event.logprobs[tokens:],
+        )
+
     def _count(self, event: Event) -> None:
         """A replica's own counts come with the finish, so they die with it. Events lack only the rejected sources."""
         accepted = event.sources[:-1]  # the last token is the model's own
-        likeliest: Source = "prediction" if self._request.prediction else "suffix"
-        source = accepted[-1] if accepted and accepted[-1] != "forced" else likeliest
+        source = accepted[-1] if accepted and accepted[-1] != "forced" else self._guess
         if drafted := accepted + [source] * event.rejected:
-            self._current[event.index].record(drafted, len(accepted))
+            self._current.record(drafted, len(accepted))

@@ -87,3 +87,12 @@ def test_a_failed_start_is_one_sentence_and_a_nonzero_exit(tmp_path):
     result = run("serve", str(tmp_path), "--port", "0")
     assert result.returncode == 1
     assert result.stderr == f"asyncspec: {tmp_path} has no config.json, so it is not a transformers checkpoint.\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "threads"),
+    [(["--replicas", "3"], 2), (["--replicas", "9"], 1), (["--replicas", "2", "--threads", "8"], 8), ([], None)],
+)
+def test_replicas_share_the_cores(monkeypatch, flags, threads):
+    monkeypatch.setattr("gateway.cli.available_cores", lambda: 8)
+    assert read_settings(["serve", *flags], {})[0].threads == threads

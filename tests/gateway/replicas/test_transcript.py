@@ -23,6 +23,11 @@ CASES = {
     "held-back stop string": {"n": 2, "stop": ["abba"], "structured_outputs": Constraint(regex="[ab]+")},
     "split characters": {"structured_outputs": Constraint(regex="[é🦊語]{6}")},
     "logprobs and penalties": {"n": 2, "logprobs": 2, "prompt_logprobs": 1, "frequency_penalty": 1.5, "max_tokens": 8},
+    "a pick taken back": {
+        "max_tokens": 30,
+        "logprobs": 0,
+        "structured_outputs": Constraint(json=SCHEMA, finish_within_budget=True, whitespace_pattern=""),
+    },
     "budget": {"n": 2, "max_tokens": 30, "structured_outputs": Constraint(json=SCHEMA, finish_within_budget=True)},
 }
 
@@ -34,7 +39,7 @@ async def engine(tiny_model):
     await engine.close()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, 1, 6])
 @pytest.mark.parametrize("case", CASES)
 async def test_a_reply_continues_from_any_event(engine, case, seed):
     request = Request([5, 6, 7, 8], SamplingParams(**{"seed": seed, "max_tokens": 24} | CASES[case]))
