@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from asyncspec.constraint import Constraint, Schema, ToolCalls
 from asyncspec.errors import RequestError
-from asyncspec.guides import lark
+from asyncspec.guides import gbnf, lark
 from asyncspec.guides.index import Index, build_index, schema_regex
 from asyncspec.guides.matcher import new_matcher
 from asyncspec.guides.phrases import phrases_of
@@ -53,7 +53,9 @@ def draw_up(order: Order) -> Blueprint:
     elif constraint.choice is not None:
         blueprint.value = _proven(lark.choice_grammar(constraint.choice), "The choice", "choice")
     elif constraint.grammar is not None:
-        blueprint.value = _proven(lark.user_grammar(constraint.grammar), "The grammar", "grammar")
+        text = constraint.grammar.removeprefix("\ufeff").replace("\r\n", "\n")
+        grammar = gbnf.to_lark(text) if gbnf.is_gbnf(text) else lark.user_grammar(text)
+        blueprint.value = _proven(grammar, "The grammar", "grammar")
 
     if constraint.calls:
         schemas = _prepare_tools(constraint.calls, blueprint)

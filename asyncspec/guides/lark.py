@@ -5,7 +5,6 @@ import re
 from typing import Any
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import GrammarParser, RuleNode, RuleRefNode, resolve
 
 from asyncspec.constraint import CallStyle, ToolCalls
 from asyncspec.errors import RequestError
@@ -14,8 +13,6 @@ from asyncspec.errors import RequestError
 DEFAULT_WHITESPACE = r" |(\r?\n){1,2}[ \t]{0,40}"
 
 _LARK_QUOTED = re.compile(r'"(?:\\.|[^"\\])*"|(?:#|//).*|/(?:\\.|[^/\\])+/')
-_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
-_GBNF_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|U0010[0-9a-fA-F]{4}|.)")
 
 
 def whitespace_regex(pattern: str | None) -> str:
@@ -38,13 +35,10 @@ def regex_grammar(regex: str) -> str:
 def choice_grammar(choices: list[str]) -> str:
     if not choices:
         raise RequestError("choice needs at least one string.", "choice")
-    return f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, choices))}\n"
+    return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}\n"
 
 
 def user_grammar(text: str) -> str:
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
-    if _GBNF_RULE.search(text):
-        return _from_gbnf(text)
     if "<" in _LARK_QUOTED.sub("", text):
         raise RequestError("A grammar describes text, so it cannot name tokens as <...>.", "grammar")
     return text
@@ -58,8 +52,8 @@ def calls_grammar(calls: ToolCalls, schemas: list[dict[str, Any]], whitespace: s
     fixed = whitespace is None and bool(style.opening)
 
     def head(name: str) -> str:
-        parts = ["{", '"name"', ":", _literal(name), ",", _literal(style.arguments_key), ":"]
-        return _literal("{}{}{} {}{} {}{} ".format(*parts)) if fixed else " SPACE? ".join(map(_literal, [*parts, ""]))
+        parts = ["{", '"name"', ":", literal(name), ",", literal(style.arguments_key), ":"]
+        return literal("{}{}{} {}{} {}{} ".format(*parts)) if fixed else " SPACE? ".join(map(literal, [*parts, ""]))
 
     opening = "opening GAP? " if style.opening else ""
     closing = " GAP? closing" if style.closing else ""
@@ -78,7 +72,7 @@ def marker_rules(style: CallStyle, opening_id: int | None = None, closing_id: in
     """A marker may be spelled out, or be the special token that has its text."""
     markers = [("opening", style.opening, opening_id), ("closing", style.closing, closing_id)]
     return "".join(
-        f"{rule}: {_literal(text)}{'' if token is None else f' | <[{token}]>'}\n" for rule, text, token in markers
+        f"{rule}: {literal(text)}{'' if token is None else f' | <[{token}]>'}\n" for rule, text, token in markers
     )
 
 
@@ -87,32 +81,5 @@ def _json_rule(schema: dict[str, Any], whitespace: str) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
-def _from_gbnf(text: str) -> str:
-    try:
-        rules = GrammarParser().parse(_GBNF_ESCAPE.sub(_plain_character, text))
-        if "root" in rules:
-            _wrap_root(rules)
-        resolve(rules)
-    except Exception as error:  # the converter raises plain Exception
-        raise RequestError(f"The GBNF grammar is not valid: {error}.", "grammar") from None
-    lark = "\n".join(map(str, rules.values())) + "\n"
-    return _LARK_QUOTED.sub(lambda part: "/(?s:.)/" if part[0] == "/./" else part[0], lark)  # newlines too
-
-
-def _plain_character(escape: re.Match[str]) -> str:
-    r"""The converter drops the leading zeros of `\u` and `\U`, which Lark then cannot read."""
-    if len(escape[1]) == 1:
-        return escape[0]
-    code = int(escape[1][1:], 16)
-    return f"\\x{code:02x}" if code < 0x80 else chr(code)
-
-
-def _wrap_root(rules: dict[str, RuleNode]) -> None:
-    """Lets a root without recursion become one terminal, which is quicker and is not cut into greedy lexemes."""
-    root = rules["root"]
-    rules["gbnf-root"] = RuleNode("gbnf-root", root.alternatives, "")
-    root.alternatives = RuleRefNode("gbnf-root")
