@@ -124,5 +124,4 @@ def _with_message(choice: CompletionOutput, prompt: ChatPrompt) -> CompletionOut
         return choice
     parser = prompt.parser()
     parser.feed(choice.text, final=True)
-    message = Message("assistant", parser.content, tool_calls=parser.calls, reasoning_content=parser.reasoning or None)
-    return replace(choice, message=message)
+    return replace(choice, message=parser.message())

@@ -36,6 +36,7 @@ class ChatOptions(Hints, frozen=True, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
 
 
 def read(value: Any, kind: type[T], name: str) -> T:
@@ -61,13 +62,13 @@ def read_params(params: SamplingParams | None, output_type: Any) -> SamplingPara
     if output_type is not None:
         if constraint is not None:
             raise RequestError("Give output_type or structured_outputs, not both.", "output_type")
-        constraint = constraint_for(output_type)
+        constraint = _constraint_for(output_type)
     elif isinstance(constraint, Constraint) and isinstance(schema := cast(object, constraint.json), str):
         constraint = replace(constraint, json=_parse_schema(schema))
     return read(replace(params, structured_outputs=constraint), SamplingParams, "sampling_params")
 
 
-def constraint_for(output_type: Any) -> Constraint:
+def _constraint_for(output_type: Any) -> Constraint:
     """The commonest types are read here, since importing Outlines takes seconds."""
     if hasattr(output_type, "model_json_schema"):
         return Constraint(json=output_type.model_json_schema())

@@ -7,8 +7,8 @@ from msgspec import Struct
 from asyncspec.chat.messages import FunctionTool, Message
 from asyncspec.errors import RequestError
 from asyncspec.request import SamplingParams
-from gateway.completions.reply import token_text
 from gateway.job import Job
+from gateway.logprobs import token_text
 
 
 class TokenizeRequest(Struct):

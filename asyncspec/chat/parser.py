@@ -13,7 +13,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from asyncspec.chat.messages import FunctionCall, ToolCall
+from asyncspec.chat.messages import FunctionCall, Message, ToolCall
 from asyncspec.constraint import Constraint, ToolCalls
 from asyncspec.events import Finish
 
@@ -36,6 +36,7 @@ class ReplyParser:
         self.reasoning = ""
         self.content = ""
         self.calls: list[ToolCall] = []
+        self.content_end = 0  # where `content` ends in all the text fed, in characters
 
         calls = constraint.calls if constraint else None
         self._opening = calls.style.opening if calls else ""
@@ -46,6 +47,7 @@ class ReplyParser:
         has_json = bool(constraint and (constraint.json is not None or constraint.json_object))
         self._calls_may_follow_text = bool(self._opening) and not (self._exact or has_json)
 
+        self._fed = 0
         self._held = ""  # text whose part is not yet known
         self._deltas: list[Delta] = []
         self._scanner = _ObjectScanner()
@@ -53,6 +55,7 @@ class ReplyParser:
         self._state: Callable[[], None] = self._before_reasoning if reasoning else self._before_answer
 
     def feed(self, text: str, *, final: bool = False) -> list[Delta]:
+        self._fed += len(text)
         self._held += text
         state = None
         while state != self._state:
@@ -62,6 +65,10 @@ class ReplyParser:
             self._flush()
         deltas, self._deltas = self._deltas, []
         return deltas
+
+    def message(self) -> Message:
+        """The reply so far, as history for the next turn."""
+        return Message("assistant", self.content, tool_calls=self.calls, reasoning_content=self.reasoning or None)
 
     def finish_reason(self, finish: Finish) -> Literal["stop", "length", "tool_calls"]:
         return "tool_calls" if self.calls and finish.reason == "stop" else finish.reason
@@ -151,6 +158,7 @@ class ReplyParser:
             self.reasoning += text
         elif kind == "content":
             self.content += text
+            self.content_end = self._fed - len(self._held)
         else:
             function = self.calls[-1].function
             function.arguments = f"{function.arguments}{text}"

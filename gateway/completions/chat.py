@@ -8,11 +8,12 @@ from asyncspec.chat.messages import FunctionTool, Message, ToolCall, ToolChoice
 from asyncspec.chat.parser import Delta
 from asyncspec.chat.prompt import ChatPrompt
 from asyncspec.errors import RequestError
-from asyncspec.events import Event, Logprob
+from asyncspec.events import Event
 from asyncspec.tokenizer import Tokenizer
-from gateway.completions.reply import Envelope, finite, token_text
+from gateway.completions.reply import Envelope
 from gateway.completions.request import CompletionFields
 from gateway.job import Job
+from gateway.logprobs import TokenLogprob, token_logprobs
 
 # The fields that go to `Chat.prepare` by name.
 _CHAT_OPTIONS = (
@@ -40,16 +41,6 @@ class ChatRequest(CompletionFields, kw_only=True):
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
-
-
-class TopLogprob(Struct):
-    token: str
-    logprob: float
-    bytes: list[int]
-
-
-class TokenLogprob(TopLogprob):
-    top_logprobs: list[TopLogprob]
 
 
 class ChatLogprobs(Struct):
@@ -157,13 +148,3 @@ class _Writer:
 
     def _logprobs(self, event: Event) -> ChatLogprobs | None:
         return ChatLogprobs(token_logprobs(self._tokenizer, event.logprobs or [])) if self._body.logprobs else None
-
-
-def token_logprobs(tokenizer: Tokenizer, logprobs: list[Logprob]) -> list[TokenLogprob]:
-    def entry(token: int, logprob: float) -> tuple[str, float, list[int]]:
-        piece = tokenizer.pieces[token]
-        return token_text(piece), finite(logprob), list(piece)
-
-    return [
-        TokenLogprob(*entry(own.token, own.logprob), [TopLogprob(*entry(*top)) for top in own.top]) for own in logprobs
-    ]

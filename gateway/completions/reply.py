@@ -15,8 +15,6 @@ from gateway.sse import DONE, frame
 
 Choice = TypeVar("Choice")
 
-_LOWEST_LOGPROB = -9999.0  # OpenAI's; JSON has no minus infinity
-
 
 class Reply(Struct, Generic[Choice], omit_defaults=True):
     id: str
@@ -92,15 +90,6 @@ class Envelope(Struct, frozen=True):
         if with_usage:
             reply.usage = self.job.usage()
         return reply
-
-
-def finite(logprob: float) -> float:
-    return max(logprob, _LOWEST_LOGPROB)
-
-
-def token_text(piece: bytes) -> str:
-    """Part of a character is spelled `\\xf0`, as OpenAI does, so that different tokens keep different names."""
-    return piece.decode(errors="backslashreplace")
 
 
 def _joined(events: list[Event]) -> Event:

@@ -8,9 +8,10 @@ from msgspec import Struct
 from asyncspec.errors import RequestError
 from asyncspec.events import Event, Logprob
 from asyncspec.tokenizer import Tokenizer
-from gateway.completions.reply import Envelope, finite, token_text
+from gateway.completions.reply import Envelope
 from gateway.completions.request import CompletionFields
 from gateway.job import Job
+from gateway.logprobs import finite, token_text
 
 Prompt = str | list[int]
 

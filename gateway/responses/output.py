@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from asyncspec.chat.parser import Delta, ReplyParser
-from gateway.completions.chat import TokenLogprob
+from gateway.responses.logprobs import TextLogprobs
 from gateway.responses.reply import (
     CallItem,
     ItemStatus,
@@ -24,10 +24,9 @@ WireEvent = dict[str, Any]
 class Output:
     """One item is open at a time. An event is never changed by what comes later."""
 
-    def __init__(self, parser: ReplyParser) -> None:
+    def __init__(self, parser: ReplyParser, logprobs: TextLogprobs) -> None:
         self.items: list[OutputItem] = []  # the closed ones
-        self.logprobs: list[TokenLogprob] = []  # the caller adds a step's before its deltas
-        self._logprobs_sent = 0
+        self._logprobs = logprobs
         self._parser = parser
         self._open: OutputItem | None = None
         self._pieces: list[str] = []
@@ -44,8 +43,7 @@ class Output:
             event = self._event("reasoning_text.delta", content_index=0, delta=delta.text)
         else:
             yield from self._ensure_message()
-            logprobs, self._logprobs_sent = self.logprobs[self._logprobs_sent :], len(self.logprobs)
-            event = self._event("output_text.delta", content_index=0, delta=delta.text, logprobs=logprobs)
+            event = self._event("output_text.delta", content_index=0, delta=delta.text, logprobs=self._logprobs.take())
         self._pieces.append(delta.text)
         yield event
 
@@ -75,8 +73,9 @@ class Output:
             yield self._event("function_call_arguments.done", arguments=text, name=item.name)
         else:
             if isinstance(item, MessageItem):
-                item = replace(item, content=[OutputText(text, self.logprobs)], status=status)
-                yield self._event("output_text.done", content_index=0, text=text, logprobs=self.logprobs)
+                logprobs = self._logprobs.whole()
+                item = replace(item, content=[OutputText(text, logprobs)], status=status)
+                yield self._event("output_text.done", content_index=0, text=text, logprobs=logprobs)
             else:
                 item = replace(item, content=[ReasoningText(text)], status=status)
                 yield self._event("reasoning_text.done", content_index=0, text=text)

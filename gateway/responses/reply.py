@@ -5,8 +5,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from asyncspec.guides.protocol import GuideReport
-from gateway.completions.chat import TokenLogprob
 from gateway.figures import CompletionDetails, Metrics
+from gateway.logprobs import TokenLogprob
 from gateway.responses.request import ReasoningOptions, ResponseTool, ResponseToolChoice, TextOptions
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]

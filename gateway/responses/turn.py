@@ -9,12 +9,11 @@ from msgspec.structs import asdict, replace
 from asyncspec.chat.messages import Message
 from asyncspec.chat.parser import THINK_CLOSING
 from asyncspec.chat.prompt import ChatPrompt
-from asyncspec.errors import RequestError
 from asyncspec.events import Event
-from gateway.completions.chat import token_logprobs
 from gateway.errors import ApiError
 from gateway.figures import prediction_details
 from gateway.job import Job
+from gateway.responses.logprobs import TextLogprobs
 from gateway.responses.output import Output, WireEvent
 from gateway.responses.reply import (
     IncompleteDetails,
@@ -62,7 +61,8 @@ class Turn:
         self._store = store
         self._tokenizer = job.service.engine.tokenizer
         self._parser = prompt.parser()
-        self._output = Output(self._parser)
+        self._logprobs = TextLogprobs(self._tokenizer, self._parser, prompt.params.skip_special_tokens)
+        self._output = Output(self._parser, self._logprobs)
         self._tracer = Tracer(self._tokenizer) if trace else None
         self._numbers = itertools.count()
         self._reasoning = prompt.reasoning
@@ -85,8 +85,7 @@ class Turn:
         self._count_reasoning(event.tokens)
         if self._tracer:
             self._tracer.add(event)
-        if event.logprobs:
-            self._output.logprobs += token_logprobs(self._tokenizer, event.logprobs)
+        self._logprobs.add(event.logprobs or [])
         for delta in self._parser.feed(event.text, final=event.finish is not None):
             yield from self._output.add(delta)
 
@@ -137,9 +136,8 @@ class Turn:
         )
 
     def _to_store(self) -> Stored:
-        parser = self._parser
-        reply = Message("assistant", parser.content, tool_calls=parser.calls, reasoning_content=parser.reasoning)
-        return Stored(msgspec.json.encode(self.response), msgspec.json.encode([*self._conversation, reply]))
+        conversation = [*self._conversation, self._parser.message()]
+        return Stored(msgspec.json.encode(self.response), msgspec.json.encode(conversation))
 
 
 def _history(previous_id: str | None, *stores: Store | None) -> bytes:
@@ -155,7 +153,7 @@ def _history(previous_id: str | None, *stores: Store | None) -> bytes:
 async def _prepare(job: Job, body: ResponseRequest, conversation: list[Message]) -> ChatPrompt:
     instructions = [Message("system", body.instructions)] if body.instructions else []
     constraint = body.constraint(job.service.config, body.answer_format())
-    prompt = await job.prepare_chat(
+    return await job.prepare_chat(
         instructions + conversation,
         body.sampling_params(constraint, max_tokens=body.max_output_tokens, logprobs=body.logprobs()),
         tools=body.chat_tools(),
@@ -164,10 +162,6 @@ async def _prepare(job: Job, body: ResponseRequest, conversation: list[Message])
         chat_template_kwargs=body.chat_template_kwargs,
         reasoning_effort=body.reasoning.effort if body.reasoning else None,
     )
-    guided = prompt.params.structured_outputs
-    if body.logprobs() is not None and (prompt.reasoning or (guided and guided.calls)):
-        raise RequestError("For logprobs with tools or reasoning, use /v1/chat/completions.", "top_logprobs")
-    return prompt
 
 
 def _new_response(job: Job, body: ResponseRequest, prompt: ChatPrompt, model: str) -> Response:

@@ -152,6 +152,17 @@ def test_the_guide_starts_after_the_reasoning(thinker, seed):
     assert response["usage"]["output_tokens_details"]["reasoning_tokens"] == tokens.index("</think>") + 1
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_logprobs_cover_the_text_and_leave_out_reasoning_and_calls(thinker, seed):
+    request = {"tools": [TOOL], "top_logprobs": 1, "bias": {"<tool_call>": 4, "<|im_end|>": 2}}
+    response, tokens = think(thinker, seed, **request)
+    reasoning, message, *_ = response["output"]
+    (part,) = message["content"]
+    spelled = bytes(byte for entry in part["logprobs"] for byte in entry["bytes"]).decode(errors="replace")
+    assert reasoning["type"] == "reasoning" and "<tool_call>" in tokens
+    assert spelled.strip() == part["text"].strip()
+
+
 @pytest.mark.parametrize("tool_choice", ["auto", "required"])
 def test_calls_follow_reasoning_and_speculation_does_not_change_them(thinker, tool_choice):
     request = {"tools": [TOOL], "tool_choice": tool_choice, "bias": {"<tool_call>": 8, "<|im_end|>": 5}}
@@ -177,7 +188,6 @@ def test_calls_follow_reasoning_and_speculation_does_not_change_them(thinker, to
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference"),
         ({"input": "long " * 9000}, "context"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
-        ({"tools": [TOOL], "top_logprobs": 1}, "logprobs"),
         ({"text": {"format": {"type": "json_schema", "name": "a"}}}, "needs a schema"),
         ({"text": {"format": {"type": "json_object"}}, "guided_regex": "a"}, "one constraint"),
         ({"background": True}, "background"),
