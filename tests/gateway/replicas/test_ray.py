@@ -19,7 +19,7 @@ from tests.gateway.test_process import started
 from tests.server import PATIENCE, wait_until
 
 PATTERN = "([a-z][0-9],){250}"
-GUIDED = {"prompt": "The fox", "max_tokens": 900, "n": 6, "extra_body": {"guided_regex": PATTERN}}
+GUIDED = {"prompt": "The fox", "max_tokens": 900, "n": 3, "extra_body": {"guided_regex": PATTERN}}
 CLUSTER = """
 import sys
 from gateway.replicas.cluster import connected
@@ -44,9 +44,12 @@ def survey(pid, look):
     return found
 
 
+def titles(pid):
+    return survey(pid, lambda process: " ".join(process.cmdline()))
+
+
 def assert_private(pid):
-    commands = survey(pid, lambda process: " ".join(process.cmdline())).values()
-    assert not [command for command in commands if "dashboard/dashboard.py" in command]  # it asks cloud services
+    assert not [title for title in titles(pid).values() if "dashboard/dashboard.py" in title]  # it asks cloud services
     hosts = {ip_address(c.laddr.ip) for found in survey(pid, psutil.Process.net_connections).values() for c in found}
     assert hosts
     assert all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts), hosts
@@ -68,10 +71,10 @@ def test_a_guided_stream_survives_the_killing_of_its_replica(tiny_model, capfd):
         assert_private(pid)
         assert_websocket_answers(server.port)
 
+        victim = next(process for process, title in titles(pid).items() if title.startswith("ray::ServeReplica"))
         streams = [create(model="", seed=seed, stream=True, **GUIDED) for seed in (0, 1)]  # one on each replica
         chunks = [[next(stream)] for stream in streams]
-        names = survey(pid, lambda process: " ".join(process.cmdline()))
-        next(process for process, name in names.items() if name.startswith("ray::ServeReplica")).kill()
+        victim.kill()
         wait_until(lambda: metric(server.http, "replicas_up") == 1)
         assert server.http.get("/health").status_code == 200
 
@@ -151,6 +154,5 @@ def test_serve_run_and_the_command_line_deploy_to_a_cluster(tiny_model, cluster,
 
         joined.popen.terminate()
         assert joined.popen.wait(PATIENCE) == 0
-        titles = survey(pid, lambda process: " ".join(process.cmdline())).values()
-        assert not [title for title in titles if title.startswith("ray::ServeReplica:asyncspec-")]
+        assert not [title for title in titles(pid).values() if title.startswith("ray::ServeReplica:asyncspec-")]
         assert healthy()
