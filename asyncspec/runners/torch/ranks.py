@@ -62,6 +62,7 @@ class ShardedRunner:
         self._stopping = threading.Lock()
         self._folder = tempfile.TemporaryDirectory(prefix="asyncspec-", ignore_cleanup_errors=True)
         self._workers: list[_Worker] = []
+        self._watchers: list[threading.Thread] = []
         self._own: TorchRunner | None = None
         try:
             self._load(worker.Load(checkpoint, config, vocab_size, device, f"{self._folder.name}/rendezvous"))
@@ -101,6 +102,8 @@ class ShardedRunner:
             other.close()
         if self._own:
             self._own.close()
+        for watcher in self._watchers:  # NCCL's abort returns only once the CUDA graphs that use it are gone
+            watcher.join()
         sharding.leave(self._device)
         self._folder.cleanup()
 
@@ -112,7 +115,8 @@ class ShardedRunner:
     def _load(self, load: worker.Load) -> None:
         for rank in range(1, load.config.tensor_parallel_size):
             self._workers.append(_Worker(rank))
-            threading.Thread(target=self._watch, args=[self._workers[-1]], name=f"rank {rank}", daemon=True).start()
+            self._watchers.append(threading.Thread(target=self._watch, args=[self._workers[-1]], daemon=True))
+            self._watchers[-1].start()
         with self._together(load, StartupError):
             self._answers()  # the rendezvous would wait on for a rank that had failed to start
             self._own = load.start(0)
@@ -143,15 +147,16 @@ class ShardedRunner:
         reason = f"Rank {other.rank} has ended, with status {other.process.wait()}."
         if self._stop(reason):
             logger.error(reason)
+        # gloo fails a collective whose peer has gone; NCCL has to be told. Rank 1 ends whenever any rank does.
+        if self._device == "cuda" and other.rank == 1:
+            sharding.leave(self._device)
 
     def _stop(self, reason: str) -> bool:
-        """Whether it was the first to. gloo fails a collective whose peer has gone; NCCL has to be told."""
+        """Ends the other ranks, and returns False if that had been done."""
         with self._stopping:
             if self._stopped:
                 return False
             self._stopped = reason
             for other in self._workers:
                 other.process.kill()
-            if self._device == "cuda":
-                sharding.leave(self._device)
             return True

@@ -44,8 +44,7 @@ class TorchRunner:
         try:
             self._model, max_positions = load_model(checkpoint, config, self._device, ranks)
             with torch.inference_mode():
-                if ranks == 1:
-                    tune(self._model)
+                tune(self._model)
                 self._layers = probe(self._model)
         except StartupError:
             raise

@@ -11,10 +11,11 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import FileStore
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed import fake_pg  # noqa: F401  (registers the backend, for torch's own FSDP too)
-from transformers.distributed import DistributedConfig
+from transformers.distributed.configuration_utils import DistributedConfig
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _PATIENCE = timedelta(minutes=30)  # for a rank that is slow to load or compile; no collective is open between steps
@@ -32,9 +33,7 @@ def join(rendezvous: str, rank: int, size: int, device: str) -> None:
         torch.cuda.set_device(rank)
     excepthook = sys.excepthook
     backend = "nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(
-        backend, store=dist.FileStore(rendezvous, size), rank=rank, world_size=size, timeout=_PATIENCE
-    )
+    dist.init_process_group(backend, store=FileStore(rendezvous, size), rank=rank, world_size=size, timeout=_PATIENCE)
     sys.excepthook = excepthook  # torch's own would put "[rank0]" before each line of the user's tracebacks
 
 

@@ -15,6 +15,8 @@ _PACKING_ROWS = 4  # the batch size that oneDNN chooses its layout for
 def tune(model: Any) -> None:
     packs = model.device.type == "cpu" and _can_pack(model.dtype)
     for module in model.modules():
+        if "forward" in vars(module):  # transformers has wrapped it, as it does a sharded layer in its collectives
+            continue
         if packs and type(module) in (nn.Linear, Conv1D) and module.weight.dtype == model.dtype:
             _pack(module)
         elif type(module).__name__.endswith("RMSNorm"):

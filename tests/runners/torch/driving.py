@@ -11,6 +11,7 @@ from asyncspec.config import EngineConfig
 from asyncspec.constraint import Constraint
 from asyncspec.mask import mask_of
 from asyncspec.runners.protocol import Row, Run, Sampling
+from asyncspec.runners.torch.ranks import ShardedRunner
 from asyncspec.runners.torch.runner import TorchRunner
 from asyncspec.scheduling.pages import pages_for
 
@@ -23,7 +24,8 @@ FLASHINFER_GEMMA = GEMMA | {"head_dim": 64}
 
 def start(folder, device="cpu", vocab_size=VOCAB, **settings):
     config = EngineConfig(model=folder, threads=1, **settings)
-    runner = TorchRunner(Checkpoint(folder), config, vocab_size, device)
+    kind = ShardedRunner if config.tensor_parallel_size > 1 else TorchRunner
+    runner = kind(Checkpoint(folder), config, vocab_size, device)
     runner.allocate(PAGES)
     return runner
 

@@ -1,6 +1,8 @@
 """Both back ends against dense attention, over ragged spans and scattered pages."""
 
+import os
 import random
+import sysconfig
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 
 from asyncspec.runners.torch.attention import Layer, Pages
 from asyncspec.runners.torch.batch import Span
-from asyncspec.runners.torch.flashinfer import Bucket, FlashInferBackend, new_workspace
+from asyncspec.runners.torch.flashinfer import Bucket, FlashInferBackend, new_workspace, obstacle
 from asyncspec.runners.torch.sdpa import SdpaBackend
 from asyncspec.scheduling.pages import pages_for
 from tests.runners.torch.stand_ins import dense_attention
@@ -73,3 +75,9 @@ def test_the_workspace_holds_a_large_bucket_of_many_kv_heads(gpu_stand_ins):
     FlashInferBackend([layer], torch.float16, workspace, bucket, 65).plan(spans)
     with pytest.raises(AssertionError):
         FlashInferBackend([layer], torch.float16, workspace[: 128 * 2**20], bucket, 65).plan(spans)
+
+
+def test_flashinfer_can_find_the_ninja_of_an_environment_that_was_not_activated(gpu_stand_ins, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert obstacle([Layer(4, 2, 64, 64, 0.125)], torch.float16, torch.device("cpu")) is None
+    assert os.get_exec_path() == [str(tmp_path), sysconfig.get_path("scripts")]

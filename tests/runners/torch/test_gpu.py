@@ -1,10 +1,14 @@
 """`make test-gpu`: what only a GPU can check. The models are random, so nothing is downloaded."""
 
 import random
+import signal
+import threading
+from contextlib import closing
 
 import pytest
 import torch
 
+from asyncspec.errors import EngineError
 from asyncspec.runners.torch import flashinfer
 from tests.cores import Oracle, open_rig
 from tests.models import save_tiny_model
@@ -51,6 +55,22 @@ def test_graphs_equal_eager(model):
     runner, reference = (start(model, "cuda", dtype="float16", enforce_eager=eager) for eager in (False, True))
     assert runner._graphs and not reference._graphs
     torch.testing.assert_close(logprobs(runner), logprobs(reference), atol=TOLERANCE["float16"], rtol=0)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("eager", [True, False])
+def test_two_gpus_equal_one_until_a_rank_dies_in_a_step(model, eager):
+    expected = logprobs(start(model, "cuda", dtype="float16", enforce_eager=True))
+    with closing(start(model, "cuda", dtype="float16", enforce_eager=eager, tensor_parallel_size=2)) as runner:
+        assert "FlashInfer" in runner.info.hardware and bool(runner._own._graphs) != eager
+        torch.testing.assert_close(logprobs(runner), expected, atol=TOLERANCE["float16"], rtol=0)
+
+        rank = runner._workers[0].process
+        rank.send_signal(signal.SIGSTOP)  # rank 0 is then inside a collective when it dies
+        threading.Timer(2, rank.kill).start()
+        with pytest.raises(EngineError):
+            logprobs(runner)
+        assert not runner.healthy
 
 
 def test_float32_equals_transformers(model):

@@ -1,6 +1,7 @@
 """Model families against transformers' own forward pass, and the refusals."""
 
 import json
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from transformers import AutoConfig
 
 from asyncspec.errors import StartupError
 from asyncspec.runners.protocol import Row, Run, Sampling
+from asyncspec.runners.torch import ranks
 from tests.models import save_tiny_model
 from tests.runners.torch.driving import GEMMA, dense_logprobs, paged_logprobs, random_texts, start, step
 
@@ -172,10 +174,17 @@ def test_fp8_is_widened_on_the_cpu_with_a_warning(fp8_pair, caplog):
     assert "widened to full size" in caplog.text
 
 
-def test_fp8_stays_8_bit_where_there_are_kernels_for_it(fp8_pair, monkeypatch):
+@pytest.mark.parametrize("size", [1, 2])
+def test_fp8_stays_8_bit_where_there_are_kernels_for_it(fp8_pair, monkeypatch, size):
     """torch's CPU form of the scaled product stands in for the GPU's. Activations are 8-bit too, hence the error."""
     monkeypatch.setattr("asyncspec.runners.torch.model.has_fp8_kernels", lambda device: True)
     monkeypatch.setattr(torch.xpu, "is_available", lambda: True)  # the check of transformers that is least entangled
-    runner, texts = start(fp8_pair[0]), random_texts()
-    assert (paged_logprobs(runner, texts) - dense_logprobs(fp8_pair[1], texts)).abs().mean() < 0.3
-    assert runner._model.model.layers[0].mlp.up_proj.weight.dtype == torch.float8_e4m3fn
+    likewise = (
+        "import torch, asyncspec.runners.torch.model as m; m.has_fp8_kernels = torch.xpu.is_available = lambda *_: 1"
+    )
+    monkeypatch.setattr(ranks, "_PROGRAM", f"{likewise}; {ranks._PROGRAM}")
+    with closing(start(fp8_pair[0], tensor_parallel_size=size)) as runner:
+        texts = random_texts()
+        assert (paged_logprobs(runner, texts) - dense_logprobs(fp8_pair[1], texts)).abs().mean() < 0.3
+        weight = getattr(runner, "_own", runner)._model.model.layers[0].mlp.up_proj.weight
+        assert (weight.dtype, len(weight)) == (torch.float8_e4m3fn, 160 // size)
