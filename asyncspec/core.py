@@ -43,7 +43,7 @@ class Core:
     def step(self) -> Outcomes:
         """Raises only if the runner is beyond use."""
         started = time.perf_counter()
-        chunks = self.scheduler.schedule()
+        chunks = self.scheduler.schedule(on_preempt=self.speculator.forget)
         drafts, planner = self._draft(chunks)
         plan = {choice: _run(choice, count, drafts.get(choice)) for choice, count in chunks.items()}
         try:
@@ -116,7 +116,7 @@ class Core:
         if before == choice.prompt_length and choice.index == 0:
             totals.prompt_tokens += before
             totals.prefix_cache_queries += before
-            totals.prefix_cache_hits += choice.cached_tokens
+            totals.prefix_cache_hits += min(choice.cached_tokens, before)
         if draft.tokens:
             choice.speculation.record(draft.sources, accepted)
             totals.speculation.record(draft.sources, accepted)

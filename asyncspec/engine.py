@@ -1,6 +1,6 @@
 """The asyncio driver: admission, the step loop, and one stream for each request.
 
-A step runs on a worker thread while the loop serves sockets. The core is touched by that thread during a step and by
+A step runs on a worker thread while the loop serves sockets. The core is changed by that thread during a step and by
 the loop between steps, never by both, so there are no locks: changes to streams are noted, and applied in between.
 """
 
@@ -46,7 +46,8 @@ class Engine:
         self._choices: dict[Stream, list[Choice]] = {}  # of every request that has not ended
         self._streams: dict[Choice, Stream] = {}  # of every choice in the core
         self._changed: dict[Stream, None] = {}  # an ordered set
-        self._submitting = 0
+        self._open = 0  # choices in `_choices`
+        self._submitting = 0  # choices of requests that are not there yet
         self._driver: asyncio.Task[None] | None = None
         self._stopped: str | None = None  # why
 
@@ -59,24 +60,25 @@ class Engine:
         if not self.healthy:
             raise EngineError(self._stopped or "The engine has stopped, since it has lost part of its model.")
         queue = self.config.max_waiting_requests
-        if queue is not None and len(self._choices) + self._submitting >= self.config.max_num_seqs + queue:
+        if queue is not None and self._open + self._submitting >= self.config.max_num_seqs + queue:
             raise OverloadedError("The queue is full.")
 
     async def submit(self, request: Request) -> Stream:
         """Raises RequestError, OverloadedError or EngineError. Safe to cancel."""
         self.check_capacity()
-        self._submitting += 1
+        self._submitting += request.params.n
         try:
             constraint = request.params.structured_outputs
             guide = await self._guides.compile(constraint) if constraint else None
             choices = await asyncio.to_thread(self._make_choices, request, guide)
         finally:
-            self._submitting -= 1
+            self._submitting -= request.params.n
         if self._stopped:
             raise EngineError(self._stopped)
 
         stream = Stream(choices[0].rules.seed, guide.report if guide else None, len(choices), self._note)
         self._choices[stream] = choices
+        self._open += len(choices)
         self._note(stream)
         for choice in choices:
             if choice.ending:  # in the output that it came with
@@ -143,7 +145,7 @@ class Engine:
                     self._streams[choice] = stream
                     self._core.add(choice)
             if stream.ended:
-                self._choices.pop(stream, None)
+                self._open -= len(self._choices.pop(stream, ()))
 
     def _deliver(self, outcomes: Outcomes) -> None:
         for choice, outcome in outcomes.items():

@@ -2,32 +2,28 @@
 
 import time
 
-from asyncspec.runners.protocol import Plan, Row, Run, Runner, Sampling
+from asyncspec.runners.protocol import PAGE_SIZE, Plan, Row, Run, Runner, Sampling
 from asyncspec.scheduling.costs import CostModel, Shape
 from asyncspec.scheduling.pages import pages_for
 
-# Runs, rows in each, and how many of those need logits; in rising order of cost.
-_STEPS = [(1, 1, 1), (1, 2, 2), (1, 4, 4), (4, 1, 1), (1, 8, 8), (1, 16, 16), (1, 16, 1), (8, 4, 4)]
-_STEPS += [(1, 64, 1), (1, 128, 1), (64, 4, 4), (1, 512, 1)]
-_REPEATS = 3
-_SECONDS_A_SHAPE = 0.1  # a shape is not repeated beyond this
-_ALWAYS_ROWS = 32  # larger steps are timed only while they stay that quick; the curve learns the rest when serving
+_LONG_CONTEXT = 1024
+_PASSES = 3  # over all the steps, so that one slow spell cannot spoil any of them
+_QUICK = 0.1  # seconds; a large step is tried only after a quick one, and the curve learns the rest when serving
+_LARGE = 32  # rows
 
 
 def measure_costs(runner: Runner, pages: int, max_rows: int) -> CostModel:
     """Overwrites pages, so it comes before any request."""
-    probes: list[tuple[list[Shape], float]] = []
-    for runs, rows, logits in _STEPS:
-        if runs * pages_for(rows) > pages or runs * rows > max_rows or rows > runner.info.max_positions:
-            continue
-        if runs * rows > _ALWAYS_ROWS and probes[-1][1] > _SECONDS_A_SHAPE:
+    probes: list[tuple[Plan, float]] = []
+    for shapes in _steps(runner, pages, max_rows):
+        if sum(shape.rows for shape in shapes) > _LARGE and probes[-1][1] > _QUICK:
             break
-        plan = _plan(runs, rows, logits)
-        times = [_time(runner, plan)]
-        while len(times) < _REPEATS and (sum(times) < _SECONDS_A_SHAPE or not probes):
-            times.append(_time(runner, plan))
-        probes.append(([Shape.of(run) for run in plan], min(times)))
-    return CostModel(probes)
+        plan = _plan(shapes)
+        probes.append((plan, _time(runner, plan)))
+    for _ in range(_PASSES - 1):
+        slow = max(_QUICK, 4 * min(best for _, best in probes))  # such steps are too long to repeat
+        probes = [(plan, min(best, _time(runner, plan)) if best < slow else best) for plan, best in probes]
+    return CostModel([([Shape.of(run) for run in plan], seconds) for plan, seconds in probes])
 
 
 def try_step(runner: Runner, page: int) -> None:
@@ -35,10 +31,29 @@ def try_step(runner: Runner, page: int) -> None:
     _time(runner, [Run([0], 0, [page], [Row(0)], Sampling())])
 
 
-def _plan(runs: int, rows: int, logits: int) -> Plan:
-    each = pages_for(rows)
-    tables = [list(range(run * each, (run + 1) * each)) for run in range(runs)]
-    return [Run([0] * rows, 0, table, [Row(0)] * logits, Sampling()) for table in tables]
+def _steps(runner: Runner, pages: int, max_rows: int) -> list[list[Shape]]:
+    """Those that fit, in rising order of cost."""
+    positions = min(runner.info.max_positions, pages * PAGE_SIZE)
+    context = max(0, min(_LONG_CONTEXT, positions - PAGE_SIZE))
+    steps = [[Shape(rows, rows, 0)] for rows in (1, 2, 4, 8, 16)]
+    steps += [[Shape(1, 1, 0)] * 4, [Shape(1, 1, context)], [Shape(8, 8, context)], [Shape(16, 1, 0)]]
+    steps += [[Shape(4, 4, 0)] * 8, [Shape(64, 1, 0)], [Shape(128, 1, 0)], [Shape(4, 4, 0)] * 64, [Shape(512, 1, 0)]]
+    return [
+        shapes
+        for shapes in steps
+        if len(shapes) * shapes[0].rows <= max_rows
+        and len(shapes) * pages_for(shapes[0].context + shapes[0].rows) <= pages
+        and shapes[0].context + shapes[0].rows <= positions
+    ]
+
+
+def _plan(shapes: list[Shape]) -> Plan:
+    plan = []
+    for index, (rows, logits, context) in enumerate(shapes):
+        each = pages_for(context + rows)
+        pages = list(range(index * each, (index + 1) * each))
+        plan.append(Run([0] * rows, context, pages, [Row(0)] * logits, Sampling()))
+    return plan
 
 
 def _time(runner: Runner, plan: Plan) -> float:

@@ -9,7 +9,7 @@ from asyncspec.events import Event
 from asyncspec.guides.protocol import GuideReport
 
 BACKLOG = 256  # unread events, for each choice, at which a request is paused
-PATIENCE = 60.0  # seconds for which a paused request is kept
+PATIENCE = 60.0  # seconds without a read for which a paused request is kept
 
 
 class Stream:
@@ -50,6 +50,8 @@ class Stream:
             await self._arrived.wait()
         if self.paused and len(self._events) <= self._backlog // 2:
             self._unpause()
+        elif self.paused:
+            self._wait_for_reader()
         return self._events.popleft()
 
     def close(self) -> None:
@@ -67,7 +69,7 @@ class Stream:
         if self.ended:
             self._unpause()
         elif len(self._events) >= self._backlog and not self.paused:
-            self._deadline = asyncio.get_running_loop().call_later(PATIENCE, self._drop)
+            self._wait_for_reader()
             self._notify(self)
 
     def end(self, error: EngineError | None = None) -> None:
@@ -76,6 +78,11 @@ class Stream:
             self._unfinished, self._error = 0, error
             self._arrived.set()
             self._unpause()
+
+    def _wait_for_reader(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = asyncio.get_running_loop().call_later(PATIENCE, self._drop)
 
     def _drop(self) -> None:
         self._events.clear()

@@ -78,13 +78,16 @@ class SimulatedDrafter(Scripted):
 
 
 class Simulation:
-    def __init__(self, monkeypatch, curve, *, accuracy=0.0, model=None, **settings):
-        """`model` is a draft model's cost, as a share of the target's, and its accuracy."""
+    def __init__(self, monkeypatch, curve, *, accuracy=0.0, model=None, at_start=None, **settings):
+        """`model` is a draft model's cost, as a share of the target's, and its accuracy.
+
+        `at_start` is the curve that the start-up probes meet, if it is another.
+        """
         self.now = 0.0
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
         config = EngineConfig(model="simulated", **settings)
         rows = config.max_num_batched_tokens
-        self.runner = SimulatedRunner(self, CURVES[curve])
+        self.runner = SimulatedRunner(self, at_start or CURVES[curve])
         self.drafter = SimulatedDrafter(accuracy)
         draft_model = None
         if model:
@@ -92,6 +95,7 @@ class Simulation:
             draft_model = DraftModel(self.small, PagePool(PAGES), measure_costs(self.small, PAGES, rows), rows)
         scheduler = Scheduler(PagePool(PAGES), measure_costs(self.runner, PAGES, rows), config.max_num_seqs, rows)
         self.core = Core(self.runner, scheduler, Speculator(config, [self.drafter], draft_model))
+        self.runner.curve = CURVES[curve]
         self.requests = 0
 
     def add(self, prompt=20, tokens=60):

@@ -89,6 +89,17 @@ async def test_a_reader_that_stays_away_is_dropped(engine, monkeypatch):
         await anext(stream)
 
 
+async def test_a_slow_but_steady_reader_is_kept(engine):
+    loop, deadlines = asyncio.get_running_loop(), []
+    stream = await engine.submit(request(speculation="off"))
+    await until(lambda: stream.paused)
+    for _ in range(2):
+        await asyncio.sleep(0.01)
+        await anext(stream)
+        deadlines.append(stream._deadline.when())
+    assert loop.time() < deadlines[0] < deadlines[1]
+
+
 async def test_committed_output_that_has_ended_gives_only_the_finish(engine):
     whole = await generate(engine, max_tokens=5)
     rest = await generate(engine, max_tokens=5, committed=[whole.tokens])

@@ -27,7 +27,6 @@ class Choice(Sequence):
         self.prompt_logprobs: list[Logprob] | None = None if request.params.prompt_logprobs is None else []
         self._key = choice_key(rules.seed, index)
         self._detokenizer = Detokenizer(request.params.stop_strings)
-        self._cached_prompt: int | None = None
         self._move(rules.start)
 
     @property
@@ -92,8 +91,7 @@ class Choice(Sequence):
     def event(self, sources: list[Source], rejected: int, logprobs: list[Logprob]) -> Event:
         """Reports the latest `len(sources)` tokens."""
         prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
-        if self._cached_prompt is None:  # later hits are on its own pages, after a preemption
-            self._cached_prompt = min(self.cached_tokens, self.prompt_length)
+        cached = min(self.cached_tokens, self.prompt_length)
         return Event(
             self.index,
             self.tokens[len(self.tokens) - len(sources) :],
@@ -102,7 +100,7 @@ class Choice(Sequence):
             rejected,
             None if self.rules.sampling.logprobs is None else logprobs[: len(sources)],
             prompt_logprobs,
-            self.ending and Finish(*self.ending, self.written, self._cached_prompt, self.speculation),
+            self.ending and Finish(*self.ending, self.written, cached, self.speculation),
         )
 
     def _move(self, guide: Guide) -> None:

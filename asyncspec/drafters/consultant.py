@@ -13,7 +13,9 @@ from asyncspec.scheduling.planner import Planner
 
 _HOPE = 0.7  # the accuracy that a draft model is presumed to have
 _ACCURACY_SPAN = 32  # guesses
-_TRIAL_SHARE = 0.005  # of decoding time, for trying a model that has done badly, in case the work has changed
+_TRIAL_SHARE = (
+    0.005  # of decoding time, for trying a model that does not pay, in case the work or its speed has changed
+)
 _USUAL_LAG = 3  # rows; a guess needs the tokens committed since the last one, and that cost comes back every step
 
 
@@ -61,13 +63,13 @@ class Consultant:
             return []
         return list(guesses)
 
-    def _paying(self, lags: dict[Draft, Shape], planner: Planner, accuracy: float | None = None) -> list[Draft]:
+    def _paying(self, lags: dict[Draft, Shape], planner: Planner) -> list[Draft]:
         """The drafts that gain more than they add to a pass, if together they pay for the pass."""
         costs, rate = self._model.costs, planner.rate
         row_seconds = (costs.curve(64) - costs.curve(32)) / 32  # once weights are being read anyway
         paying, shapes, total = [], [], 0.0
         for draft, lag in lags.items():
-            chance = accuracy or self._accuracy[draft.choice.rules.sort]
+            chance = self._accuracy[draft.choice.rules.sort]
             gain = draft.survival * chance - max(planner.price(draft.context), draft.survival * draft.next_chance())
             usual = min(lag.rows, _USUAL_LAG)
             gain -= rate * (lag.rows - usual) * row_seconds / self._steps_left(draft)  # a catch-up serves them all
@@ -78,15 +80,15 @@ class Consultant:
         return paying if paying and total > rate * costs.seconds(shapes) else []
 
     def _trial(self, lags: dict[Draft, Shape], planner: Planner) -> list[Draft]:
-        """One draft, if the time has been saved up and a model as good as hoped would pay."""
-        if not lags:
+        """One draft, if the time has been saved up and its guess could be worth a row."""
+        draft = min(lags, key=lambda draft: lags[draft].rows, default=None)
+        if not draft or planner.price(draft.context) > _HOPE * draft.survival:
             return []
-        draft = min(lags, key=lambda draft: lags[draft].rows)
         seconds = self._model.costs.seconds([lags[draft]])
         if seconds > self._trial_seconds:
             return []
-        self._trial_seconds = 0.0
-        return [draft] if self._paying(lags, planner, _HOPE) else []
+        self._trial_seconds = min(self._trial_seconds - seconds, seconds)
+        return [draft]
 
     def _steps_left(self, draft: Draft) -> float:
         choice = draft.choice

@@ -19,6 +19,12 @@ class FollowerTable:
     def __len__(self) -> int:
         return len(self._young) + len(self._old)
 
+    def branch(self) -> "FollowerTable":
+        """A table that starts with this one's latest contexts, without copying them. Add no more to this one."""
+        branch = FollowerTable(self._generation)
+        branch._old = self._young
+        return branch
+
     def add(self, contexts: Iterable[int], follower: int) -> None:
         young, old, latest = self._young, self._old, (follower,)
         for context in contexts:

@@ -7,6 +7,7 @@ prompt, skipping so many words". That learns indentation, where a value ends, an
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache, reduce
 
 from asyncspec.decoding.choice import Choice
 from asyncspec.drafters.followers import FollowerTable, rolled
@@ -14,6 +15,8 @@ from asyncspec.drafters.original import Original, Place, Spelling
 from asyncspec.drafters.protocol import Allows, Guess
 
 _LAYOUT = 8  # the longest context
+_PROMPT = 8192  # its last tokens are what is copied from
+_CATCH_UP = 64  # tokens of output that a late start finds its place by
 _BLANK = -1
 _WORDS = re.compile(rb"(\s{0,8}(\w{1,32}|.|))\s{0,8}(\w{1,32}|.|)\s{0,8}(\w{1,32}|.|)", re.DOTALL)
 # Moves below 0 copy: straight on, or from the start of the first, second or third word.
@@ -22,14 +25,16 @@ _COPIES = (-1, -2, -3, -4)
 
 class LayoutDrafter:
     def __init__(self, spelling: Spelling) -> None:
-        self._spelling = spelling
+        # Cached for a request's other choices.
+        self._original = lru_cache(4)(lambda rules: Original(spelling, rules.request.prompt[-_PROMPT:]))
         self._moves = FollowerTable()
 
     def start(self, choice: Choice) -> "LayoutCursor | None":
         if not choice.rules.guide:
             return None
-        original, root = Original(self._spelling, choice.rules.request.prompt), hash(choice.salt)
-        return LayoutCursor(self._moves, root, [root], 0, Place(original, len(original.text)))
+        original, root = self._original(choice.rules), hash(choice.salt)
+        first = LayoutCursor(self._moves, root, [root], 0, Place(original, len(original.text)))
+        return reduce(LayoutCursor.after, choice.tokens[choice.prompt_length :][-_CATCH_UP:], first)
 
 
 class LayoutCursor:

@@ -19,11 +19,11 @@ from asyncspec.tokenizer import Tokenizer
 
 def check_same_tokenizer(target: Tokenizer, draft: Tokenizer, name: str) -> None:
     for token in range(max(target.vocab_size, draft.vocab_size)):
-        ours, theirs = (
-            repr(tokenizer.decode([token])) if token < tokenizer.vocab_size else "missing"
-            for tokenizer in (target, draft)
-        )
         if target.pieces[token : token + 1] != draft.pieces[token : token + 1]:
+            ours, theirs = (
+                repr(tokenizer.decode([token])) if token < tokenizer.vocab_size else "missing"
+                for tokenizer in (target, draft)
+            )
             raise StartupError(
                 f"The draft model {name} has a different tokenizer: "
                 f"token {token} is {theirs} there and {ours} in the target."

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 _REACH = 8192  # bytes either side of the place that are searched, so that the cost does not grow with the text
 _CLUES = 4  # recent tokens that are compared to find the place
-_SURE = 6  # after this many tokens in a row have matched, the place is taken to be right
 _WORD = re.compile(rb"[A-Za-z\x80-\xff]{1,16}|\s{1,16}|.")
 
 
@@ -52,16 +51,14 @@ class Place(NamedTuple):
     original: Original
     offset: int  # of what would be copied next
     matched: int = 0  # tokens in a row, just before it
-    anchor: int = 0  # the last offset that was sure; an edit seldom moves the reply far from it
     recent: tuple[bytes, ...] = ()  # the reply's last tokens
 
     def after(self, token: int) -> "Place":
-        original, offset, matched, anchor, recent = self
+        original, offset, matched, recent = self
         piece = original.spelling.pieces[token]
         recent = (*recent[1 - _CLUES :], piece)
         if original.text.startswith(piece, offset):
-            offset += len(piece)
-            return Place(original, offset, matched + 1, offset if matched + 1 >= _SURE else anchor, recent)
+            return Place(original, offset + len(piece), matched + 1, recent)
 
         matched = 0
         for count in range(1 if original.spelling.wordy[token] else 3, len(recent) + 1):
@@ -70,7 +67,7 @@ class Place(NamedTuple):
                 offset, matched = end, count
             elif count > 1:
                 break
-        return Place(original, offset, matched, anchor, recent)
+        return Place(original, offset, matched, recent)
 
     def _find(self, clue: bytes, *, alone: bool) -> int:
         """Where the clue ends: its first occurrence after the place, or else its last before."""

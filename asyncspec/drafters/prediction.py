@@ -1,7 +1,7 @@
 """Guesses from the client's own draft of the reply."""
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from asyncspec.decoding.choice import Choice
@@ -11,12 +11,13 @@ from asyncspec.drafters.protocol import Allows, Guess
 
 class PredictionDrafter:
     def __init__(self, spelling: Spelling) -> None:
-        self._spelling = spelling
+        # Cached for a request's other choices.
+        self._original = lru_cache(4)(lambda rules: Original(spelling, rules.request.prediction))
 
     def start(self, choice: Choice) -> "PredictionCursor | None":
-        if not (prediction := choice.rules.request.prediction):
+        if not choice.rules.request.prediction:
             return None
-        start = Place(Original(self._spelling, prediction), 0, matched=2)
+        start = Place(self._original(choice.rules), 0, matched=2)
         return PredictionCursor(reduce(Place.after, choice.tokens[choice.prompt_length :], start))
 
 

@@ -16,6 +16,7 @@ from asyncspec.drafters.protocol import Drafter
 from asyncspec.scheduling.planner import Planner
 
 _NOBODY = Panel([])
+_EXPLORE_EVERY = 64  # steps
 _RECENT = 256  # positions by which a sort of reply is judged
 _GUESSING = 4  # the drafters' whole time for a token, over the part spent learning it, which is what can be timed apart
 
@@ -30,6 +31,7 @@ class Speculator:
         self._panels: dict[Choice, Panel] = {}  # after each choice's committed tokens
         self._calibrations: dict[Sort, Calibration] = defaultdict(Calibration)
         self._chances: dict[Sort, deque[float]] = defaultdict(lambda: deque([0.5], _RECENT))  # of the best guess
+        self._steps = 0
         self._seconds = 0.0  # that the drafters have recently taken for one token
 
     def draft(self, choices: list[Choice], planner: Planner) -> dict[Choice, Draft]:
@@ -43,8 +45,12 @@ class Speculator:
         active = [draft for draft in drafts.values() if draft.limit]
         if active and self._consultant:
             self._consultant.fill(active, planner)
-        planner.fill([draft for draft in active if draft.promising], free=self._fixed)
-        if not self._fixed:
+        active = [draft for draft in active if draft.promising]
+        planner.fill(active, free=self._fixed)
+        self._steps += bool(active)
+        if self._steps % _EXPLORE_EVERY == 0:
+            planner.explore(active)
+        elif not self._fixed:
             planner.settle()
         return drafts
 

@@ -1,28 +1,32 @@
 """Guesses what followed the recent tokens before: in this request, and in earlier outputs with the same salt."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from asyncspec.decoding.choice import Choice
+from asyncspec.decoding.rules import Rules
 from asyncspec.drafters.followers import FollowerTable, rolled
 from asyncspec.drafters.protocol import Allows, Guess
+
+_READ = 8192  # the most tokens that are indexed at once, since a step waits for it
 
 
 class SuffixDrafter:
     def __init__(self, pieces: list[bytes], shortest: int, longest: int) -> None:
         self.shortest, self.longest = shortest, longest
         self.shared = FollowerTable()
+        self._after_prompt = lru_cache(4)(self._read_prompt)  # for a request's other choices
         # In a context, " The" and "the" are one word.
         first: dict[bytes, int] = {}
         self.words = [first.setdefault(piece.lower().strip() or piece, token) for token, piece in enumerate(pieces)]
 
     def start(self, choice: Choice) -> "SuffixCursor":
-        own, root = FollowerTable(), hash(choice.salt)
-        contexts: list[int] = []
-        for token in choice.tokens:
-            own.add(contexts, token)
-            contexts = rolled(contexts, root, self.words[token], self.longest)
-        return SuffixCursor(self, own, root, contexts)
+        prompt = self._after_prompt(choice.rules)
+        return prompt._replace(own=prompt.own.branch()).read(choice.tokens[choice.prompt_length :])
+
+    def _read_prompt(self, rules: Rules) -> "SuffixCursor":
+        return SuffixCursor(self, FollowerTable(), hash(rules.request.cache_salt), []).read(rules.request.prompt)
 
 
 class SuffixCursor(NamedTuple):
@@ -43,6 +47,14 @@ class SuffixCursor(NamedTuple):
         drafter = self.drafter
         contexts = rolled(self.contexts, self.root, drafter.words[token], drafter.longest)
         return SuffixCursor(drafter, self.own, self.root, contexts)
+
+    def read(self, tokens: list[int]) -> "SuffixCursor":
+        """The position after tokens that only this request learns from."""
+        drafter, own, root, contexts = self
+        for token in tokens[-_READ:]:
+            own.add(contexts, token)
+            contexts = rolled(contexts, root, drafter.words[token], drafter.longest)
+        return SuffixCursor(drafter, own, root, contexts)
 
     def learn(self, token: int) -> None:
         self.own.add(self.contexts, token)

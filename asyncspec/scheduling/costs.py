@@ -30,7 +30,6 @@ KNOTS = (0, 1, 2, 4, 8, 16, 32, 64, 256, 1 << 30)
 _SPANS = [high - low for low, high in pairwise(KNOTS)]
 _FEATURES = len(_SPANS) + 4
 
-_PROBE_WEIGHT = 3.0  # in live steps
 _REFIT_EVERY = 32  # steps
 _MEMORY = 0.95  # of earlier steps' weight, at each refit
 _PACE_RATE = 0.1
@@ -45,12 +44,13 @@ class CostModel:
     """
 
     def __init__(self, probes: Sequence[tuple[Sequence[Shape], float]]) -> None:
-        """`probes` are steps and their seconds, measured at the start. They keep their weight for ever."""
+        """`probes` are steps and their seconds, measured at the start. Each counts as a live step, but for ever."""
         self.pace = 1.0
-        self._probes = _PROBE_WEIGHT * _moments([_relative(_features(shapes), seconds) for shapes, seconds in probes])
+        self._probes = _moments([_relative(_features(shapes), seconds) for shapes, seconds in probes])
         self._live = np.zeros_like(self._probes)
         self._samples: list[list[float]] = []
         self._weights = [0.0] * _FEATURES
+        self._floors = [min(seconds for _, seconds in probes) / 10] + [0.0] * (_FEATURES - 1)  # no step is free
         self._fit(sweeps=200)
 
     def seconds(self, shapes: Sequence[Shape]) -> float:
@@ -93,7 +93,7 @@ class CostModel:
             for index, (*row, target) in enumerate(equations):
                 if row[index]:
                     residual = target - sum(map(mul, row, weights))
-                    weights[index] = max(0.0, weights[index] + residual / row[index])
+                    weights[index] = max(self._floors[index], weights[index] + residual / row[index])
         for span in range(1, len(_SPANS)):
             if not equations[span][span]:  # never measured: go on as the curve was going
                 weights[span] = weights[span - 1]

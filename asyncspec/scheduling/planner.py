@@ -94,6 +94,11 @@ class Planner:
         self._rows += 1
         return True
 
+    def explore(self, chains: Iterable[Chain]) -> None:
+        """Instead of `settle`: takes a few guesses too many, to measure the curve where it says not to go."""
+        self._max_rows = min(self._max_rows, self._rows + min(self._rows, max(_LOOKAHEAD)))
+        self.fill(chains, free=True)
+
     def settle(self) -> None:
         """Gives back the least likely guesses, as many as leaves the best rate. Certain ones always stay."""
         self._taken.sort(key=lambda taken: -taken[0])

@@ -1,6 +1,7 @@
 """Which sequences run in a step, and how many of their tokens. Drafts are added afterwards, in what room is left."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from asyncspec.scheduling.costs import CostModel, Shape
@@ -37,9 +38,9 @@ class Scheduler(Generic[S]):
             self.waiting.remove(sequence)
         self.pool.shrink(sequence, 0)
 
-    def schedule(self) -> dict[S, int]:
+    def schedule(self, on_preempt: Callable[[S], None]) -> dict[S, int]:
         """How many pending tokens of each sequence the step runs."""
-        self._make_room()
+        self._make_room(on_preempt)
         self._admit()
         chunks = {sequence: 1 for sequence in self.running if sequence.pending == 1}
         if len(chunks) < len(self.running):
@@ -49,10 +50,11 @@ class Scheduler(Generic[S]):
     def advance(self, sequence: S, computed: int) -> None:
         """Records that `computed` tokens are in the pages, and takes back those of a rejected draft."""
         since, sequence.computed = sequence.computed, computed
+        sequence.reached = max(sequence.reached, computed)
         self.pool.publish(sequence, since)
         self.pool.shrink(sequence, len(sequence.tokens))
 
-    def _make_room(self) -> None:
+    def _make_room(self, on_preempt: Callable[[S], None]) -> None:
         """Preempts the youngest sequences until the others have pages for their newest token."""
         for sequence in self.running:  # may lose its tail on the way
             while self.pool.grow(sequence, len(sequence.tokens)) < len(sequence.tokens):
@@ -60,6 +62,7 @@ class Scheduler(Generic[S]):
                 self.pool.shrink(youngest, 0)
                 self.waiting.appendleft(youngest)
                 self.preemptions += 1
+                on_preempt(youngest)
                 if youngest is sequence:
                     return
 
@@ -67,11 +70,11 @@ class Scheduler(Generic[S]):
         """In order of arrival, and leaving a spare page for each running sequence so as not to preempt at once."""
         while self.waiting and len(self.running) < self._max_sequences:
             sequence = self.waiting[0]
-            cached = self.pool.reuse(sequence)
+            self.pool.reuse(sequence)
             if pages_for(len(sequence.tokens)) - len(sequence.pages) + len(self.running) > self.pool.free:
                 self.pool.shrink(sequence, 0)
                 return
-            sequence.cached_tokens = cached
+            _count_hits(sequence)
             self.pool.grow(sequence, len(sequence.tokens))
             self.running.append(self.waiting.popleft())
 
@@ -96,7 +99,8 @@ class Scheduler(Generic[S]):
         for sequence in prompts:
             if not rows:
                 break
-            sequence.cached_tokens += self.pool.reuse(sequence)
+            self.pool.reuse(sequence)
+            _count_hits(sequence)
             if digest := next_digest(sequence):
                 if digest in started:  # another prompt begins the same way: wait a step, and share its pages
                     continue
@@ -104,3 +108,9 @@ class Scheduler(Generic[S]):
             chunks[sequence] = min(rows, sequence.runnable)
             rows -= chunks[sequence]
         return chunks
+
+
+def _count_hits(sequence: Sequence) -> None:
+    """Its own pages, found again after a preemption, are no hit."""
+    sequence.cached_tokens += max(0, sequence.computed - sequence.reached)
+    sequence.reached = max(sequence.reached, sequence.computed)

@@ -10,7 +10,8 @@ class Sequence:
         self.computed = 0
         self.pages: list[int] = []
         self.digests: list[bytes] = []  # the prefix cache's name for each whole page of `tokens`, filled on demand
-        self.cached_tokens: int = 0  # found in the prefix cache instead of being computed
+        self.reached = 0  # the most that `computed` has been
+        self.cached_tokens = 0  # that were first reached through the prefix cache
 
     @property
     def pending(self) -> int:

@@ -1,7 +1,6 @@
 """The suffix and layout drafters, on text in a real vocabulary."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +8,15 @@ from asyncspec.drafters.followers import FollowerTable
 from asyncspec.drafters.layout import LayoutDrafter
 from asyncspec.drafters.original import Spelling
 from asyncspec.drafters.suffix import SuffixDrafter
+from asyncspec.request import Request, SamplingParams
 from asyncspec.scheduling.sequence import Sequence
+
+
+class GuidedRules:
+    guide = True
+
+    def __init__(self, request):
+        self.request = request
 
 
 @pytest.fixture
@@ -17,7 +24,8 @@ def write(smollm_tokenizer):
     def write(drafter, prompt, reply, salt=""):
         """Returns the cursor after the reply, and the reply's pieces that no guess named."""
         choice = Sequence(smollm_tokenizer.encode(prompt), salt)
-        choice.rules = SimpleNamespace(guide=True, request=SimpleNamespace(prompt=choice.tokens))
+        choice.prompt_length = len(choice.tokens)
+        choice.rules = GuidedRules(Request(choice.tokens, SamplingParams(), cache_salt=salt))
         cursor, missed = drafter.start(choice), []
         for token in smollm_tokenizer.encode(reply):
             if token not in [guess.token for guess in cursor.guess(lambda token: token >= 0)]:

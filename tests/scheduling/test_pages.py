@@ -41,6 +41,16 @@ def test_idle_pages_are_evicted_before_more_memory_is_touched():
     assert max(page for salt in range(50) for page in compute(pool, range(65), str(salt))[1]) < 8 + 5 + 1
 
 
+def test_a_sequences_own_pages_are_no_cache_hit(monkeypatch):
+    simulation = Simulation(monkeypatch, "cpu", max_num_batched_tokens=64)
+    choice = simulation.add(prompt=200)
+    simulation.core.step()
+    simulation.core.remove(choice)
+    simulation.core.add(choice)
+    simulation.core.step()
+    assert (choice.computed, choice.cached_tokens) == (128, 0)
+
+
 def test_choices_that_arrive_together_prefill_their_prompt_once(monkeypatch):
     simulation = Simulation(monkeypatch, "cpu", speculation="off")
     choices = [simulation.add(prompt=100, tokens=1) for _ in range(3)]

@@ -70,6 +70,12 @@ def test_the_curve_follows_a_machine_that_changes(simulate):
     assert simulation.throughput(1) >= 0.97 * 60 / (79 * 0.014)
 
 
+def test_a_curve_that_was_measured_too_steep_is_corrected(simulate):
+    simulation = simulate("cpu", accuracy=0.7, at_start=lambda rows: CURVES["cpu"](rows) * (1 if rows == 1 else 3))
+    simulation.throughput(1, 60)
+    assert simulation.throughput(1) >= 0.9 * simulate("cpu", accuracy=0.7).throughput(1)
+
+
 def test_a_long_prompt_does_not_freeze_a_running_stream(simulate):
     simulation = simulate("cpu", speculation="off")
     stream = simulation.add(tokens=1000)
