@@ -45,7 +45,7 @@ def load_core(
         check_same_tokenizer(tokenizer, Tokenizer(checkpoints[1]), config.speculative_model)
     runners = []
     for model in checkpoints:
-        runners.append(load_runner(model, config, tokenizer.vocab_size))
+        runners.append(load_runner(model, config, tokenizer.vocab_size, draft=model is not checkpoint))
         cleanup.callback(runners[-1].close)
 
     target = runners[0]

@@ -15,13 +15,13 @@ from asyncspec.runners.protocol import Runner
 logger = logging.getLogger(__name__)
 
 
-def load_runner(checkpoint: Checkpoint, config: EngineConfig, vocab_size: int) -> Runner:
+def load_runner(checkpoint: Checkpoint, config: EngineConfig, vocab_size: int, *, draft: bool = False) -> Runner:
     """`vocab_size` is the tokenizer's; the model's own may be padded beyond it."""
     if config.runner == "native" and config.device == "cuda":
         raise StartupError("The native runner works on the CPU only, so it cannot use device cuda.")
     ranks = config.tensor_parallel_size
     config = replace(config, threads=config.threads or max(1, available_cores() // ranks))
-    sharded = ranks > 1 and checkpoint.name == config.model  # a draft model is small, and its heads may not divide
+    sharded = ranks > 1 and not draft  # a draft model is small, and its heads may not divide
     if sharded:
         _check_sharding(checkpoint, config)
     cuda = config.runner != "native" and config.device != "cpu" and _has_gpu()
