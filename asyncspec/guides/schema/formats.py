@@ -6,7 +6,7 @@ _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _DATE = rf"({_YEAR}-{_DAY}|(\d\d{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_CLOCK}:[0-5]\d(\.\d+)?([zZ]|[+-]{_CLOCK})"  # no leap second: most parsers refuse one
+_TIME = rf"{_CLOCK}:[0-5]\d(\.\d+)?(Z|[+-]{_CLOCK})"  # many parsers refuse a leap second, and a small t or z
 _HOURS = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
 _DURATION = rf"P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_HOURS})?|{_HOURS}|\d+W)"
 
@@ -56,7 +56,7 @@ _VARIABLE = r"\w+(\.\w+)*(:[1-9]\d{0,3}|\*)?"
 _BODIES = {
     "date": _DATE,
     "time": _TIME,
-    "date-time": f"{_DATE}[tT]{_TIME}",
+    "date-time": f"{_DATE}T{_TIME}",
     "duration": _DURATION,
     "email": _EMAIL,
     "idn-email": r"[^\s@]+@[^\s@.]+(\.[^\s@.]+)+",
@@ -64,6 +64,8 @@ _BODIES = {
     "ipv4": _IPV4,
     "ipv6": _IPV6,
     "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    **{f"uuid{n}": f"{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}" for n in range(1, 9)},
+    "ipvanyaddress": f"{_IPV4}|{_IPV6}",  # Pydantic's, as are the numbered UUIDs
     "uri": _address("", relative=False),
     "uri-reference": _address("", relative=True),
     "iri": _address(_NON_ASCII, relative=False),

@@ -3,11 +3,12 @@ import ipaddress
 import json
 import re
 from contextlib import suppress
-from datetime import date
+from datetime import date, datetime
 from itertools import product
 from random import Random
 
 import pytest
+from pydantic import UUID4, TypeAdapter
 
 from asyncspec.errors import RequestError
 from asyncspec.guides.schema.formats import FORMATS
@@ -101,13 +102,16 @@ def test_formats_are_enforced(name, good, bad):
     ("name", "parse"),
     [
         ("date", date.fromisoformat),
+        ("date-time", datetime.fromisoformat),
+        ("uuid4", TypeAdapter(UUID4).validate_python),
+        ("ipvanyaddress", ipaddress.ip_address),
         ("ipv4", ipaddress.IPv4Address),
         ("ipv6", ipaddress.IPv6Address),
         ("regex", re.compile),
     ],
 )
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_the_standard_library_reads_sampled_formats(name, parse):
+def test_other_parsers_read_sampled_formats(name, parse):
     samples = Grammar({"type": "string", "format": name}).samples(Random(0), 40, length=100)
     assert len([parse(json.loads(text)) for text in samples]) > 20
 
