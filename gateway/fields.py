@@ -31,7 +31,10 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     # vLLM's, which a client that sends its whole settings object includes.
     disable_any_whitespace: bool | None = None
     disable_additional_properties: Literal[False] | None = None
+    disable_fallback: Literal[False] | None = None
     structural_tag: None = None
+    _backend: None = None
+    _backend_was_auto: Literal[False] | None = None
 
 
 class PredictionPart(Struct):
@@ -133,6 +136,6 @@ def _format(outputs: StructuredOutputs | None) -> dict[str, Any]:
 
 def _parse_schema(text: str, config: GatewayConfig) -> Schema:
     try:
-        return parse_object(text, config.max_json_depth)
+        return parse_object(text, config.max_json_depth, "The schema")
     except RequestError as error:
-        raise RequestError(f"The schema, given as a string, cannot be read. {error}", "json") from None
+        raise RequestError(str(error), "json") from None

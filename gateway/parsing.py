@@ -1,4 +1,4 @@
-"""A client's JSON to a typed request. Null means absent, and harmless unknown fields pass."""
+"""A client's JSON to a typed request. Null and empty mean absent, and harmless unknown fields pass."""
 
 import codecs
 import re
@@ -55,23 +55,24 @@ _NEUTRAL: dict[str, object] = {
     "xtc_probability": 0,
 }
 _LIKE_A_CONSTRAINT = re.compile(r"guided|structur|schema|grammar|regex|[eg]bnf|^json|^choices?$|format$", re.IGNORECASE)
+_MAY_BE_EMPTY = ("prompt", "guided_whitespace_pattern")  # where "" says something
 _EMPTY: tuple[object, ...] = (None, "", [], {})
 
 
-def parse_object(data: bytes | str, max_depth: int) -> dict[str, Any]:
+def parse_object(data: bytes | str, max_depth: int, subject: str = "The request") -> dict[str, Any]:
     data = data.encode() if isinstance(data, str) else data.removeprefix(codecs.BOM_UTF8)
     brackets = data.count(b"[") + data.count(b"{")
     if brackets > MAX_BRACKETS:
-        raise RequestError(f"The request holds more than {MAX_BRACKETS} opening brackets and braces.")
-    too_deep = RequestError(f"The JSON is nested more than {max_depth} levels deep.")
+        raise RequestError(f"{subject} holds more than {MAX_BRACKETS} opening brackets and braces.")
+    too_deep = RequestError(f"{subject} is nested more than {max_depth} levels deep.")
     try:
         document = msgspec.json.decode(data)
     except RecursionError:
         raise too_deep from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise RequestError(f"The request is not valid JSON: {error}.") from None
+        raise RequestError(f"{subject} is not valid JSON: {error}.") from None
     if not isinstance(document, dict):
-        raise RequestError("The request must be a JSON object.")
+        raise RequestError(f"{subject} must be a JSON object.")
     if brackets > max_depth and _depth(document) > max_depth:
         raise too_deep
     return document
@@ -80,12 +81,19 @@ def parse_object(data: bytes | str, max_depth: int) -> dict[str, Any]:
 def convert(document: dict[str, Any], kind: type[Body]) -> Body:
     for name in sorted(document.keys() - kind.__struct_encode_fields__):
         _refuse_if_it_matters(name, document[name])
-    present = {name: value for name, value in document.items() if value is not None}
+    present = {
+        name: value for name, value in document.items() if value is not None and (value != "" or name in _MAY_BE_EMPTY)
+    }
     try:
         return msgspec.convert(present, kind, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
-        place = re.search(r"`\$\.(.+)`$|required field `(.+)`$", str(error))
-        raise RequestError(f"The request is not valid: {error}.", place and (place[1] or place[2])) from None
+        raise RequestError(f"The request is not valid: {error}.", _place(str(error))) from None
+
+
+def _place(message: str) -> str | None:
+    """The field that an error of msgspec's speaks of."""
+    parts = (re.search(pattern, message) for pattern in (r" - at `\$\.(.+)`$", r"missing required field `(.+?)`"))
+    return ".".join(part[1] for part in parts if part) or None
 
 
 def _depth(document: dict[str, Any]) -> int:

@@ -28,9 +28,12 @@ class TextRequest(CompletionFields, kw_only=True):
         """How evaluation harnesses score a text. The engine writes a token all the same, which is not shown."""
         return self.echo and self.max_tokens == 0
 
-    def prompts(self) -> list[Prompt]:
+    def prompts(self, max_entries: int) -> list[Prompt]:
         if isinstance(self.prompt, str):
             return [self.prompt]
+        if len(self.prompt) > max_entries:  # before a pass over them, which blocks the loop
+            message = f"prompt has {len(self.prompt)} entries, more than the model's maximum context length."
+            raise RequestError(message, "prompt")
         kinds = set(map(type, self.prompt))
         if not kinds or (int in kinds and len(kinds) > 1):
             raise RequestError("prompt is a text, a list of token ids, or a list of those, and not empty.", "prompt")
@@ -58,7 +61,7 @@ async def create_completion(job: Job, body: TextRequest) -> object:
     service = job.service
     tokenizer = service.engine.tokenizer
     model = service.model_name(body.model)
-    prompts = body.prompts()
+    prompts = body.prompts(max(service.engine.info.max_model_len, service.config.max_choices))
     service.check_choices(len(prompts) * body.n)
     params = body.params(
         service.config,

@@ -72,7 +72,7 @@ def test_one_bad_prompt_refuses_its_batch_and_leaves_nothing_running(tiny_server
     tiny_server.wait_until_idle()
 
 
-@pytest.mark.parametrize("prompt", ["", [], [[]], [1, "a"], [-1], [2**70], {"text": "a"}, ["a"] * 129])
+@pytest.mark.parametrize("prompt", ["", [], [[]], [1, "a"], [-1], [2**70], {"text": "a"}, ["a"] * 129, [1] * 9000])
 def test_a_bad_prompt_is_refused(tiny_server, prompt):
     assert tiny_server.http.post("/v1/completions", json={"prompt": prompt}).status_code == 400
 

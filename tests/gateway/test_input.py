@@ -34,6 +34,8 @@ def choices_of(response):
         {"best_of": 1, "use_beam_search": False, "modalities": ["text"], "bad_words": [], "echo": False},
         {"regex": None, "ebnf": None, "no_stop_trim": False, "separate_reasoning": True},  # as routers add
         {"model": "org/alias"},
+        {"tool_choice": "", "top_p": "", "response_format": "", "guided_json": ""},  # as forms send
+        {"structured_outputs": {"disable_fallback": False, "_backend": None, "_backend_was_auto": False}},
     ],
 )
 def test_a_variation_gives_the_same_reply(tiny_server, fields):
@@ -118,6 +120,10 @@ def test_a_bad_body_gets_a_400(tiny_server, body, named):
     response = tiny_server.http.post(CHAT, content=body)
     assert response.status_code == 400
     assert named in response.json()["error"]["message"]
+
+
+def test_param_is_the_path_of_a_missing_field(tiny_server):
+    assert chat(tiny_server, tools=[{"type": "function", "name": "f"}]).json()["error"]["param"] == "tools[0].function"
 
 
 def test_unknown_models_routes_and_methods_get_openai_errors(tiny_server):
