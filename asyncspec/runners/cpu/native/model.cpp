@@ -20,8 +20,8 @@ bool all_below(const std::vector<int>& values, int limit) {
 // The weights that a thread will most likely need next: along its stretch, and then from its stretch of the next
 // matrix.
 const std::byte* block_after(const Matrix& matrix, int block, const Pool& pool, int thread) {
-  const int begin = pool.first_task(matrix.blocks, thread), end = pool.first_task(matrix.blocks, thread + 1);
-  if (begin <= block && block + 1 < end) return matrix.block(block + 1);
+  const int after = block + 1;
+  if (after != pool.first_task(matrix.blocks, thread + 1) && after != matrix.blocks) return matrix.block(after);
   return matrix.next->block(pool.first_task(matrix.next->blocks, thread));
 }
 

@@ -10,6 +10,10 @@ namespace {
 // Longer than the engine's work between two steps, so that a busy server never pays for a wake-up.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
 
+// A worker is best interrupted while it holds no task, so it offers its core early. The caller is always needed.
+constexpr int kWorkerSpins = 32;
+constexpr int kCallerSpins = 1024;
+
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -18,12 +22,12 @@ void relax() {
 #endif
 }
 
-// Returns whether `ready` came true in time. Any other thread that wants the core gets it.
+// Returns whether `ready` came true in time. After each round of `spins`, any thread that wants the core gets it.
 template <class Ready>
-bool spin_until(const Ready& ready) {
+bool spin_until(int spins, const Ready& ready) {
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   do {
-    for (int spin = 0; spin < 1024; ++spin) {
+    for (int spin = 0; spin < spins; ++spin) {
       if (ready()) return true;
       relax();
     }
@@ -62,12 +66,11 @@ void Pool::stop() {
 }
 
 // A quarter of what is left: an atomic operation stalls the stream of weights, and the last claims are still small.
-Pool::Range Pool::Stretch::claim(bool from_front) {
+Pool::Range Pool::Stretch::claim() {
   Range left = unclaimed.load();
   while (left.begin < left.end) {
-    const int size = (left.end - left.begin + 3) / 4, split = from_front ? left.begin + size : left.end - size;
-    const Range front{left.begin, split}, back{split, left.end};
-    if (unclaimed.compare_exchange_weak(left, from_front ? back : front)) return from_front ? front : back;
+    const int split = left.begin + (left.end - left.begin + 3) / 4;
+    if (unclaimed.compare_exchange_weak(left, {split, left.end})) return {left.begin, split};
   }
   return left;
 }
@@ -83,7 +86,7 @@ void Pool::run(int count, const void* task, Call call) {
   }
   announce();
   drain(0);
-  while (!spin_until([&] { return unfinished_ == 0; })) continue;
+  while (!spin_until(kCallerSpins, [&] { return unfinished_ == 0; })) continue;
 }
 
 void Pool::announce() {
@@ -97,7 +100,7 @@ void Pool::drain(int thread) {
   int finished = 0;
   for (int offset = 0; offset < threads(); ++offset) {
     Stretch& stretch = stretches_[(thread + offset) % threads()];
-    for (Range range; range = stretch.claim(offset == 0), range.begin < range.end;) {
+    for (Range range; range = stretch.claim(), range.begin < range.end;) {
       for (int index = range.begin; index < range.end; ++index, ++finished) call_(task_, index, thread);
     }
   }
@@ -107,7 +110,7 @@ void Pool::drain(int thread) {
 void Pool::serve(int thread) {
   for (uint64_t seen = 0; !stopping_;) {
     const auto announced = [&] { return jobs_ != seen; };
-    if (!spin_until(announced)) {
+    if (!spin_until(kWorkerSpins, announced)) {
       std::unique_lock lock(sleep_);
       ++sleepers_;
       wake_.wait(lock, announced);

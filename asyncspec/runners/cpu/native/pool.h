@@ -12,8 +12,8 @@ namespace asyncspec {
 
 // Runs numbered tasks on the calling thread and on workers, which spin briefly between jobs and then sleep.
 //
-// Each thread starts on its own stretch of the tasks, so that it streams consecutive memory, and then takes from the
-// far end of the others'. A job waits for its tasks, never for a thread, so one that loses its core delays little.
+// Each thread starts on its own stretch of the tasks, so that it streams consecutive memory, and then helps with the
+// others'. A job waits for its tasks, never for a thread, so one that loses its core delays little.
 class Pool {
  public:
   // The process's one pool of this size. It ends with its last user.
@@ -43,7 +43,7 @@ class Pool {
   };
   struct alignas(128) Stretch {
     std::atomic<Range> unclaimed{Range{0, 0}};
-    Range claim(bool from_front);  // empty if none is left
+    Range claim();  // empty if none is left
   };
 
   void run(int count, const void* task, Call call);
