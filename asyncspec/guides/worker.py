@@ -22,6 +22,8 @@ from asyncspec.errors import EngineError, RequestError
 from asyncspec.guides.blueprint import Blueprint, Order, draw_up
 
 _NICENESS = 5  # running replies come first
+_SLOW_SECONDS = 0.25  # a worker that takes longer is nicer still: beside a busy thread, it gets a tenth of a core
+_SLOW_NICENESS = 10
 _PID_BYTES = 4
 
 
@@ -96,6 +98,7 @@ class Workers:
             if not pid:
                 raise EngineError("The process that compiles constraints has stopped.")
             reply = bytearray()
+            demotion = loop.call_later(_SLOW_SECONDS, _demote, pid)
             try:
                 await loop.sock_sendall(connection, order)
                 connection.shutdown(socket.SHUT_WR)
@@ -105,6 +108,8 @@ class Workers:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
                 raise
+            finally:
+                demotion.cancel()
             return reply
 
     def _ask_for_worker(self, connection: socket.socket) -> None:
@@ -114,6 +119,11 @@ class Workers:
             self._start_parent()
         with contextlib.suppress(OSError):
             socket.send_fds(self._control, [b"\0"], [connection.fileno()])
+
+
+def _demote(pid: int) -> None:
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, pid, os.getpriority(os.PRIO_PROCESS, 0) + _SLOW_NICENESS)
 
 
 def serve() -> None:

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -27,10 +28,14 @@ def make_compiler(make_tokenizer):
         compiler.close()
 
 
-async def wait_for_workers(compiler, count):
+def workers_of(compiler):
     pid = compiler._workers._parent.pid
+    return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+
+
+async def wait_for_workers(compiler, count):
     async with asyncio.timeout(30):
-        for _ in iter(lambda: len(Path(f"/proc/{pid}/task/{pid}/children").read_text().split()), count):
+        for _ in iter(lambda: len(workers_of(compiler)), count):
             await asyncio.sleep(0.01)
 
 
@@ -88,6 +93,20 @@ async def test_a_slow_compile_holds_up_no_other_and_stops_with_its_last_request(
     await compiler.compile(Constraint(choice=["quick"]))
     assert not second.done()
     second.cancel()
+    await wait_for_workers(compiler, 0)
+
+
+@on_linux
+async def test_a_slow_compile_gives_way_to_running_replies(make_compiler):
+    compiler = make_compiler(cpu_seconds=600, wall_seconds=600, memory_bytes=2 << 30)
+    compiling = asyncio.create_task(compiler.compile(EXPONENTIAL))
+    await wait_for_workers(compiler, 1)
+    (worker,) = workers_of(compiler)
+    async with asyncio.timeout(30):
+        for _ in iter(lambda: os.getpriority(os.PRIO_PROCESS, worker), min(os.nice(0) + 10, 19)):
+            await asyncio.sleep(0.01)
+    assert not compiling.done()
+    compiling.cancel()
     await wait_for_workers(compiler, 0)
 
 
