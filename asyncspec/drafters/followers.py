@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 Followers = tuple[int, ...]  # latest first
 
 _REMEMBERED = 8
-_SHARED_CONTEXTS = 100_000  # in each of two generations; about 20 MB in all
+_SHARED_CONTEXTS = 50_000  # in each of two generations; about 15 MB in all
 
 
 class FollowerTable:
