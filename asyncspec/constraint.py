@@ -36,6 +36,11 @@ class ToolCalls(Struct, frozen=True):
     required: bool = False  # the reply is calls alone
     parallel: bool = True  # it may hold more than one
 
+    @property
+    def heads(self) -> dict[str, str]:
+        """Each tool's name, by the text of its call's object up to the arguments, without whitespace."""
+        return {f'{{"name":"{tool.name}","{self.style.arguments_key}":': tool.name for tool in self.tools}
+
 
 class Constraint(Struct, frozen=True, kw_only=True):
     """At most one format, tool calls, or both: then the reply is either calls or a value in the format."""

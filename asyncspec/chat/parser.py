@@ -14,7 +14,7 @@ from typing import Literal
 from msgspec import Struct
 
 from asyncspec.chat.messages import FunctionCall, Message, ToolCall
-from asyncspec.constraint import Constraint, ToolCalls
+from asyncspec.constraint import Constraint
 from asyncspec.events import Finish
 
 THINK_OPENING = "<think>"
@@ -40,7 +40,7 @@ class ReplyParser:
 
         calls = constraint.calls if constraint else None
         self._opening = calls.style.opening if calls else ""
-        self._heads = _heads(calls) if calls else {}
+        self._heads = calls.heads if calls else {}
         self._must_call = bool(calls and calls.required)
         # Whitespace counts in a regex, a choice or a grammar. In any format, a marker may be part of the value.
         self._exact = bool(constraint and (constraint.regex, constraint.choice, constraint.grammar) != (None,) * 3)
@@ -163,11 +163,6 @@ class ReplyParser:
             function = self.calls[-1].function
             function.arguments = f"{function.arguments}{text}"
         self._deltas.append(Delta(kind, text, max(len(self.calls) - 1, 0)))
-
-
-def _heads(calls: ToolCalls) -> dict[str, str]:
-    """Each tool's name, by the text of its call up to the arguments, without whitespace."""
-    return {f'{{"name":"{tool.name}","{calls.style.arguments_key}":': tool.name for tool in calls.tools}
 
 
 def _end_of(head: str, text: str, position: int) -> int | None:

@@ -30,6 +30,8 @@ class Consultant:
     def fill(self, drafts: Sequence[Draft], planner: Planner) -> None:
         """In rounds: cheap guesses as far as they are as good as the model's, then one pass of the model for all."""
         self._trial_seconds += _TRIAL_SHARE * planner.seconds
+        if not self._always and planner.price(0) >= max([_HOPE, *self._accuracy.values()]):
+            return
         while drafts:
             planner.fill(drafts, _HOPE, free=self._always)
             lags = {draft: lag for draft in drafts if draft.open and (lag := self._model.lag(draft))}

@@ -17,6 +17,7 @@ from asyncspec.scheduling.planner import Planner
 
 _NOBODY = Panel([])
 _EXPLORE_EVERY = 64  # steps
+_STARTS = 3  # in one step, so that a passing dip in the price does not start them for a whole batch
 _RECENT = 256  # positions by which a sort of reply is judged
 _GUESSING = 4  # the drafters' whole time for a token, over the part spent learning it, which is what can be timed apart
 
@@ -88,11 +89,15 @@ class Speculator:
         if not choices:
             return
         price, cost = planner.price(choices[0].computed), planner.rate * self._seconds
-        resting = {choice.rules.sort for choice in self._panels}
-        resting = {sort for sort in resting if _surplus(self._chances[sort], price) <= cost}
+        repaying = {sort for sort, chances in self._chances.items() if _surplus(chances, price) > cost}
+        watched = {choice.rules.sort for choice in self._panels}
+        full = len(self._panels) + _STARTS
         for choice in choices:
-            if self._fixed or choice.rules.request.prediction or choice.rules.sort not in resting:
+            sort = choice.rules.sort
+            worthwhile = (sort in repaying and len(self._panels) < full) or sort not in watched
+            if self._fixed or choice.rules.request.prediction or worthwhile:
                 self._panels[choice] = Panel.start(self.drafters, choice)
+                watched.add(sort)
 
 
 def _surplus(chances: deque[float], price: float) -> float:

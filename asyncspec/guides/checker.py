@@ -16,9 +16,8 @@ CALL_START = '{"name"'  # how a call begins where no marker announces it
 
 
 def call_heads(calls: ToolCalls) -> list[str]:
-    """Each tool's call up to its arguments, without whitespace."""
-    style = calls.style
-    return [_squeezed(f'{style.opening}{{"name":"{tool.name}","{style.arguments_key}":') for tool in calls.tools]
+    """Each tool's call from its opening marker up to its arguments, without whitespace."""
+    return [_squeezed(calls.style.opening + head) for head in calls.heads]
 
 
 class Checker:

@@ -13,6 +13,9 @@ from asyncspec.scheduling.costs import CostModel, Shape
 
 _LOOKAHEAD = (1, 3, 8)  # rows; a jump in the curve can be worth crossing for the plateau behind it
 _LEAST_GAIN = 0.03  # tokens; below this, finding the guess costs more than it brings
+# In a batch, a rejected guess delays every sequence, while an accepted one saves the others a step only if the batch
+# is refilled. So there a guess must do better than break even. This is the margin for a large batch.
+_MARGIN = 1.0
 
 
 class Chain(Protocol):
@@ -43,6 +46,7 @@ class Planner:
         self._costs = costs
         self._max_rows = max_rows
         self.spent = 0.0  # on the draft model
+        self._margin = _MARGIN * (1 - 1 / len(shapes))
         self._rows = sum(shape.rows for shape in shapes)
         self._taken: list[tuple[float, float, Chain]] = []  # a guess's gain, and its seconds beside the curve
         if backlog:  # every row could have gone to a prompt, where it is sure to count
@@ -61,7 +65,8 @@ class Planner:
         curve, rows = self._costs.curve, self._rows
         here = curve(rows)
         slope = min((curve(rows + ahead) - here) / ahead for ahead in _LOOKAHEAD)
-        return max(_LEAST_GAIN, self.rate * (slope + self._costs.row_seconds(context)))
+        even = self.rate * (slope + self._costs.row_seconds(context))
+        return max(_LEAST_GAIN, even + self._margin * even * max(0.0, 1 - even))
 
     def spend(self, seconds: float) -> None:
         """Counts time that went into drafting."""
