@@ -9,11 +9,13 @@ from asyncspec.chat.parser import Delta
 from asyncspec.chat.prompt import ChatPrompt
 from asyncspec.errors import RequestError
 from asyncspec.events import Event
+from asyncspec.request import SamplingParams
 from asyncspec.tokenizer import Tokenizer
 from gateway.completions.reply import Envelope
 from gateway.completions.request import CompletionFields
 from gateway.job import Job
 from gateway.logprobs import TokenLogprob, token_logprobs
+from gateway.settings import GatewayConfig
 
 # The fields that go to `Chat.prepare` by name.
 _CHAT_OPTIONS = (
@@ -41,6 +43,15 @@ class ChatRequest(CompletionFields, kw_only=True):
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
+
+    def chat_params(self, config: GatewayConfig) -> SamplingParams:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        return self.params(config, max_tokens=max_tokens, logprobs=self.top_logprobs if self.logprobs else None)
+
+    def chat_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _CHAT_OPTIONS}
 
 
 class ChatLogprobs(Struct):
@@ -78,14 +89,7 @@ async def create_chat_completion(job: Job, body: ChatRequest) -> object:
     service = job.service
     model = service.model_name(body.model)
     service.check_choices(body.n)
-    if body.top_logprobs and not body.logprobs:
-        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    params = body.params(
-        service.config,
-        max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
-        logprobs=body.top_logprobs if body.logprobs else None,
-    )
-    prompt = await job.prepare_chat(body.messages, params, **{name: getattr(body, name) for name in _CHAT_OPTIONS})
+    prompt = await job.prepare_chat(body.messages, body.chat_params(service.config), **body.chat_options())
     await job.submit(body, [prompt.tokens], prompt.params)
     writers = [_Writer(index, body, prompt, service.engine.tokenizer) for index in range(body.n)]
     envelope = Envelope(job, f"chatcmpl-{job.id}", model, "chat.completion", "chat.completion.chunk")

@@ -1,4 +1,4 @@
-"""Compares OpenAI-compatible servers on the same chat requests.
+"""Compares OpenAI-compatible servers, or engines in this process, on the same chat requests.
 
 Each figure is the median of the rounds. Beside it stands the speed-up over the baseline: the median of the rounds'
 ratios, then the lowest and the highest. Above 1 is better, for times too.
@@ -8,6 +8,7 @@ import argparse
 import json
 import math
 import sys
+from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 
 import msgspec
@@ -16,7 +17,8 @@ import uvloop
 from loadtest.benchmark.figures import Comparison
 from loadtest.benchmark.plan import Case, Load, Settings, plan
 from loadtest.benchmark.report import describe
-from loadtest.benchmark.run import run
+from loadtest.benchmark.run import Contenders, run
+from loadtest.benchmark.servers import Servers
 from loadtest.client import DEFAULT_URL, Server, open_session
 from loadtest.reply import ReplyError
 from loadtest.workload import SAMPLE, WorkloadError
@@ -40,8 +42,16 @@ def main(argv: list[str] | None = None) -> None:
 
 async def _benchmark(args: argparse.Namespace, servers: list[Server], settings: Settings, cases: list[Case]) -> None:
     comparisons: list[Comparison] = []
-    async with open_session(args.api_key) as session:
-        async for comparison in run(session, servers, args.baseline or servers[0].name, cases):
+    async with AsyncExitStack() as cleanup:
+        contenders: Contenders
+        if args.engine:
+            from loadtest.benchmark.engines import Engines  # comparing servers needs none of asyncspec
+
+            fields = {server.name: {"model": server.url} | server.extra for server in servers}
+            contenders = Engines(fields, cleanup.enter_context(ExitStack()))
+        else:
+            contenders = await Servers.warmed_up(await cleanup.enter_async_context(open_session(args.api_key)), servers)
+        async for comparison in run(contenders, args.baseline or servers[0].name, cases):
             comparisons.append(comparison)
             print(describe(comparison), flush=True)
             if args.json:  # after each case, so that a long run that fails keeps what it measured
@@ -56,7 +66,9 @@ async def _benchmark(args: argparse.Namespace, servers: list[Server], settings: 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m loadtest.benchmark", description=__doc__)
     add = parser.add_argument
-    add("--server", action="append", nargs="+", metavar=("NAME URL", "JSON"), help="and fields to add to its requests")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--server", action="append", nargs="+", metavar=("NAME URL", "JSON"), help="and fields for its requests")
+    either("--engine", action="append", nargs="+", metavar=("NAME MODEL", "JSON"), help="and its settings; run here")
     add("--baseline", metavar="NAME", help="the server that ratios are against (default: the first)")
     add("--workloads", nargs="+", default=[str(SAMPLE)], metavar="JSONL", help="a.jsonl+b.jsonl joins two into one")
     add("--clients", nargs="+", type=_count, default=[], metavar="N", help="requests at a time (default: 1)")
@@ -81,22 +93,27 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _servers(args: argparse.Namespace) -> list[Server]:
-    servers = [_server(words) for words in args.server or [["asyncspec", DEFAULT_URL]]]
+    """An engine is described as a server whose address is its model."""
+    if args.engine:
+        servers = [_contender("--engine takes NAME MODEL", words) for words in args.engine]
+    else:
+        given = [_contender("--server takes NAME URL", words) for words in args.server or [["asyncspec", DEFAULT_URL]]]
+        servers = [Server(s.name, s.url if "://" in s.url else f"http://{s.url}", s.extra) for s in given]
     names = [server.name for server in servers]
     if len(set(names)) < len(names):
-        raise argparse.ArgumentTypeError("each --server needs a name of its own")
+        raise argparse.ArgumentTypeError("each --server or --engine needs a name of its own")
     if args.baseline not in (None, *names):
         raise argparse.ArgumentTypeError(f"--baseline must be one of {', '.join(names)}")
     return servers
 
 
-def _server(words: list[str]) -> Server:
+def _contender(usage: str, words: list[str]) -> Server:
     try:
         name, url, *fields = words
         extra = dict(**json.loads(" ".join(fields) or "{}"))
     except (ValueError, TypeError):
-        raise argparse.ArgumentTypeError(f"--server takes NAME URL and an optional JSON object, not {words}") from None
-    return Server(name, url if "://" in url else f"http://{url}", extra)
+        raise argparse.ArgumentTypeError(f"{usage} and an optional JSON object, not {words}") from None
+    return Server(name, url, extra)
 
 
 def _loads(args: argparse.Namespace) -> list[Load]:

@@ -43,6 +43,9 @@ class Case(Struct, frozen=True):
     rounds: list[Round]
     repeats: int  # requests that an earlier round has already sent
 
+    def title(self, number: int) -> str:
+        return f"{self.workload}, {self.load}, round {number + 1}/{len(self.rounds)}"
+
 
 def plan(workload: str, loads: list[Load], settings: Settings) -> list[Case]:
     """Each round takes the workload's next requests, so that even a server which ignores `cache_salt` sees new text."""

@@ -95,3 +95,25 @@ def test_figures_and_ratios_follow_their_definitions():
     assert medians == {"decode": 10, "prefill": 100, "throughput": 8, "ttft": 1000, "tpot": 100}
     for name in "decode", "tpot":
         assert (fast.speedups[name].low, fast.speedups[name].median, fast.speedups[name].high) == (1, 2, 4)
+
+
+def test_engines_in_this_process_write_the_same_replies_on_their_own_clocks(long_context_model, tmp_path):
+    report = tmp_path / "report.json"
+    engines = [("off", '{"speculation": "off", "threads": 1}'), ("fixed", '{"speculation": "fixed", "threads": 1}')]
+    words = [word for name, settings in engines for word in ("--engine", name, str(long_context_model), settings)]
+    loads = ["--clients", "3", "--rates", "0.01", "--requests", "24", "3", "--rounds", "1", "--max-tokens", "12"]
+    main([*words, *loads, "--temperature", "1", "--json", str(report)])
+
+    closed, poisson = (comparison["results"] for comparison in json.loads(report.read_text())["comparisons"])
+    assert closed["fixed"]["same"] == closed["fixed"]["requests"] == 24
+    assert closed["fixed"]["valid"] + closed["fixed"]["cut"] == closed["fixed"]["guided"] == 16
+    assert closed["fixed"]["tokens"] == closed["off"]["tokens"] > 24
+    assert poisson["off"]["figures"]["requests"]["median"] < 0.1  # the waits count, though nobody sat through them
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"), [('{"thread": 1}', "no setting thread"), ('{"threads": 0}', "at least 1")]
+)
+def test_an_engine_with_bad_settings_is_named(tiny_model, settings, cause):
+    with pytest.raises(SystemExit, match=f"mine did not start.*{cause}"):
+        main(["--engine", "mine", str(tiny_model), settings])
