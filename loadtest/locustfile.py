@@ -43,9 +43,11 @@ def _check_workload(environment: Environment, **_: object) -> None:
 
 
 def _fail_if_nothing_ended(environment: Environment, **_: object) -> None:
-    """A server that hangs fails no request."""
-    options = environment.parsed_options
-    if options and options.headless and not options.worker and not environment.stats.total.num_requests:
+    """A server that hangs fails no request, and may still shake hands and be hung up on."""
+    options, stats = environment.parsed_options, environment.stats
+    polite = any(issubclass(user, _PoliteUser) for user in environment.user_classes)
+    ended = any(statistic == "TTFT" for _, statistic in stats.entries) if polite else stats.total.num_requests
+    if options and options.headless and not options.worker and not ended:
         logging.error("No request ended during the run.")
         environment.process_exit_code = 1
 

@@ -84,8 +84,9 @@ async def _run_locust(probe: Probe, minutes: float, users: int, pause: float) ->
             if locust.returncode is None:
                 locust.terminate()
         rows = _read_statistics(Path(folder, "soak_stats.csv"))
+    replies = [row for row in rows if row["Type"] in ("SSE", "WS") and row["Name"] != "connect"]
     return [
-        _no_failures("No failed request and no invalid guided reply", [r for r in rows if r["Type"] in ("SSE", "WS")]),
+        _no_failures("No failed request and no invalid guided reply", replies),
         _no_failures("Rude users get the right answers", [row for row in rows if row["Type"] == "Rude"]),
         Finding("Locust exits with 0", str(status), status == 0),
     ]

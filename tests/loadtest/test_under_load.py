@@ -2,10 +2,12 @@
 
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from websockets.sync.server import serve
 
 from loadtest.benchmark.__main__ import main as benchmark
 from loadtest.client import Server
@@ -57,6 +59,15 @@ def test_an_invalid_guided_reply_fails_a_headless_run(tmp_path):
         status, log = run_locust(tmp_path, url, "SseUser", until=["SSE,json"])
     assert status == 1
     assert "The reply is invalid: it is not JSON" in log
+
+
+def test_a_server_that_only_shakes_hands_fails_a_headless_run(tmp_path):
+    with serve(lambda socket: socket.recv() and socket.recv(), "127.0.0.1", 0) as mute:
+        threading.Thread(target=mute.serve_forever).start()
+        url = f"http://127.0.0.1:{mute.socket.getsockname()[1]}"
+        status, log = run_locust(tmp_path, url, "WebSocketUser", until=["WS,connect"])
+    assert status == 1
+    assert "No request ended" in log
 
 
 def test_rising_load_doubles_up_to_its_peak_and_ends(monkeypatch):
