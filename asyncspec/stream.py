@@ -9,7 +9,6 @@ from asyncspec.events import Event
 from asyncspec.guides.protocol import GuideReport
 
 BACKLOG = 256  # unread events, for each choice, at which a request is paused
-PATIENCE = 60.0  # seconds without a read for which a paused request is kept
 
 
 class Stream:
@@ -19,6 +18,7 @@ class Stream:
         """`notify` is called whenever `paused` or `ended` changes."""
         self.seed = seed
         self.guide = guide
+        self.patience = 60.0  # seconds without a read for which a paused request is kept
         self._unfinished = choices
         self._backlog = BACKLOG * choices
         self._notify = notify
@@ -82,11 +82,11 @@ class Stream:
     def _wait_for_reader(self) -> None:
         if self._deadline:
             self._deadline.cancel()
-        self._deadline = asyncio.get_running_loop().call_later(PATIENCE, self._drop)
+        self._deadline = asyncio.get_running_loop().call_later(self.patience, self._drop)
 
     def _drop(self) -> None:
         self._events.clear()
-        self.end(EngineError(f"The reply went unread for {PATIENCE:.0f} seconds, so it was dropped."))
+        self.end(EngineError(f"The reply went unread for {self.patience:.0f} seconds, so it was dropped."))
 
     def _unpause(self) -> None:
         if self._deadline:

@@ -42,6 +42,13 @@ def read_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> t
         _refuse(unknown)
     options = {name: value for name, value in vars(parsed).items() if value is not None}
 
+    if len(options.get("served_model_names", ())) > 1 and not options.keys() & {"positional_model", "model"}:
+        raise StartupError("--served-model-name takes every word after it, so give MODEL before it.")
+    if "api_key" in options:
+        options["api_key"], *others = options["api_key"]
+        if others:  # vLLM takes several; here the second would become the model's name, and be sent to the hub
+            raise StartupError("--api-key takes one key, so give MODEL before it.")
+
     model = options.pop("positional_model", options.get("model", DEFAULT_MODEL))
     if options.setdefault("model", model) != model:
         raise StartupError(f"Give one model, not {model} and {options['model']}.")
@@ -52,12 +59,16 @@ def settings_from(
     given: Mapping[str, Any], environment: Mapping[str, str] = os.environ
 ) -> tuple[EngineConfig, GatewayConfig]:
     """From flags' names, without their leading dashes, and their values."""
-    options = {name.replace("-", "_"): value for name, value in given.items()}
+    options = {name.replace("-", "_"): value for name, value in given.items() if value is not None}
     options.setdefault("model", DEFAULT_MODEL)
-    if options.get("api_key") == "":  # usually an unset shell variable, which must not leave the server open
-        raise StartupError("--api-key is empty; leave it out to serve without a key.")
-    options.setdefault("api_key", environment.get("ASYNCSPEC_API_KEY") or environment.get("VLLM_API_KEY") or None)
-    options["allowed_origins"] = _origins(options.get("allowed_origins", []))
+    if "served_model_name" in options:
+        options["served_model_names"] = options.pop("served_model_name")
+    for name in "served_model_names", "allowed_origins", "allowed_hosts":
+        if not isinstance(options.setdefault(name, []), list):
+            options[name] = [options[name]]
+    options["allowed_origins"] = _origins(options["allowed_origins"])
+    keys = (environment.get(name, "").strip() for name in ("ASYNCSPEC_API_KEY", "VLLM_API_KEY"))
+    options.setdefault("api_key", next(filter(None, keys), None))
 
     own = {name: options.pop(name) for name in GatewayConfig.__struct_fields__ if name in options}
     engine, gateway = engine_config(options), build(GatewayConfig, own)
@@ -101,9 +112,9 @@ def _refuse(unknown: list[str]) -> NoReturn:
     raise StartupError(f"{unknown[0]} follows no flag, and the model is already given.")
 
 
-def _origins(values: list[str]) -> object:
+def _origins(values: list[Any]) -> object:
     """vLLM takes them as one JSON array."""
-    if len(values) != 1 or not values[0].lstrip().startswith("["):
+    if len(values) != 1 or not str(values[0]).lstrip().startswith("["):
         return values
     try:
         return json.loads(values[0])

@@ -85,7 +85,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             kind, default = settings[name]
             if default not in (None, NODEFAULT) and kind is not bool:
                 text += f" (default: {default})"
-            group.add_argument(*_ALIASES.get(name, []), flag(name), dest=name, help=text, **_shape(kind))
+            shape = {"nargs": "+", "metavar": "KEY"} if name == "api_key" else _shape(kind)  # to refuse a second
+            group.add_argument(*_ALIASES.get(name, []), flag(name), dest=name, help=text, **shape)
     for name, kind in NOT_NEEDED.items():
         parser.add_argument(flag(name), help=argparse.SUPPRESS, **_shape(kind))
 

@@ -62,6 +62,7 @@ class Job:
         self._n = params.n
         for prompt in prompts:
             stream = await self.service.engine.submit(Request(prompt, params, prediction, body.cache_salt))
+            stream.patience = self.service.config.stall_seconds
             self._streams.append(stream)
             self.prompt_tokens += len(prompt)
             params = replace(params, seed=stream.seed)  # so that one seed replays a whole batch

@@ -1,11 +1,11 @@
 """The browser demo's files."""
 
-from importlib.resources import files
-from pathlib import PurePath
+from pathlib import Path
 
 from starlette.responses import Response
 from starlette.routing import Route
 
+_FOLDER = Path(__file__).parents[1] / "web"  # not imported: a user's own `web` package could come first
 _MEDIA_TYPES = {
     ".html": "text/html",
     ".css": "text/css",
@@ -33,6 +33,6 @@ def routes() -> list[Route]:
             methods=["GET"],
             include_in_schema=False,
         )
-        for file in files("web").iterdir()
-        if (media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix))
+        for file in _FOLDER.iterdir()
+        if (media_type := _MEDIA_TYPES.get(file.suffix))
     ]

@@ -12,6 +12,7 @@ from functools import partial
 
 import uvicorn
 import uvloop
+from msgspec.structs import replace
 
 from asyncspec.config import EngineConfig
 from asyncspec.engine import Engine
@@ -36,7 +37,7 @@ def serve(engine: EngineConfig, gateway: GatewayConfig) -> None:
     with (
         bind(gateway) as listener,
         asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner,
-        _loaded(engine, gateway, listener, runner) as service,
+        _loaded(engine, _as_bound(gateway, listener), listener, runner) as service,
     ):
         server = Server(service, listener)
         gc.freeze()  # a full collection would walk all that was loaded, in the middle of some step
@@ -75,6 +76,13 @@ def bind(config: GatewayConfig) -> socket.socket:
     except (OSError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise StartupError(f"The server cannot listen on {config.host} port {config.port}: {cause}.") from None
+
+
+def _as_bound(config: GatewayConfig, listener: socket.socket) -> GatewayConfig:
+    """Another name for a loopback address, such as 127.1, gets the check of Host headers too, and passes it."""
+    if is_loopback(listener.getsockname()[0]) and not is_loopback(config.host):
+        return replace(config, allowed_hosts=[*config.allowed_hosts, config.host])
+    return config
 
 
 class Server(uvicorn.Server):

@@ -97,7 +97,7 @@ class Service:
         if characters > context * self._longest_token or messages > context:
             size = f"{messages} messages" if messages > context else f"{characters} characters"
             message = f"A prompt of {size} cannot fit the model's maximum context length of {context} tokens."
-            raise ApiError(400, message, code="context_length_exceeded")
+            raise ApiError(400, message, param="prompt", code="context_length_exceeded")
 
     def check_choices(self, choices: int) -> None:
         if choices > self.config.max_choices:

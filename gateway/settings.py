@@ -35,6 +35,8 @@ class GatewayConfig(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
             raise StartupError(f"port must be between 0 and 65535, not {self.port}.")
+        if self.api_key is not None and not self.api_key.strip():  # usually an unset shell variable
+            raise StartupError("--api-key is empty; leave it out to serve without a key.")
         if self.replicas is not None and self.replicas < 1:
             raise StartupError(f"replicas must be at least 1, not {self.replicas}.")
         if self.ray_address is not None and not (self.ray_address and self.replicas):

@@ -13,9 +13,7 @@ from asyncspec.scheduling.planner import Planner
 
 _HOPE = 0.7  # the accuracy that a draft model is presumed to have
 _ACCURACY_SPAN = 32  # guesses
-_TRIAL_SHARE = (
-    0.005  # of decoding time, for trying a model that does not pay, in case the work or its speed has changed
-)
+_TRIAL_SHARE = 0.005  # of decoding time, for trying a model that does not pay, in case that has changed
 _USUAL_LAG = 3  # rows; a guess needs the tokens committed since the last one, and that cost comes back every step
 
 
@@ -69,7 +67,8 @@ class Consultant:
         """The drafts that gain more than they add to a pass, if together they pay for the pass."""
         costs, rate = self._model.costs, planner.rate
         row_seconds = (costs.curve(64) - costs.curve(32)) / 32  # once weights are being read anyway
-        paying, shapes, total = [], [], 0.0
+        paying: list[Draft] = []
+        shapes, total = [], 0.0
         for draft, lag in lags.items():
             chance = self._accuracy[draft.choice.rules.sort]
             gain = draft.survival * chance - max(planner.price(draft.context), draft.survival * draft.next_chance())

@@ -54,8 +54,8 @@ class Fleet:
     def check_capacity(self) -> None:
         if not (replicas := len(self.live())):
             raise EngineError(NO_REPLICA)
-        queue = self.config.max_waiting_requests
-        if queue is not None and len(self._relays) >= replicas * (self.config.max_num_seqs + queue):
+        queue, choices = self.config.max_waiting_requests, sum(relay.choices for relay in self._relays)
+        if queue is not None and choices >= replicas * (self.config.max_num_seqs + queue):
             raise OverloadedError("The queue is full.")
 
     async def submit(self, request: Request) -> Stream:

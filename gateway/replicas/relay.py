@@ -23,6 +23,7 @@ _RETRY_SECONDS = 0.1
 
 class Relay:
     def __init__(self, request: Request, live: Callable[[], list[Link]]) -> None:
+        self.choices = request.params.n
         self._request = request
         self._live = live
         self._affinity = affinity(request)
@@ -76,11 +77,11 @@ class Relay:
             passed = []
 
     async def _exchange(self, link: Link) -> None:
-        async with link.connect(msgspec.json.encode(self._request), self._request.params.n) as (reader, self._writer):
+        async with link.connect(msgspec.json.encode(self._request), self.choices) as (reader, self._writer):
             accepted = await wire.receive(reader)
             assert isinstance(accepted, Accepted)
             if not self._stream:
-                self._stream = Stream(accepted.seed, accepted.guide, self._request.params.n, self._pass_on)
+                self._stream = Stream(accepted.seed, accepted.guide, self.choices, self._pass_on)
                 self.accepted.set_result(self._stream)
             elif self._stream.paused:
                 self._pass_on(self._stream)

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import math
 import secrets
 from contextlib import closing, suppress
 
@@ -54,6 +55,7 @@ class Replica:
         """While its events are not wanted they pile up in the stream, which then pauses the request."""
         try:
             with closing(await self.engine.submit(msgspec.json.decode(request, type=Request))) as stream:
+                stream.patience = math.inf  # only the ingress sees whether the client still reads
                 await wire.send(writer, Accepted(stream.seed, stream.guide))
                 async for event in stream:
                     await wire.send(writer, Progress(event))

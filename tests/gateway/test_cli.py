@@ -5,7 +5,7 @@ import pytest
 
 from asyncspec.config import EngineConfig
 from asyncspec.errors import StartupError
-from gateway.cli import DEFAULT_MODEL, read_settings
+from gateway.cli import DEFAULT_MODEL, read_settings, settings_from
 from gateway.settings import GatewayConfig
 
 VLLM_FLAGS = """--max-model-len 2048 --use-v2-block-manager my_org/my_model --served-model-name a_b c --port=9000
@@ -47,6 +47,7 @@ def test_speculative_config_is_json():
     ("flags", "environment", "key"),
     [
         ([], {"ASYNCSPEC_API_KEY": ""}, None),
+        ([], {"ASYNCSPEC_API_KEY": "\r"}, None),
         ([], {"VLLM_API_KEY": "theirs"}, "theirs"),
         ([], {"VLLM_API_KEY": "theirs", "ASYNCSPEC_API_KEY": "ours"}, "ours"),
         (["--api-key", "12345"], {"ASYNCSPEC_API_KEY": "ours"}, "12345"),
@@ -54,6 +55,12 @@ def test_speculative_config_is_json():
 )
 def test_the_key_comes_from_the_flag_or_else_the_environment(flags, environment, key):
     assert read_settings(["serve", *flags], environment)[1].api_key == key
+
+
+def test_a_serve_config_may_leave_values_blank_and_give_one_value_for_a_list():
+    args = {"api_key": None, "allowed_hosts": None, "served-model-name": "x", "allowed_origins": "*"}
+    _, gateway = settings_from(args, {"ASYNCSPEC_API_KEY": "ours"})
+    assert gateway == GatewayConfig(api_key="ours", served_model_names=["x"], allowed_origins=["*"])
 
 
 @pytest.mark.parametrize(
@@ -65,6 +72,9 @@ def test_the_key_comes_from_the_flag_or_else_the_environment(flags, environment,
         (["--port"], "--port: expected one argument"),
         (["--port", "70000"], "port must be between"),
         (["--api-key", ""], "--api-key is empty"),
+        (["--api-key", " "], "--api-key is empty"),
+        (["--api-key", "one", "secret"], "^--api-key takes one key, so give MODEL before it.$"),
+        (["--served-model-name", "prod", "org/big"], "give MODEL before it"),
         (["--allowed-origins", "[*]"], "allowed_origins is not JSON"),
     ],
 )

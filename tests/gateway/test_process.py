@@ -97,6 +97,12 @@ def test_the_request_that_lost_its_closing_brace_keeps_it(process, backend):
     assert speculative[-1]["metrics"]["speculative_decoding"]["num_accepted_draft_tokens"] > 0
 
 
+def test_another_name_for_loopback_still_refuses_foreign_hosts(tiny_model):
+    with started(tiny_model, "--host", "127.1") as process:
+        hosts = "127.1", "localhost", "other.example"
+        assert [process.http.get("/health", headers={"host": host}).status_code for host in hosts] == [200, 200, 403]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_an_idle_server_never_wakes(process):
     def wakings():

@@ -1,1 +1,0 @@
-"""The browser demo: static files that the gateway serves."""
