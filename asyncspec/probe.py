@@ -34,7 +34,7 @@ def try_step(runner: Runner, page: int) -> None:
 def _steps(runner: Runner, pages: int, max_rows: int) -> list[list[Shape]]:
     """Those that fit, in rising order of cost."""
     positions = min(runner.info.max_positions, pages * PAGE_SIZE)
-    context = max(0, min(_LONG_CONTEXT, positions - PAGE_SIZE))
+    context = max(0, min(_LONG_CONTEXT, positions) // PAGE_SIZE - 1) * PAGE_SIZE if max_rows >= PAGE_SIZE else 0
     steps = [[Shape(rows, rows, 0)] for rows in (1, 2, 4, 8, 16)]
     steps += [[Shape(1, 1, 0)] * 4, [Shape(1, 1, context)], [Shape(8, 8, context)], [Shape(16, 1, 0)]]
     steps += [[Shape(4, 4, 0)] * 8, [Shape(64, 1, 0)], [Shape(128, 1, 0)], [Shape(4, 4, 0)] * 64, [Shape(512, 1, 0)]]
@@ -48,10 +48,12 @@ def _steps(runner: Runner, pages: int, max_rows: int) -> list[list[Shape]]:
 
 
 def _plan(shapes: list[Shape]) -> Plan:
+    """A context repeats page 0, which an earlier step has filled. A page that was never written may hold NaN."""
     plan = []
     for index, (rows, logits, context) in enumerate(shapes):
-        each = pages_for(context + rows)
-        pages = list(range(index * each, (index + 1) * each))
+        each = pages_for(rows)
+        first = index * each + bool(context)
+        pages = [0] * pages_for(context) + list(range(first, first + each))
         plan.append(Run([0] * rows, context, pages, [Row(0)] * logits, Sampling()))
     return plan
 

@@ -1,11 +1,14 @@
 """The torch runner under the real engine."""
 
+import math
+
 import pytest
 from transformers import pipeline
 
 from asyncspec.errors import RequestError
 from asyncspec.llm import LLM
 from asyncspec.request import SamplingParams
+from asyncspec.runners.torch.attention import Pages
 from tests.cores import Oracle, open_rig
 from tests.models import save_tiny_model
 from tests.runners.torch.driving import GEMMA, assert_speculation_changes_nothing
@@ -14,6 +17,19 @@ from tests.runners.torch.driving import GEMMA, assert_speculation_changes_nothin
 def test_speculation_gives_the_tokens_of_plain_decoding(tmp_path):
     with open_rig(save_tiny_model(tmp_path, "gemma2", **GEMMA), runner="torch", device="cpu") as rig:
         assert_speculation_changes_nothing(rig, lambda requests: [Oracle(rig, requests, accuracy=0.7)])
+
+
+@pytest.mark.parametrize("max_rows", [8, 512])
+def test_starting_reads_no_page_that_was_never_written(tiny_model, monkeypatch, max_rows):
+    empty = Pages.empty
+
+    def stale(*arguments):
+        pages = empty(*arguments)
+        return Pages(pages.keys.fill_(math.nan), pages.values.fill_(math.nan))
+
+    monkeypatch.setattr(Pages, "empty", stale)
+    with open_rig(tiny_model, runner="torch", device="cpu", max_num_batched_tokens=max_rows) as rig:
+        assert rig.loaded.scheduler.costs.curve(1) > 0
 
 
 def test_a_draft_model_runs_on_torch_too(tiny_model, tmp_path):
