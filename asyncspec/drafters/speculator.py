@@ -17,7 +17,7 @@ from asyncspec.scheduling.planner import Planner
 
 _NOBODY = Panel([])
 _EXPLORE_EVERY = 64  # steps
-_STARTS = 3  # in one step, so that a passing dip in the price does not start them for a whole batch
+_PRICE_SPAN = 16  # steps, so that a passing dip in the price does not start the drafters of a whole batch
 _RECENT = 256  # positions by which a sort of reply is judged
 _GUESSING = 4  # the drafters' whole time for a token, over the part spent learning it, which is what can be timed apart
 
@@ -33,12 +33,13 @@ class Speculator:
         self._calibrations: dict[Sort, Calibration] = defaultdict(Calibration)
         self._chances: dict[Sort, deque[float]] = defaultdict(lambda: deque([0.5], _RECENT))  # of the best guess
         self._steps = 0
+        self._price = 0.0  # of a row, recently
         self._seconds = 0.0  # that the drafters have recently taken for one token
 
     def draft(self, choices: list[Choice], planner: Planner) -> dict[Choice, Draft]:
         """A draft, perhaps empty, for each choice."""
         limits = {choice: self._limit_of(choice) for choice in choices}
-        self._start_panels([choice for choice in choices if limits[choice] and choice not in self._panels], planner)
+        self._start_panels([choice for choice in choices if limits[choice]], planner)
         drafts = {
             choice: Draft(choice, limit, self._panels.get(choice, _NOBODY), self._calibrations[choice.rules.sort])
             for choice, limit in limits.items()
@@ -88,14 +89,16 @@ class Speculator:
         start once replies of its sort would repay them. Some choice always has them, to keep that known."""
         if not choices:
             return
-        price, cost = planner.price(choices[0].computed), planner.rate * self._seconds
+        price = planner.price(choices[0].computed)
+        self._price += (price - self._price) / _PRICE_SPAN
+        if not (choices := [choice for choice in choices if choice not in self._panels]):
+            return
+        price, cost = max(price, self._price), planner.rate * self._seconds
         repaying = {sort for sort, chances in self._chances.items() if _surplus(chances, price) > cost}
         watched = {choice.rules.sort for choice in self._panels}
-        full = len(self._panels) + _STARTS
         for choice in choices:
             sort = choice.rules.sort
-            worthwhile = (sort in repaying and len(self._panels) < full) or sort not in watched
-            if self._fixed or choice.rules.request.prediction or worthwhile:
+            if self._fixed or choice.rules.request.prediction or sort in repaying or sort not in watched:
                 self._panels[choice] = Panel.start(self.drafters, choice)
                 watched.add(sort)
 
