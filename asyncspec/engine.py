@@ -1,7 +1,7 @@
 """The asyncio driver: admission, the step loop, and one stream for each request.
 
-A step runs on a worker thread while the loop serves sockets. The core is changed by that thread during a step and by
-the loop between steps, never by both, so there are no locks: changes to streams are noted, and applied in between.
+Steps run on a worker thread while the loop serves sockets. The core is changed by that thread or by the loop, never by
+both at once, so there are no locks: changes to streams are noted, and the thread then stops for the loop to apply them.
 """
 
 import asyncio
@@ -48,6 +48,7 @@ class Engine:
         self._changed: dict[Stream, None] = {}  # an ordered set
         self._open = 0  # choices in `_choices`
         self._submitting = 0  # choices of requests that are not there yet
+        self._posted = False  # a step's outcomes are on their way from the worker thread to the loop
         self._driver: asyncio.Task[None] | None = None
         self._stopped: str | None = None  # why
 
@@ -127,11 +128,20 @@ class Engine:
         try:
             self._apply_changes()
             while self._core.busy:
-                self._deliver(await loop.run_in_executor(self._worker, self._core.step))
+                self._deliver(await loop.run_in_executor(self._worker, self._take_steps, loop))
                 self._apply_changes()
         except Exception as error:
             logger.exception("The engine cannot go on.")
             self._stop(f"The engine has stopped after an internal error ({type(error).__name__}).")
+
+    def _take_steps(self, loop: asyncio.AbstractEventLoop) -> Outcomes:
+        """Steps on while the loop keeps up and has nothing to change, which spares each step two wake-ups."""
+        while True:
+            outcomes = self._core.step()
+            if self._changed or self._posted or not self._core.busy:
+                return outcomes
+            self._posted = True
+            loop.call_soon_threadsafe(self._deliver, outcomes)
 
     def _apply_changes(self) -> None:
         """A paused request leaves the core like an ended one. The prefix cache makes its return cheap."""
@@ -156,6 +166,7 @@ class Engine:
                 stream.end(EngineError(f"The request failed on an internal error ({type(outcome).__name__})."))
             else:
                 stream.put(outcome)
+        self._posted = False
 
     def _stop(self, reason: str) -> None:
         self._stopped = self._stopped or reason

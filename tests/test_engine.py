@@ -77,7 +77,7 @@ async def test_a_full_queue_refuses_and_recovers(engine):
 async def test_an_unread_stream_is_paused_and_then_goes_on(engine):
     stream = await engine.submit(request(speculation="off"))
     await until(lambda: stream.paused and engine.stats().pages_used == 0)
-    assert engine.stats().generation_tokens == streams.BACKLOG
+    assert 0 <= engine.stats().generation_tokens - streams.BACKLOG <= 2  # the steps under way when it was paused
     assert await read(stream) == await generate(engine)
 
 

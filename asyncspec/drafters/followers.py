@@ -41,7 +41,10 @@ class FollowerTable:
         young, old = self._young, self._old
         for index in range(len(contexts) - 1, -1, -1):
             known = young.get(contexts[index]) or old.get(contexts[index])
-            if known and (fit := set(filter(usable, set(known)))):
+            if known and known.count(known[0]) == len(known):  # the usual case, and a step waits for this
+                if usable(known[0]):
+                    return index, known[0], 1 + min(len(known), 3)
+            elif known and (fit := set(filter(usable, set(known)))):
                 followers = [follower for follower in known if follower in fit]
                 best = max(followers, key=followers.count)
                 count = followers.count(best)
