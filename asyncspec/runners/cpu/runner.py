@@ -35,7 +35,9 @@ class NativeRunner:
                 layers = tqdm(tensors.layers, f"Loading {checkpoint.name}", unit="layer", leave=False, delay=0.2)
                 for index, layer in enumerate(layers):
                     self._native.load_layer(index, layer)
-            except (RuntimeError, MemoryError) as error:
+            except MemoryError:
+                raise StartupError(f"There is too little memory for the weights of {checkpoint.name}.") from None
+            except RuntimeError as error:
                 raise StartupError(f"{checkpoint.name} could not be loaded: {str(error).rstrip('.')}.") from None
         self.info = RunnerInfo(
             name="native",
