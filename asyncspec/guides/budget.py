@@ -6,7 +6,7 @@ Until then the masks are the plain guide's, so a reply that fits is unchanged.
 
 from dataclasses import dataclass, replace
 
-from asyncspec.errors import RequestError
+from asyncspec.errors import GuideError, RequestError
 from asyncspec.guides.ending import Search, ends_with
 from asyncspec.guides.markers import CallsOrValue, Dormant
 from asyncspec.guides.matcher import Matched
@@ -122,6 +122,8 @@ class Budgeted:
         text = None if self.retry else self.text.read(piece)
         ending = self._next_ending(token, piece, text) if text else None
         if text is None or ending is None or ending.cost > left:
+            if self.second_try and not self.retry and token == self.forced():  # a third try would be the same, for ever
+                raise GuideError("The guide cannot continue: the ending that it had found does not hold.")
             return replace(self, guide=guide, retry=self.retry or replace(self, second_try=True))
         return Budgeted(self.endings, guide, text, ending, left, self.hurried)
 

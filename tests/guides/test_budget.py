@@ -1,10 +1,12 @@
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
 from asyncspec.constraint import CallStyle, Tool, ToolCalls
-from asyncspec.errors import RequestError
+from asyncspec.errors import GuideError, RequestError
+from asyncspec.guides.budget import Ending
 
 PERSON = {
     "type": "object",
@@ -52,6 +54,14 @@ async def test_every_budget_from_the_stated_least_gives_a_valid_reply(writer, ki
     eager_to_call = {writer.token("</idea>"): 6, writer.token("<call>"): 6}
     for spare in 0, 1, 2, 3, 5, 8, 20, 50:
         assert writer.write(compiled, budget=least + spare, seed=spare, bias=eager_to_call).ended
+
+
+async def test_an_ending_that_does_not_hold_is_an_error_and_is_not_tried_for_ever(writer):
+    compiled = await writer.compile(regex="[a-z]+", finish_within_budget=True)
+    guide = replace(compiled.start(2), ending=Ending(b"7"))
+    second = guide.after(guide.forced()).retry
+    with pytest.raises(GuideError, match="does not hold"):
+        second.after(second.forced())
 
 
 async def test_a_reply_that_fits_is_unchanged(writer):
