@@ -2,8 +2,6 @@
 
 import { $, fromTemplate, span } from "./dom.js";
 
-const STEP_ENDS_WITH = "sampled"; // the model's own pick, after the guesses that it accepted
-
 export class Lane {
   element = fromTemplate("lane");
   text = "";
@@ -45,16 +43,13 @@ export class Lane {
     this.#firstMs ??= this.#lastMs;
     this.#firstTokens ||= tokens.length;
     this.#tokens += tokens.length;
-    this.#steps += steps;
+    this.#steps += steps.length;
     this.#rejected += rejected;
     this.text += tokens.map((token) => token.text).join("");
 
     const reply = $(".reply", this.element);
-    for (const step of splitSteps(tokens, steps)) {
-      reply.append(
-        span("step", ...step.map(({ source, text }) => Object.assign(span(source, text), { title: source }))),
-      );
-    }
+    const marks = tokens.map(({ source, text }) => Object.assign(span(source, text), { title: source }));
+    for (const count of steps) reply.append(span("step", ...marks.splice(0, count)));
     this.#showFigures();
   }
 
@@ -91,16 +86,6 @@ export class Lane {
   #showValidity(tone, text) {
     Object.assign($(".validity", this.element), { className: `validity ${tone}`, textContent: text });
   }
-}
-
-/** A trace holds several steps when the server held text back, as it does until a tool's name is whole. */
-function splitSteps(tokens, count) {
-  const steps = [[]];
-  for (const token of tokens) {
-    if (steps.length < count && steps.at(-1).at(-1)?.source === STEP_ENDS_WITH) steps.push([]);
-    steps.at(-1).push(token);
-  }
-  return steps;
 }
 
 const fixed = (value, digits, unit = "") => (Number.isFinite(value) ? value.toFixed(digits) + unit : "–");

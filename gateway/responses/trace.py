@@ -17,7 +17,7 @@ class TracedToken(Struct):
 class Trace(Struct):
     tokens: list[TracedToken] = []
     rejected: int = 0
-    steps: int = 0
+    steps: list[int] = []  # how many of the tokens each step committed
 
 
 class Tracer:
@@ -33,7 +33,7 @@ class Tracer:
             piece = b"" if token in self._tokenizer.eos_ids else self._tokenizer.pieces[token]
             self._trace.tokens.append(TracedToken(token, self._decoder.decode(piece), source))
         self._trace.rejected += event.rejected
-        self._trace.steps += 1
+        self._trace.steps.append(len(event.tokens))
 
     def take(self) -> Trace:
         trace, self._trace = self._trace, Trace()

@@ -58,7 +58,9 @@ def test_a_race_is_fair_and_gives_the_same_valid_text_in_fewer_steps(visit, serv
     assert plain.locator(".step").count() > quick.locator(".step").count()
     assert quick.locator(".step > span").count() == tokens
     assert quick.locator(".forced").count() > 0
-    expect(quick.locator(".stride")).to_have_text(f"{tokens / quick.locator('.step').count():.1f}")
+    steps = quick.locator(".step").count()
+    expect(quick.locator(".note")).to_contain_text(f"Tokens: {tokens} · Steps: {steps} ·")
+    assert float(quick.locator(".stride").text_content()) == pytest.approx(tokens / steps, abs=0.0501)  # one decimal
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,7 @@ def test_an_unstored_response_can_be_continued_on_its_own_socket_alone(server, c
 def traced(events):
     assert all(("trace" in event) == ("delta" in event) for event in events[:-1])
     traces = [event["trace"] for event in events if "trace" in event]
+    assert all(sum(trace["steps"]) == len(trace["tokens"]) for trace in traces)
     return [token for trace in traces for token in trace["tokens"]], sum(trace["rejected"] for trace in traces)
 
 
