@@ -128,6 +128,8 @@ class Matched(Position):
     def read(self, data: bytes) -> "Matched | None":
         if not data:
             return self
+        if self._vocabulary is byte_vocabulary():
+            self.mask()  # only a mask refills the lexer's fuel, without which it silently refuses every byte
         tokens = self._vocabulary.spell_by_byte(data)
         if self.matcher.validate_tokens(tokens) < len(data):
             return None

@@ -3,9 +3,11 @@ import re
 from dataclasses import replace
 
 import pytest
+from llguidance import LLParserLimits
 
 from asyncspec.constraint import CallStyle, Tool, ToolCalls
 from asyncspec.errors import GuideError, RequestError
+from asyncspec.guides import matcher
 from asyncspec.guides.budget import Ending
 
 PERSON = {
@@ -62,6 +64,13 @@ async def test_an_ending_that_does_not_hold_is_an_error_and_is_not_tried_for_eve
     second = guide.after(guide.forced()).retry
     with pytest.raises(GuideError, match="does not hold"):
         second.after(second.forced())
+
+
+async def test_a_long_reply_may_use_more_lexer_fuel_than_one_token_is_given(writer, monkeypatch):
+    monkeypatch.setattr(matcher, "_LIMITS", LLParserLimits(step_lexer_fuel=1000))
+    compiled = await writer.compile(regex="[ab]{0,5000}!", finish_within_budget=True)
+    reply = writer.write(compiled, budget=1000, bias={writer.token("a"): 100})
+    assert reply.text == "a" * 998 + "!"
 
 
 async def test_a_reply_that_fits_is_unchanged(writer):
