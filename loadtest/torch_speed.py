@@ -14,13 +14,12 @@ import msgspec
 import torch
 from transformers import AutoModelForCausalLM
 
-from asyncspec.chat.messages import Message
 from asyncspec.chat.prompt import Chat
 from asyncspec.config import EngineConfig
-from asyncspec.constraint import Constraint
 from asyncspec.engine import Engine
-from asyncspec.errors import StartupError
-from asyncspec.request import Request, SamplingParams
+from asyncspec.errors import RequestError, StartupError
+from asyncspec.request import Request
+from loadtest.direct import engine_request
 from loadtest.table import number, table
 from loadtest.workload import SAMPLE, Body, WorkloadError, read_workload
 
@@ -99,15 +98,10 @@ async def compare(model: str, bodies: list[Body], threads: int | None) -> str:
 
 def _request(engine: Engine, body: Body, speculation: Literal["auto", "off"]) -> Request:
     """Each mode has its own salt, or the second would find the prompt cached and the answer in the suffix index."""
-    schema = body.get("response_format", {}).get("json_schema", {}).get("schema")
-    params = SamplingParams(
-        temperature=0,
-        max_tokens=body.get("max_completion_tokens") or body.get("max_tokens") or 256,
-        structured_outputs=None if schema is None else Constraint(json=schema),
-        speculation=speculation,
-    )
-    prompt = Chat(engine.checkpoint, engine.tokenizer).prepare(msgspec.convert(body["messages"], list[Message]), params)
-    return Request(prompt.tokens, prompt.params, cache_salt=speculation)
+    own = {"temperature": 0, "speculation": speculation, "cache_salt": speculation}
+    chat = Chat(engine.checkpoint, engine.tokenizer)
+    request, _ = engine_request({"max_tokens": 256} | body | own, chat, engine.tokenizer)
+    return request
 
 
 def main() -> None:
@@ -122,7 +116,7 @@ def main() -> None:
     try:
         bodies = read_workload(arguments.workload)[: arguments.requests]
         print(asyncio.run(compare(arguments.model, bodies, arguments.threads)))
-    except (WorkloadError, StartupError) as error:
+    except (WorkloadError, StartupError, RequestError, msgspec.ValidationError) as error:
         parser.error(str(error))
 
 

@@ -25,11 +25,9 @@ from asyncspec.errors import GuideError, RequestError, StartupError
 from asyncspec.events import Event
 from asyncspec.guides.compiler import GuideCompiler
 from asyncspec.loading import load_core
-from asyncspec.request import Request
 from asyncspec.tokenizer import Tokenizer
-from gateway.completions.chat import ChatRequest
-from gateway.settings import GatewayConfig
 from loadtest.benchmark.plan import Case
+from loadtest.direct import engine_request
 from loadtest.reply import Call, Reply, ReplyError
 from loadtest.workload import Body
 
@@ -105,16 +103,11 @@ class _Engine:
     async def prepare(self, body: Body) -> _Ask:
         tokenizer, context = self._tokenizer, self._info.max_model_len
         try:
-            fields = msgspec.convert(body, ChatRequest, str_keys=True)
-            prompt = self._chat.prepare(fields.messages, fields.chat_params(GatewayConfig()), **fields.chat_options())
-            params, guide = prompt.params, None
-            if params.structured_outputs:
-                params.structured_outputs = fields.with_guide_options(params.structured_outputs)
-                guide = await self._guides.compile(params.structured_outputs)
-            prediction = tokenizer.encode(fields.prediction.text) if fields.prediction else []
-            request = Request(prompt.tokens, params, prediction, fields.cache_salt)
+            request, parser = engine_request(body, self._chat, tokenizer)
+            constraint = request.params.structured_outputs
+            guide = await self._guides.compile(constraint) if constraint else None
             check_request(request, tokenizer, context)
-            return _Ask(Choice(Rules(request, guide, tokenizer, context), 0), prompt.parser())
+            return _Ask(Choice(Rules(request, guide, tokenizer, context), 0), parser)
         except (RequestError, GuideError, msgspec.ValidationError) as error:
             raise ReplyError(f"A request to {self.name} failed. {error}") from None
 
