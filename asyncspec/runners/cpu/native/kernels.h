@@ -53,7 +53,7 @@ struct Kernels {
   int (*sample)(float* logits, int count, const Sampling& sampling, uint64_t key);
 };
 
-extern const Kernels kPortable, kAvx2, kAvx512, kNeon;
+extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Vnni, kNeon;
 
 // Those that this CPU can run, fastest first.
 std::vector<const Kernels*> runnable_kernels();
