@@ -3,9 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from asyncspec.constraint import Constraint
-from asyncspec.errors import EngineError, OverloadedError, RequestError, StartupError
-from asyncspec.request import SamplingParams
+from asyncspec.types.constraint import Constraint
+from asyncspec.types.errors import EngineError, OverloadedError, RequestError, StartupError
+from asyncspec.types.request import SamplingParams
 
 __version__ = "0.1.0"
 __all__ = [

@@ -12,12 +12,12 @@ from msgspec.structs import asdict, replace
 
 from asyncspec.chat.messages import Message
 from asyncspec.chat.prompt import Chat, ChatPrompt, ReasoningParser
-from asyncspec.engine import Engine
-from asyncspec.events import Stats
+from asyncspec.engine.driver import Engine
+from asyncspec.engine.options import engine_config
 from asyncspec.inputs import ChatOptions, Hints, PromptLike, read, read_params, read_prompt
-from asyncspec.options import engine_config
 from asyncspec.outputs import CompletionOutput, RequestOutput, advance
-from asyncspec.request import Request, SamplingParams
+from asyncspec.types.events import Stats
+from asyncspec.types.request import Request, SamplingParams
 
 Conversation = Sequence[Mapping[str, Any] | Message]
 Outputs = AsyncGenerator[RequestOutput, None]

@@ -9,9 +9,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncspec.chat.messages import FunctionTool, ToolChoice
-from asyncspec.constraint import Constraint
-from asyncspec.errors import RequestError
-from asyncspec.request import SamplingParams
+from asyncspec.types.constraint import Constraint
+from asyncspec.types.errors import RequestError
+from asyncspec.types.request import SamplingParams
 
 T = TypeVar("T")
 PromptLike = str | Sequence[int] | Mapping[str, Any]

@@ -14,11 +14,11 @@ from tqdm.auto import tqdm
 
 from asyncspec.async_engine import AsyncEngine, Conversation, Outputs
 from asyncspec.chat.messages import Message
-from asyncspec.errors import EngineError, RequestError
-from asyncspec.events import Stats
 from asyncspec.inputs import PromptLike
 from asyncspec.outputs import RequestOutput
-from asyncspec.request import SamplingParams
+from asyncspec.types.errors import EngineError, RequestError
+from asyncspec.types.events import Stats
+from asyncspec.types.request import SamplingParams
 
 T = TypeVar("T")
 Params = SamplingParams | Sequence[SamplingParams] | None

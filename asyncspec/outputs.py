@@ -5,10 +5,10 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from asyncspec import events
 from asyncspec.chat.messages import Message
-from asyncspec.guides.protocol import GuideReport
-from asyncspec.tokenizer import Tokenizer
+from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.types import events
+from asyncspec.types.guide import GuideReport
 
 
 class Logprob(Struct, frozen=True):

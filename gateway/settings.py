@@ -1,11 +1,19 @@
 """The gateway's settings. The command line imports this, so it imports nothing heavy."""
 
-from typing import Literal
+import json
+import os
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from asyncspec.errors import StartupError
+from asyncspec.engine.options import build, engine_config
+from asyncspec.runners.host import available_cores
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.errors import StartupError
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _POSITIVE = ("max_body_bytes", "max_json_depth", "max_choices", "max_lanes", "keep_alive_seconds", "stall_seconds")
 
 
@@ -44,3 +52,35 @@ class GatewayConfig(Struct, frozen=True, kw_only=True):
         for name in _POSITIVE:
             if not getattr(self, name) > 0:
                 raise StartupError(f"{name} must be above 0, not {getattr(self, name)}.")
+
+
+def settings_from(
+    given: Mapping[str, Any], environment: Mapping[str, str] = os.environ
+) -> tuple[EngineConfig, GatewayConfig]:
+    """From flags' names, without their leading dashes, and their values."""
+    options = {name.replace("-", "_"): value for name, value in given.items() if value is not None}
+    options.setdefault("model", DEFAULT_MODEL)
+    if "served_model_name" in options:
+        options["served_model_names"] = options.pop("served_model_name")
+    for name in "served_model_names", "allowed_origins", "allowed_hosts":
+        if not isinstance(options.setdefault(name, []), list):
+            options[name] = [options[name]]
+    options["allowed_origins"] = _origins(options["allowed_origins"])
+    keys = (environment.get(name, "").strip() for name in ("ASYNCSPEC_API_KEY", "VLLM_API_KEY"))
+    options.setdefault("api_key", next(filter(None, keys), None))
+
+    own = {name: options.pop(name) for name in GatewayConfig.__struct_fields__ if name in options}
+    engine, gateway = engine_config(options), build(GatewayConfig, own)
+    if gateway.replicas and engine.threads is None:
+        engine = replace(engine, threads=max(1, available_cores() // (gateway.replicas * engine.tensor_parallel_size)))
+    return engine, gateway
+
+
+def _origins(values: list[Any]) -> object:
+    """vLLM takes them as one JSON array."""
+    if len(values) != 1 or not str(values[0]).lstrip().startswith("["):
+        return values
+    try:
+        return json.loads(values[0])
+    except ValueError as error:
+        raise StartupError(f"allowed_origins is not JSON: {error}.") from None

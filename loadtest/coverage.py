@@ -18,14 +18,14 @@ import uvloop
 from msgspec import Struct
 from tqdm import tqdm
 
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.constraint import Constraint, Schema
-from asyncspec.errors import GuideError, RequestError, StartupError
-from asyncspec.guides.compiled import Compiled
-from asyncspec.guides.compiler import GuideCompiler
-from asyncspec.guides.position import Position
-from asyncspec.guides.protocol import Guide
-from asyncspec.tokenizer import Tokenizer
+from asyncspec.guides.compiler.cache import GuideCompiler
+from asyncspec.guides.compiler.compiled import Compiled
+from asyncspec.guides.positions.base import Position
+from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.types.constraint import Constraint, Schema
+from asyncspec.types.errors import GuideError, RequestError, StartupError
+from asyncspec.types.guide import Guide
 from loadtest.instances import as_offered
 from loadtest.table import table
 from loadtest.workload import WorkloadError, read_records

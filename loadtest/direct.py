@@ -4,8 +4,8 @@ import msgspec
 
 from asyncspec.chat.parser import ReplyParser
 from asyncspec.chat.prompt import Chat
-from asyncspec.request import Request
-from asyncspec.tokenizer import Tokenizer
+from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.types.request import Request
 from gateway.completions.chat import ChatRequest
 from gateway.settings import GatewayConfig
 from loadtest.workload import Body

@@ -12,10 +12,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from asyncspec.config import EngineConfig
-from asyncspec.engine import Engine
-from asyncspec.request import Request, SamplingParams
-from asyncspec.runners.protocol import PAGE_SIZE
+from asyncspec.engine.driver import Engine
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.plan import PAGE_SIZE
+from asyncspec.types.request import Request, SamplingParams
 from loadtest.table import number, table
 from loadtest.torch_speed import Timing, time_engine, time_generate
 

@@ -3,8 +3,6 @@
 from contextlib import suppress
 from typing import Any
 
-from asyncspec.constraint import Schema
-from asyncspec.errors import GuideError
 from asyncspec.guides.schema import Validator, prepare
 from asyncspec.guides.schema.budget import Budget
 from asyncspec.guides.schema.document import Document
@@ -12,6 +10,8 @@ from asyncspec.guides.schema.patterns import read_pattern
 from asyncspec.guides.schema.reader import Reader
 from asyncspec.guides.schema.solver import Inner
 from asyncspec.guides.schema.terms import Array, Object, Term, clauses_within
+from asyncspec.types.constraint import Schema
+from asyncspec.types.errors import GuideError
 
 
 def as_offered(value: Any, schema: Schema) -> Any:

@@ -5,11 +5,11 @@ import statistics
 import sys
 import time
 
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.config import EngineConfig
-from asyncspec.errors import StartupError
+from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.runners.cpu.runner import NativeRunner
-from asyncspec.runners.protocol import PAGE_SIZE, Plan, Row, Run, Sampling
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.errors import StartupError
+from asyncspec.types.plan import PAGE_SIZE, Plan, Row, Run, Sampling
 
 _CHUNK = 512  # tokens in a step of prefill
 

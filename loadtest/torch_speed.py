@@ -15,10 +15,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from asyncspec.chat.prompt import Chat
-from asyncspec.config import EngineConfig
-from asyncspec.engine import Engine
-from asyncspec.errors import RequestError, StartupError
-from asyncspec.request import Request
+from asyncspec.engine.driver import Engine
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.errors import RequestError, StartupError
+from asyncspec.types.request import Request
 from loadtest.direct import engine_request
 from loadtest.table import number, table
 from loadtest.workload import SAMPLE, Body, WorkloadError, read_workload

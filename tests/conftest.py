@@ -3,8 +3,8 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.tokenizer import Tokenizer
+from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.tokenizer import Tokenizer
 from tests.models import SMOLLM, save_tiny_model, sentencepiece_tokenizer
 
 settings.register_profile(

@@ -6,19 +6,19 @@ from collections import namedtuple
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.config import EngineConfig
-from asyncspec.core import Core
 from asyncspec.decoding.choice import Choice
 from asyncspec.decoding.rules import Rules
 from asyncspec.drafters.protocol import Guess
 from asyncspec.drafters.speculator import Speculator
-from asyncspec.guides.compiler import GuideCompiler
-from asyncspec.loading import load_core
-from asyncspec.request import Request, SamplingParams
+from asyncspec.engine.core import Core
+from asyncspec.engine.loading import load_core
+from asyncspec.guides.compiler.cache import GuideCompiler
+from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.scheduling.pages import PagePool
 from asyncspec.scheduling.scheduler import Scheduler
-from asyncspec.tokenizer import Tokenizer
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.request import Request, SamplingParams
 
 
 @dataclass

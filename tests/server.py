@@ -9,10 +9,11 @@ import httpx2
 import openai
 import uvloop
 
-from asyncspec.config import EngineConfig
-from asyncspec.engine import Engine
-from gateway.server import Server, bind
-from gateway.service import Service
+from asyncspec.engine.driver import Engine
+from asyncspec.types.config import EngineConfig
+from gateway.app import create_app
+from gateway.http.server import Server, bind
+from gateway.http.service import Service
 from gateway.settings import GatewayConfig
 
 PATIENCE = 60  # seconds
@@ -50,7 +51,7 @@ def running_server(model, **settings):
     engine = Engine(EngineConfig(**defaults | settings)) if isinstance(model, str) else model
     service = Service(engine, config)
     with bind(config) as listener:
-        server = Server(service, listener)
+        server = Server(create_app(service), service, listener)
         running = RunningServer(service, listener.getsockname()[1])
         loop = uvloop.new_event_loop()
 

@@ -4,19 +4,20 @@ import random
 import time
 from types import SimpleNamespace
 
-from asyncspec.config import EngineConfig
-from asyncspec.core import Core
 from asyncspec.decoding.choice import Choice
 from asyncspec.decoding.rules import Rules
 from asyncspec.drafters.model import DraftModel
 from asyncspec.drafters.protocol import Guess
 from asyncspec.drafters.speculator import Speculator
-from asyncspec.events import Logprob
-from asyncspec.probe import measure_costs
-from asyncspec.request import Request, SamplingParams
-from asyncspec.runners.protocol import Picks, RunnerInfo
+from asyncspec.engine.core import Core
+from asyncspec.engine.profiling import measure_costs
 from asyncspec.scheduling.pages import PagePool
 from asyncspec.scheduling.scheduler import Scheduler
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.events import Logprob
+from asyncspec.types.plan import Picks
+from asyncspec.types.request import Request, SamplingParams
+from asyncspec.types.runner import RunnerInfo
 from tests.cores import Scripted
 
 VOCAB = 1000

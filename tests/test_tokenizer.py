@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.errors import RequestError, StartupError
-from asyncspec.tokenizer import Tokenizer
+from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.types.errors import RequestError, StartupError
 from tests.models import EOS_IDS
 
 texts = st.text(st.characters(codec="utf-8", exclude_characters="▁"), min_size=1)

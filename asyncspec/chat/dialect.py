@@ -7,8 +7,8 @@ from typing import Any
 
 from asyncspec.chat.messages import Function, FunctionCall, Message, ToolCall
 from asyncspec.chat.template import Template, Turn
-from asyncspec.constraint import CallStyle
-from asyncspec.errors import RequestError
+from asyncspec.types.constraint import CallStyle
+from asyncspec.types.errors import RequestError
 
 TAGGED = CallStyle("<tool_call>", "</tool_call>", "arguments")  # Hermes, Qwen and others
 LLAMA_JSON = CallStyle("", "", "parameters")

@@ -6,8 +6,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from asyncspec.constraint import Tool
-from asyncspec.errors import RequestError
+from asyncspec.types.constraint import Tool
+from asyncspec.types.errors import RequestError
 
 MAX_TOOLS = 128
 _TOOL_NAME = re.compile(r'[^\s"\\\x00-\x1f]{1,128}')  # reads the same inside a JSON string, and holds no whitespace

@@ -14,8 +14,8 @@ from typing import Literal
 from msgspec import Struct
 
 from asyncspec.chat.messages import FunctionCall, Message, ToolCall
-from asyncspec.constraint import Constraint
-from asyncspec.events import Finish
+from asyncspec.types.constraint import Constraint
+from asyncspec.types.events import Finish
 
 THINK_OPENING = "<think>"
 THINK_CLOSING = "</think>"

@@ -10,11 +10,11 @@ from asyncspec.chat.dialect import LLAMA_JSON, Dialect
 from asyncspec.chat.messages import FunctionTool, Message, NamedTool, ToolChoice, choose_tools, text_of
 from asyncspec.chat.parser import THINK_CLOSING, THINK_OPENING, ReplyParser
 from asyncspec.chat.template import load_templates
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.constraint import Constraint, ToolCalls
-from asyncspec.errors import RequestError
-from asyncspec.request import SamplingParams
-from asyncspec.tokenizer import Tokenizer
+from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.types.constraint import Constraint, ToolCalls
+from asyncspec.types.errors import RequestError
+from asyncspec.types.request import SamplingParams
 
 ReasoningParser = Literal["think"]
 

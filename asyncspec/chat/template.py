@@ -12,9 +12,9 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.errors import RequestError, StartupError
-from asyncspec.tokenizer import Tokenizer
+from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.types.errors import RequestError, StartupError
 
 Turn = dict[str, Any]  # a message as templates see it
 

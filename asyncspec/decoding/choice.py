@@ -6,11 +6,11 @@ from typing import Literal
 from asyncspec.decoding.detokenizer import Detokenizer
 from asyncspec.decoding.noise import choice_key, row_key
 from asyncspec.decoding.rules import Rules
-from asyncspec.errors import GuideError
-from asyncspec.events import Event, Finish, Logprob, Source, Speculation
-from asyncspec.guides.protocol import Guide
-from asyncspec.runners.protocol import Row
 from asyncspec.scheduling.sequence import Sequence
+from asyncspec.types.errors import GuideError
+from asyncspec.types.events import Event, Finish, Logprob, Source, Speculation
+from asyncspec.types.guide import Guide
+from asyncspec.types.plan import Row
 
 Ending = tuple[Literal["stop", "length"], str | int | None]
 
@@ -118,7 +118,7 @@ class Choice(Sequence):
         if token in rules.eos_ids and rules.ends_at_eos:
             if rules.guide:
                 rules.guide.check(text.text())
-            return "stop", "budget" if guide.hurried else None
+            return "stop", "budget" if guide.steered else None
 
         keep_stop = rules.request.params.include_stop_str_in_output
         may_stop = self.written > rules.request.params.min_tokens

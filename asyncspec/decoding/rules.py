@@ -2,12 +2,12 @@
 
 import secrets
 
-from asyncspec.errors import RequestError
-from asyncspec.guides.protocol import CompiledGuide, Guide
-from asyncspec.mask import Mask, mask_of
-from asyncspec.request import Request
-from asyncspec.runners.protocol import Sampling
-from asyncspec.tokenizer import Tokenizer
+from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.types.errors import RequestError
+from asyncspec.types.guide import CompiledGuide, Guide
+from asyncspec.types.mask import Mask, mask_of
+from asyncspec.types.plan import Sampling
+from asyncspec.types.request import Request
 
 Sort = tuple[bool, bool]  # free text or not, greedy or not: drafters do alike on replies of one sort
 
@@ -15,7 +15,7 @@ Sort = tuple[bool, bool]  # free text or not, greedy or not: drafters do alike o
 class Unguided:
     """The guide of free text."""
 
-    hurried = False
+    steered = False
     retry = None
 
     def forced(self) -> None:

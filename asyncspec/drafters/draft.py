@@ -7,9 +7,9 @@ from asyncspec.decoding.choice import Choice
 from asyncspec.drafters.calibration import Calibration, Forecast
 from asyncspec.drafters.panel import Panel
 from asyncspec.drafters.protocol import Guess
-from asyncspec.events import Source
-from asyncspec.guides.protocol import Guide
-from asyncspec.mask import Mask
+from asyncspec.types.events import Source
+from asyncspec.types.guide import Guide
+from asyncspec.types.mask import Mask
 
 
 class Slot:

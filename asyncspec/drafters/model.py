@@ -9,12 +9,13 @@ from msgspec.structs import replace
 from asyncspec.decoding.choice import Choice
 from asyncspec.drafters.draft import Draft
 from asyncspec.drafters.protocol import Guess
-from asyncspec.errors import StartupError
-from asyncspec.runners.protocol import PAGE_SIZE, Run, Runner
+from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.scheduling.costs import CostModel, Shape
-from asyncspec.scheduling.pages import PagePool, pages_for
+from asyncspec.scheduling.pages import PagePool
 from asyncspec.scheduling.sequence import Sequence
-from asyncspec.tokenizer import Tokenizer
+from asyncspec.types.errors import StartupError
+from asyncspec.types.plan import PAGE_SIZE, Run, pages_for
+from asyncspec.types.runner import Runner
 
 
 def check_same_tokenizer(target: Tokenizer, draft: Tokenizer, name: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple, Protocol
 
 from asyncspec.decoding.choice import Choice
-from asyncspec.events import Source
+from asyncspec.types.events import Source
 
 Allows = Callable[[int], bool]  # whether the guide allows a token
 

@@ -4,7 +4,6 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
-from asyncspec.config import EngineConfig
 from asyncspec.decoding.choice import Choice
 from asyncspec.decoding.rules import Sort
 from asyncspec.drafters.calibration import Calibration
@@ -14,6 +13,7 @@ from asyncspec.drafters.model import DraftModel
 from asyncspec.drafters.panel import Panel
 from asyncspec.drafters.protocol import Drafter
 from asyncspec.scheduling.planner import Planner
+from asyncspec.types.config import EngineConfig
 
 _NOBODY = Panel([])
 _EXPLORE_EVERY = 64  # steps

@@ -6,11 +6,11 @@ import math
 
 from msgspec.structs import replace
 
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.config import EngineConfig
-from asyncspec.errors import StartupError
-from asyncspec.host import available_cores
-from asyncspec.runners.protocol import Runner
+from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.runners.host import available_cores
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.errors import StartupError
+from asyncspec.types.runner import Runner
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ def _load_native(checkpoint: Checkpoint, config: EngineConfig, vocab_size: int) 
 def _native_obstacle(checkpoint: Checkpoint, config: EngineConfig) -> str | None:
     try:
         import asyncspec.runners.cpu.runner  # noqa: F401  (loads the extension)
-        from asyncspec.runners.cpu.architecture import unsupported
+        from asyncspec.models.architecture import unsupported
     except ImportError as error:
         if config.runner == "auto":
             logger.warning("The C++ kernels are missing, so the slower torch runner serves. Reinstall with a compiler.")

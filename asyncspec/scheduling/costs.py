@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asyncspec.runners.protocol import Run
+from asyncspec.types.plan import Run
 
 
 class Shape(NamedTuple):

@@ -8,12 +8,8 @@ from array import array
 from collections import OrderedDict
 from hashlib import blake2b
 
-from asyncspec.runners.protocol import PAGE_SIZE
 from asyncspec.scheduling.sequence import Sequence
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
+from asyncspec.types.plan import PAGE_SIZE, pages_for
 
 
 class PagePool:

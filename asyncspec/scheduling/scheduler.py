@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from asyncspec.scheduling.costs import CostModel, Shape
-from asyncspec.scheduling.pages import PagePool, next_digest, pages_for
+from asyncspec.scheduling.pages import PagePool, next_digest
 from asyncspec.scheduling.sequence import Sequence
+from asyncspec.types.plan import pages_for
 
 S = TypeVar("S", bound=Sequence)
 

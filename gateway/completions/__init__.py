@@ -1,1 +1,1 @@
-"""`/v1/chat/completions` and `/v1/completions`, which differ only in their prompts and their choices."""
+"""`/v1/chat/completions` and `/v1/completions`, and the tokenizer's routes, which take the same prompts."""

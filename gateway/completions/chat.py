@@ -7,14 +7,14 @@ from msgspec import Struct
 from asyncspec.chat.messages import FunctionTool, Message, ToolCall, ToolChoice
 from asyncspec.chat.parser import Delta
 from asyncspec.chat.prompt import ChatPrompt
-from asyncspec.errors import RequestError
-from asyncspec.events import Event
-from asyncspec.request import SamplingParams
-from asyncspec.tokenizer import Tokenizer
+from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.types.errors import RequestError
+from asyncspec.types.events import Event
+from asyncspec.types.request import SamplingParams
 from gateway.completions.reply import Envelope
 from gateway.completions.request import CompletionFields
-from gateway.job import Job
-from gateway.logprobs import TokenLogprob, token_logprobs
+from gateway.http.job import Job
+from gateway.openai.logprobs import TokenLogprob, token_logprobs
 from gateway.settings import GatewayConfig
 
 # The fields that go to `Chat.prepare` by name.

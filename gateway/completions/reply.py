@@ -6,12 +6,12 @@ from typing import Generic, Protocol, TypeVar
 
 from msgspec import Struct
 
-from asyncspec.events import Event, Logprob
-from asyncspec.guides.protocol import GuideReport
+from asyncspec.types.events import Event, Logprob
+from asyncspec.types.guide import GuideReport
 from gateway.completions.request import CompletionFields, StreamOptions
-from gateway.figures import Metrics, Usage
-from gateway.job import Job
-from gateway.sse import DONE, frame
+from gateway.http.job import Job
+from gateway.http.sse import DONE, frame
+from gateway.openai.usage import Metrics, Usage
 
 Choice = TypeVar("Choice")
 

@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from asyncspec.constraint import Schema
-from asyncspec.errors import RequestError
-from asyncspec.request import SamplingParams
-from gateway.fields import GenerationFields, StructuredOutputs
+from asyncspec.types.constraint import Schema
+from asyncspec.types.errors import RequestError
+from asyncspec.types.request import SamplingParams
+from gateway.openai.fields import GenerationFields, StructuredOutputs
 from gateway.settings import GatewayConfig
 
 

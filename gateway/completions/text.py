@@ -5,13 +5,13 @@ from typing import Literal, cast
 
 from msgspec import Struct
 
-from asyncspec.errors import RequestError
-from asyncspec.events import Event, Logprob
-from asyncspec.tokenizer import Tokenizer
+from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.types.errors import RequestError
+from asyncspec.types.events import Event, Logprob
 from gateway.completions.reply import Envelope
 from gateway.completions.request import CompletionFields
-from gateway.job import Job
-from gateway.logprobs import finite, token_text
+from gateway.http.job import Job
+from gateway.openai.logprobs import finite, token_text
 
 Prompt = str | list[int]
 

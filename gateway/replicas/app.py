@@ -17,18 +17,17 @@ from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from asyncspec.config import EngineConfig
-from asyncspec.engine import Engine
-from asyncspec.errors import EngineError, StartupError
+from asyncspec.engine.driver import Engine
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.errors import EngineError, StartupError
 from gateway.app import create_app
-from gateway.cli import settings_from
-from gateway.errors import logger
+from gateway.http.errors import logger
+from gateway.http.service import Service
 from gateway.replicas.cluster import confine_replica, cpus_of
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.replica import Replica
 from gateway.replicas.wire import SILENCE, Address
-from gateway.service import Service
-from gateway.settings import GatewayConfig
+from gateway.settings import GatewayConfig, settings_from
 
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 _UNLIMITED = 1 << 20  # requests at once, where Serve's default is 5; the gateway's own limits answer with 429

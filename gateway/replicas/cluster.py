@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from urllib.parse import urlsplit
 
-from asyncspec.config import EngineConfig
-from asyncspec.errors import StartupError
-from gateway.access import is_loopback
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.errors import StartupError
+from gateway.http.access import is_loopback
 
 # Despite its name, it works on Linux too. Without it Ray swaps 127.0.0.1 for the address that routes to 8.8.8.8.
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

@@ -5,14 +5,15 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import fields
 
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.config import EngineConfig
-from asyncspec.engine import EngineInfo, Stream
-from asyncspec.errors import EngineError, OverloadedError
-from asyncspec.events import Stats
-from asyncspec.request import Request
-from asyncspec.tokenizer import Tokenizer
-from gateway.errors import logger
+from asyncspec.engine.loading import EngineInfo
+from asyncspec.engine.stream import Stream
+from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.errors import EngineError, OverloadedError
+from asyncspec.types.events import Stats
+from asyncspec.types.request import Request
+from gateway.http.errors import logger
 from gateway.replicas.link import Link
 from gateway.replicas.relay import NO_REPLICA, Relay
 from gateway.replicas.wire import Address

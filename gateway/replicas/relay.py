@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import msgspec
 
-from asyncspec.engine import Stream
-from asyncspec.errors import EngineError, OverloadedError
-from asyncspec.request import Request
-from gateway.errors import logger
+from asyncspec.engine.stream import Stream
+from asyncspec.types.errors import EngineError, OverloadedError
+from asyncspec.types.request import Request
+from gateway.http.errors import logger
 from gateway.replicas import wire
 from gateway.replicas.link import Link, UnreachableError
 from gateway.replicas.routing import affinity, choose

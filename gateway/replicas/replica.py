@@ -8,10 +8,10 @@ from contextlib import closing, suppress
 
 import msgspec
 
-from asyncspec.engine import Engine
-from asyncspec.errors import EngineError, OverloadedError, RequestError
-from asyncspec.request import Request
-from gateway.connection import BACKLOG
+from asyncspec.engine.driver import Engine
+from asyncspec.types.errors import EngineError, OverloadedError, RequestError
+from asyncspec.types.request import Request
+from gateway.http.connection import BACKLOG
 from gateway.replicas import wire
 from gateway.replicas.wire import Accepted, Address, Failed, Progress, Report
 

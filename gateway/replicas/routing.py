@@ -5,7 +5,7 @@ from hashlib import blake2b
 
 import msgspec
 
-from asyncspec.request import Request
+from asyncspec.types.request import Request
 from gateway.replicas.link import Link
 
 _PREFIX_TOKENS = 64  # past a chat template's default system prompt, and within a conversation's first turn or two

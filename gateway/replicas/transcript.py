@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from asyncspec.errors import EngineError
-from asyncspec.events import Event, Source, Speculation
-from asyncspec.request import Request
+from asyncspec.types.errors import EngineError
+from asyncspec.types.events import Event, Source, Speculation
+from asyncspec.types.request import Request
 
 
 class Transcript:

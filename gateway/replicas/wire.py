@@ -12,10 +12,10 @@ import asyncio
 import msgspec
 from msgspec import Struct
 
-from asyncspec.engine import EngineInfo
-from asyncspec.errors import EngineError, OverloadedError, RequestError
-from asyncspec.events import Event, Stats
-from asyncspec.guides.protocol import GuideReport
+from asyncspec.engine.loading import EngineInfo
+from asyncspec.types.errors import EngineError, OverloadedError, RequestError
+from asyncspec.types.events import Event, Stats
+from asyncspec.types.guide import GuideReport
 
 PAUSE, RESUME = b"p", b"r"
 SILENCE = 15.0  # seconds after which the other side counts as gone

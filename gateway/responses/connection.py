@@ -13,15 +13,15 @@ import msgspec
 from msgspec import Struct
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from asyncspec.errors import RequestError
-from gateway.errors import ApiError, as_api_error
-from gateway.job import Job
-from gateway.parsing import convert, parse_object
+from asyncspec.types.errors import RequestError
+from gateway.http.errors import ApiError, as_api_error
+from gateway.http.job import Job
+from gateway.http.parsing import convert, parse_object
+from gateway.http.service import Service
 from gateway.responses.output import WireEvent
 from gateway.responses.request import ResponseRequest
 from gateway.responses.store import Store
 from gateway.responses.turn import response_id, start_turn
-from gateway.service import Service
 
 MAX_REQUESTS = 256  # on one socket, running or waiting
 MAX_LANE_NAME = 256

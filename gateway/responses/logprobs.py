@@ -4,9 +4,9 @@ import codecs
 from collections import deque
 
 from asyncspec.chat.parser import ReplyParser
-from asyncspec.events import Logprob
-from asyncspec.tokenizer import Tokenizer
-from gateway.logprobs import TokenLogprob, token_logprobs
+from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.types.events import Logprob
+from gateway.openai.logprobs import TokenLogprob, token_logprobs
 
 
 class TextLogprobs:

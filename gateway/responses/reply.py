@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from asyncspec.guides.protocol import GuideReport
-from gateway.figures import CompletionDetails, Metrics
-from gateway.logprobs import TokenLogprob
+from asyncspec.types.guide import GuideReport
+from gateway.openai.logprobs import TokenLogprob
+from gateway.openai.usage import CompletionDetails, Metrics
 from gateway.responses.request import ReasoningOptions, ResponseTool, ResponseToolChoice, TextOptions
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]

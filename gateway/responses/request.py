@@ -6,8 +6,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncspec.chat import messages as chat
-from asyncspec.errors import RequestError
-from gateway.fields import GenerationFields, StructuredOutputs
+from asyncspec.types.errors import RequestError
+from gateway.openai.fields import GenerationFields, StructuredOutputs
 
 _UNSUPPORTED = ("background", "context_management", "conversation", "moderation", "prompt")
 

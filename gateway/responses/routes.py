@@ -7,16 +7,16 @@ from starlette.responses import Response as HttpResponse
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.websockets import WebSocket
 
-from gateway import sse
-from gateway.endpoint import Endpoint
-from gateway.errors import ApiError, json_response
-from gateway.job import Job
+from gateway.http import sse
+from gateway.http.endpoint import Endpoint
+from gateway.http.errors import ApiError, json_response
+from gateway.http.job import Job
+from gateway.http.service import Service
 from gateway.responses.connection import Connection
 from gateway.responses.reply import Response
 from gateway.responses.request import ResponseRequest
 from gateway.responses.store import Store
 from gateway.responses.turn import Turn, start_turn
-from gateway.service import Service
 
 
 def routes(service: Service) -> list[BaseRoute]:

@@ -4,8 +4,8 @@ import codecs
 
 from msgspec import Struct
 
-from asyncspec.events import Event, Source
-from asyncspec.tokenizer import Tokenizer
+from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.types.events import Event, Source
 
 
 class TracedToken(Struct):

@@ -9,10 +9,10 @@ from msgspec.structs import asdict, replace
 from asyncspec.chat.messages import Message
 from asyncspec.chat.parser import THINK_CLOSING
 from asyncspec.chat.prompt import ChatPrompt
-from asyncspec.events import Event
-from gateway.errors import ApiError
-from gateway.figures import prediction_details
-from gateway.job import Job
+from asyncspec.types.events import Event
+from gateway.http.errors import ApiError
+from gateway.http.job import Job
+from gateway.openai.usage import prediction_details
 from gateway.responses.logprobs import TextLogprobs
 from gateway.responses.output import Output, WireEvent
 from gateway.responses.reply import (

@@ -17,15 +17,15 @@ from tqdm import tqdm
 
 from asyncspec.chat.parser import ReplyParser
 from asyncspec.chat.prompt import Chat
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.config import EngineConfig
 from asyncspec.decoding.choice import Choice
 from asyncspec.decoding.rules import Rules, check_request
-from asyncspec.errors import GuideError, RequestError, StartupError
-from asyncspec.events import Event
-from asyncspec.guides.compiler import GuideCompiler
-from asyncspec.loading import load_core
-from asyncspec.tokenizer import Tokenizer
+from asyncspec.engine.loading import load_core
+from asyncspec.guides.compiler.cache import GuideCompiler
+from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.errors import GuideError, RequestError, StartupError
+from asyncspec.types.events import Event
 from loadtest.benchmark.plan import Case
 from loadtest.direct import engine_request
 from loadtest.reply import Call, Reply, ReplyError

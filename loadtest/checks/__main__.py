@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 import aiohttp
 import uvloop
 
-from asyncspec.errors import StartupError
+from asyncspec.types.errors import StartupError
 from loadtest.checks.flood import flood
 from loadtest.checks.probe import Finding, Probe
 from loadtest.checks.scaling import scaling

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-from asyncspec.checkpoint import Checkpoint
+from asyncspec.models.checkpoint import Checkpoint
 from loadtest.checks.probe import Finding, Probe
 from loadtest.client import served_model
 from loadtest.table import number

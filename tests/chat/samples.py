@@ -6,9 +6,9 @@ import msgspec
 
 from asyncspec.chat.messages import FunctionTool, Message, ToolChoice
 from asyncspec.chat.prompt import Chat
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.request import SamplingParams
-from asyncspec.tokenizer import Tokenizer
+from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.types.request import SamplingParams
 from tests.models import CHAT_TEMPLATE, EOS_IDS, SPECIAL, byte_level_tokenizer
 
 TAGGED_TEMPLATE = """

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from asyncspec.chat.dialect import BUILT_IN, LLAMA_JSON, TAGGED
 from asyncspec.chat.parser import ReplyParser
-from asyncspec.constraint import Constraint, Tool, ToolCalls
+from asyncspec.types.constraint import Constraint, Tool, ToolCalls
 
 NAMES = ["get", "get_all", "météo.{now}"]
 

@@ -1,8 +1,8 @@
 import msgspec
 import pytest
 
-from asyncspec.constraint import CallStyle, Constraint
-from asyncspec.errors import RequestError
+from asyncspec.types.constraint import CallStyle, Constraint
+from asyncspec.types.errors import RequestError
 from tests.chat.samples import (
     ALTERNATING_TEMPLATE,
     CLOCK,

@@ -2,8 +2,8 @@ import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from asyncspec.chat.prompt import Chat
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.errors import RequestError, StartupError
+from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.types.errors import RequestError, StartupError
 from tests.chat.samples import (
     ALTERNATING_TEMPLATE,
     HELLO,

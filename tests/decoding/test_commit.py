@@ -2,7 +2,7 @@
 
 import pytest
 
-from asyncspec.constraint import Constraint
+from asyncspec.types.constraint import Constraint
 from tests.cores import Oracle, open_rig
 
 

@@ -1,8 +1,8 @@
 import pytest
 from tokenizers import Tokenizer
 
-from asyncspec.constraint import Constraint
-from asyncspec.errors import StartupError
+from asyncspec.types.constraint import Constraint
+from asyncspec.types.errors import StartupError
 from tests.cores import open_rig
 from tests.models import save_tiny_model
 

@@ -8,8 +8,8 @@ from asyncspec.drafters.followers import FollowerTable
 from asyncspec.drafters.layout import LayoutDrafter
 from asyncspec.drafters.original import Spelling
 from asyncspec.drafters.suffix import SuffixDrafter
-from asyncspec.request import Request, SamplingParams
 from asyncspec.scheduling.sequence import Sequence
+from asyncspec.types.request import Request, SamplingParams
 
 
 class GuidedRules:

@@ -2,8 +2,9 @@
 
 import threading
 
-from asyncspec.engine import Engine, Stream
-from asyncspec.events import Event, Finish, Speculation
+from asyncspec.engine.driver import Engine
+from asyncspec.engine.stream import Stream
+from asyncspec.types.events import Event, Finish, Speculation
 
 
 class ScriptedEngine(Engine):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from asyncspec.config import EngineConfig
+from asyncspec.types.config import EngineConfig
 from tests.gateway.doubles import ScriptedEngine
 from tests.gateway.wire import HELLO
 from tests.server import running_server

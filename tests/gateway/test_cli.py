@@ -3,10 +3,10 @@ import sys
 
 import pytest
 
-from asyncspec.config import EngineConfig
-from asyncspec.errors import StartupError
-from gateway.cli import DEFAULT_MODEL, read_settings, settings_from
-from gateway.settings import GatewayConfig
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.errors import StartupError
+from gateway.commands.cli import read_settings
+from gateway.settings import DEFAULT_MODEL, GatewayConfig, settings_from
 
 VLLM_FLAGS = """--max-model-len 2048 --use-v2-block-manager my_org/my_model --served-model-name a_b c --port=9000
 --speculative-model=my_org/my_draft --num-speculative-tokens 5 --gpu-memory-utilization 0.8 --trust-remote-code
@@ -89,7 +89,7 @@ def test_help_lists_every_setting_and_imports_nothing_heavy():
     for name in (*EngineConfig.__struct_fields__, *GatewayConfig.__struct_fields__):
         assert f"--{name.replace('_', '-')}" in result.stdout
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "asyncspec.config" in imported
+    assert "asyncspec.types.config" in imported
     assert not imported & {"numpy", "tokenizers", "torch", "starlette", "outlines"}
 
 
@@ -104,5 +104,5 @@ def test_a_failed_start_is_one_sentence_and_a_nonzero_exit(tmp_path):
     [(["--replicas", "3"], 2), (["--replicas", "9"], 1), (["--replicas", "2", "--threads", "8"], 8), ([], None)],
 )
 def test_replicas_share_the_cores(monkeypatch, flags, threads):
-    monkeypatch.setattr("gateway.cli.available_cores", lambda: 8)
+    monkeypatch.setattr("gateway.settings.available_cores", lambda: 8)
     assert read_settings(["serve", *flags], {})[0].threads == threads

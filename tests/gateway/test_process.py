@@ -16,9 +16,10 @@ import openai
 import pytest
 from websockets.sync.client import connect
 
-from asyncspec.config import EngineConfig
-from asyncspec.errors import StartupError
-from gateway.server import bind, serve
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.errors import StartupError
+from gateway.commands.serve import serve
+from gateway.http.server import bind
 from gateway.settings import GatewayConfig
 from tests.gateway.wire import CHAT, HELLO, chat, read_until, start_request
 from tests.models import SMOLLM

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.guides.compiler import GuideCompiler
-from asyncspec.tokenizer import Tokenizer
+from asyncspec.guides.compiler.cache import GuideCompiler
+from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.tokenizer import Tokenizer
 from tests.guides.writer import Writer
 from tests.models import EOS_IDS, byte_level_tokenizer, sentencepiece_tokenizer
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 from llguidance import LLParserLimits
 
-from asyncspec.constraint import CallStyle, Tool, ToolCalls
-from asyncspec.errors import GuideError, RequestError
-from asyncspec.guides import matcher
-from asyncspec.guides.budget import Ending
+from asyncspec.guides.budget.position import Ending
+from asyncspec.guides.positions import matcher
+from asyncspec.types.constraint import CallStyle, Tool, ToolCalls
+from asyncspec.types.errors import GuideError, RequestError
 
 PERSON = {
     "type": "object",
@@ -86,7 +86,7 @@ async def test_a_rambling_value_is_cut_and_the_rest_still_written(writer):
     rambling = {writer.token("x"): 100}
     assert not writer.write(await writer.compile(json=PERSON), bias=rambling).ended
     reply = writer.write(await writer.compile(json=PERSON, finish_within_budget=True), bias=rambling)
-    assert reply.hurried
+    assert reply.steered
     assert "x" * 50 in reply.text
     assert json.loads(reply.text).keys() >= set(PERSON["required"])
 
@@ -95,9 +95,9 @@ async def test_a_branch_too_long_for_the_budget_is_taken_back(writer):
     compiled = await writer.compile(regex="a{300}|b[0-9]{3}", finish_within_budget=True)
     assert writer.write(compiled, budget=400, bias={writer.token("a"): 100}).text == "a" * 300
     reply = writer.write(compiled, budget=100, bias={writer.token("a"): 100, writer.token("7"): 100})
-    assert (reply.text, reply.hurried) == ("b777", True)
+    assert (reply.text, reply.steered) == ("b777", True)
 
 
 async def test_the_only_possible_reply_is_not_called_hurried(writer):
     compiled = await writer.compile(choice=["the fox"], finish_within_budget=True)
-    assert not writer.write(compiled, budget=least_budget(compiled)).hurried
+    assert not writer.write(compiled, budget=least_budget(compiled)).steered

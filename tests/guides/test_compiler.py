@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from asyncspec.constraint import Constraint
-from asyncspec.errors import RequestError
-from asyncspec.guides.compiler import GuideCompiler
-from asyncspec.guides.worker import Limits
+from asyncspec.guides.compiler.cache import GuideCompiler
+from asyncspec.guides.compiler.sandbox import Limits
+from asyncspec.types.constraint import Constraint
+from asyncspec.types.errors import RequestError
 from tests.models import byte_level_tokenizer
 
 EXPONENTIAL = Constraint(regex="[ab]*a[ab]{40}", backend="outlines")  # its automaton has 2**41 states

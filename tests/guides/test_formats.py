@@ -3,9 +3,9 @@ import re
 
 import pytest
 
-from asyncspec.constraint import Constraint
-from asyncspec.errors import GuideError, RequestError
-from asyncspec.guides.compiler import GuideCompiler
+from asyncspec.guides.compiler.cache import GuideCompiler
+from asyncspec.types.constraint import Constraint
+from asyncspec.types.errors import GuideError, RequestError
 from tests.guides.writer import passes_check
 from tests.models import EOS_IDS, RECORD
 

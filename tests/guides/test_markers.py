@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from asyncspec.constraint import CallStyle, Tool, ToolCalls
-from asyncspec.errors import RequestError
+from asyncspec.types.constraint import CallStyle, Tool, ToolCalls
+from asyncspec.types.errors import RequestError
 from tests.guides.writer import passes_check
 from tests.models import EOS_IDS
 

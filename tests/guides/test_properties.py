@@ -7,8 +7,8 @@ import jsonschema
 import numpy as np
 import pytest
 
-from asyncspec.constraint import CallStyle, Tool, ToolCalls
-from asyncspec.errors import RequestError
+from asyncspec.types.constraint import CallStyle, Tool, ToolCalls
+from asyncspec.types.errors import RequestError
 from tests.guides.schemas import random_schema
 
 

@@ -6,7 +6,7 @@ import random
 import jsonschema
 import pytest
 
-from asyncspec.constraint import CallStyle, Constraint, Tool, ToolCalls
+from asyncspec.types.constraint import CallStyle, Constraint, Tool, ToolCalls
 from tests.cores import Junk, Oracle, open_rig
 from tests.guides.schemas import random_schema
 

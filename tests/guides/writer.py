@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from asyncspec.constraint import Constraint
-from asyncspec.errors import GuideError
+from asyncspec.types.constraint import Constraint
+from asyncspec.types.errors import GuideError
 
 
 @dataclass
@@ -13,7 +13,7 @@ class Reply:
     tokens: list[int]
     text: str
     ended: bool
-    hurried: bool
+    steered: bool
 
 
 class Writer:
@@ -52,10 +52,10 @@ class Writer:
             if token in self.tokenizer.eos_ids:
                 text = self.tokenizer.decode(tokens)
                 compiled.check(text)
-                return Reply(tokens, text, True, guide.hurried)
+                return Reply(tokens, text, True, guide.steered)
             tokens.append(token)
             guide = guide.after(token)
-        return Reply(tokens, self.tokenizer.decode(tokens), False, guide.hurried)
+        return Reply(tokens, self.tokenizer.decode(tokens), False, guide.steered)
 
     def follow(self, compiled, *parts, budget=1000):
         """The position after some text, or None. A part that is one token is written as that token."""

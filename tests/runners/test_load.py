@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.config import EngineConfig
-from asyncspec.errors import StartupError
+from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.runners import load
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.errors import StartupError
 from tests.models import save_tiny_model
 
 

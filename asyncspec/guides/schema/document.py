@@ -10,8 +10,8 @@ from msgspec import Struct
 from referencing import Specification
 from referencing.jsonschema import specification_with
 
-from asyncspec.constraint import Schema
-from asyncspec.errors import RequestError
+from asyncspec.types.constraint import Schema
+from asyncspec.types.errors import RequestError
 
 if TYPE_CHECKING:
     from referencing._core import Resolver

@@ -4,8 +4,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from asyncspec.constraint import Schema
-from asyncspec.errors import RequestError
 from asyncspec.guides.schema.budget import MAX_STEPS, Budget, OverBudgetError
 from asyncspec.guides.schema.document import Document
 from asyncspec.guides.schema.emitter import MAX_DEPTH, Emitter
@@ -13,6 +11,8 @@ from asyncspec.guides.schema.losses import LOGIC, Loss, blame
 from asyncspec.guides.schema.reader import Place, Reader
 from asyncspec.guides.schema.solver import EVERYTHING, Inner
 from asyncspec.guides.schema.terms import Kinds, Object, Term
+from asyncspec.types.constraint import Schema
+from asyncspec.types.errors import RequestError
 
 MAX_NOTES = 20
 _DEMANDS = (*LOGIC, "enum", "const", "minimum", "minLength", "minItems", "minProperties", "$ref", "required", "type")

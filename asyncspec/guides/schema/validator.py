@@ -17,12 +17,12 @@ from jsonschema import Draft7Validator, ValidationError, validators
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from asyncspec.constraint import Schema
-from asyncspec.errors import GuideError
 from asyncspec.guides.schema.document import Dialect, Document
 from asyncspec.guides.schema.formats import FORMATS
 from asyncspec.guides.schema.patterns import read_pattern
 from asyncspec.guides.schema.terms import exact
+from asyncspec.types.constraint import Schema
+from asyncspec.types.errors import GuideError
 
 MAX_SECONDS = 2.0  # of the checking thread's own time
 MAX_MESSAGE = 300  # characters; the library quotes whole values

@@ -1,9 +1,9 @@
 from collections.abc import Sequence
 
-from asyncspec.mask import Mask
-from asyncspec.runners.cpu.architecture import Architecture
-from asyncspec.runners.cpu.tensors import Tensor
-from asyncspec.runners.protocol import Plan
+from asyncspec.models.architecture import Architecture
+from asyncspec.models.tensors import Tensor
+from asyncspec.types.mask import Mask
+from asyncspec.types.plan import Plan
 
 def instruction_sets() -> list[str]:
     """Those that this CPU can run, fastest first."""

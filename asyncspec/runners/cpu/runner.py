@@ -5,16 +5,17 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.config import EngineConfig
-from asyncspec.errors import StartupError
-from asyncspec.events import Logprob
-from asyncspec.host import available_cores, available_memory
-from asyncspec.mask import Mask
+from asyncspec.models.architecture import read_architecture
+from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.tensors import open_tensors
 from asyncspec.runners.cpu._native import Runner, instruction_sets
-from asyncspec.runners.cpu.architecture import read_architecture
-from asyncspec.runners.cpu.tensors import open_tensors
-from asyncspec.runners.protocol import Picks, Plan, Row, Run, RunnerInfo, Sampling
+from asyncspec.runners.host import available_cores, available_memory
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.errors import StartupError
+from asyncspec.types.events import Logprob
+from asyncspec.types.mask import Mask
+from asyncspec.types.plan import Picks, Plan, Row, Run, Sampling
+from asyncspec.types.runner import RunnerInfo
 
 INSTRUCTION_SET_VARIABLE = "ASYNCSPEC_INSTRUCTION_SET"
 _CACHE_SHARE = 0.5  # of the available memory; the rest is for guides, a draft model and the machine's other work

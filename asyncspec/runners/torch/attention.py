@@ -13,8 +13,8 @@ from msgspec import Struct
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from asyncspec.runners.protocol import PAGE_SIZE
 from asyncspec.runners.torch.batch import Span
+from asyncspec.types.plan import PAGE_SIZE
 
 IMPLEMENTATION = "asyncspec"
 

@@ -8,8 +8,7 @@ from msgspec import Struct
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
-from asyncspec.runners.protocol import PAGE_SIZE, Plan, Run
-from asyncspec.scheduling.pages import pages_for
+from asyncspec.types.plan import PAGE_SIZE, Plan, Run, pages_for
 
 
 class Span(Struct, frozen=True):

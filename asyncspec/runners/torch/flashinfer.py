@@ -11,10 +11,10 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from asyncspec.runners.protocol import PAGE_SIZE
 from asyncspec.runners.torch.attention import Layer, Pages
 from asyncspec.runners.torch.batch import Span, upload
 from asyncspec.runners.torch.sdpa import SdpaBackend
+from asyncspec.types.plan import PAGE_SIZE
 
 _HEAD_SIZES = (64, 128, 192, 256)
 _USUAL_WORKSPACE = 128 * 2**20

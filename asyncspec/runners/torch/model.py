@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.config import EngineConfig
-from asyncspec.errors import StartupError
+from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.runners.torch import sharding
 from asyncspec.runners.torch.attention import IMPLEMENTATION
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def _check_architecture(architecture: Any, ranks: int) -> None:
         raise UnsupportedError("it has state-space, recurrent or convolution layers, whose state does not fit in pages")
     if kinds - _SERVED_LAYERS:
         raise UnsupportedError(f"it has {min(kinds - _SERVED_LAYERS)} layers")
-    code: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(architecture), None)  # None for remote code: the probe judges it
+    code: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(architecture), None)  # None for remote code: find_layers judges it
     if code and not code._can_set_attn_implementation():
         raise UnsupportedError(NO_INTERFACE)
     if ranks > 1 and not architecture.get_text_config().base_model_tp_plan:

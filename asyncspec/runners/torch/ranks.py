@@ -18,13 +18,13 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.config import EngineConfig
-from asyncspec.errors import EngineError, StartupError
-from asyncspec.mask import Mask
-from asyncspec.runners.protocol import Picks, Plan
+from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.runners.torch import sharding, worker
 from asyncspec.runners.torch.runner import TorchRunner
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.errors import EngineError, StartupError
+from asyncspec.types.mask import Mask
+from asyncspec.types.plan import Picks, Plan
 
 logger = logging.getLogger(__name__)
 

@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.config import EngineConfig
-from asyncspec.errors import StartupError
-from asyncspec.host import available_cores, available_memory
-from asyncspec.mask import Mask, mask_of
-from asyncspec.runners.protocol import PAGE_SIZE, Picks, Plan, Row, Run, RunnerInfo, Sampling
+from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.runners.host import available_cores, available_memory
 from asyncspec.runners.torch import flashinfer, sampler
 from asyncspec.runners.torch.attention import Backend, PagedPass, Pages, call_model
 from asyncspec.runners.torch.batch import Batch
 from asyncspec.runners.torch.graphs import Graphs, buckets_for
+from asyncspec.runners.torch.layers import find_layers
 from asyncspec.runners.torch.model import UnsupportedError, load_model
-from asyncspec.runners.torch.probe import probe
 from asyncspec.runners.torch.sdpa import SdpaBackend
 from asyncspec.runners.torch.tuning import tune
-from asyncspec.scheduling.pages import pages_for
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.errors import StartupError
+from asyncspec.types.mask import Mask, mask_of
+from asyncspec.types.plan import PAGE_SIZE, Picks, Plan, Row, Run, Sampling, pages_for
+from asyncspec.types.runner import RunnerInfo
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class TorchRunner:
             self._model, max_positions = load_model(checkpoint, config, self._device, ranks)
             with torch.inference_mode():
                 tune(self._model)
-                self._layers = probe(self._model)
+                self._layers = find_layers(self._model)
         except StartupError:
             raise
         except Exception as error:  # the code of hundreds of architectures raises errors of every kind

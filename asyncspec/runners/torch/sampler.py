@@ -1,4 +1,4 @@
-"""The sampler of protocol.py, for all rows at once. Nothing here waits for the device before the one transfer back."""
+"""The sampler of types/plan.py, for all rows at once. It waits for the device only at the one transfer back."""
 
 from collections.abc import Sequence
 
@@ -8,10 +8,10 @@ from msgspec import Struct
 from numpy.typing import NDArray
 from torch import Tensor
 
-from asyncspec.events import Logprob
-from asyncspec.mask import Mask
-from asyncspec.runners.protocol import Picks, Plan, Row, Run
 from asyncspec.runners.torch.batch import scored_rows, upload
+from asyncspec.types.events import Logprob
+from asyncspec.types.mask import Mask
+from asyncspec.types.plan import Picks, Plan, Row, Run
 
 _CHUNK_LOGITS = 2**24  # sampled at a time, which bounds the temporaries
 _BROKEN = -1  # the pick of a row with a NaN

@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from asyncspec.runners.protocol import PAGE_SIZE
 from asyncspec.runners.torch.attention import Layer, Pages
 from asyncspec.runners.torch.batch import Span, upload
-from asyncspec.scheduling.pages import pages_for
+from asyncspec.types.plan import PAGE_SIZE, pages_for
 
 # These two bound the memory of the gathered pages and of the scores.
 _PIECE_QUERIES = 128

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.config import EngineConfig
-from asyncspec.errors import StartupError
+from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.runners.torch import sharding
 from asyncspec.runners.torch.batch import Batch
 from asyncspec.runners.torch.runner import TorchRunner
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.errors import StartupError
 
 
 class Load(Struct, frozen=True):

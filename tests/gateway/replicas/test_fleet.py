@@ -7,11 +7,11 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
-from asyncspec.config import EngineConfig
-from asyncspec.constraint import Constraint
-from asyncspec.engine import Engine
-from asyncspec.errors import EngineError, OverloadedError, RequestError
-from asyncspec.request import Request, SamplingParams
+from asyncspec.engine.driver import Engine
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.constraint import Constraint
+from asyncspec.types.errors import EngineError, OverloadedError, RequestError
+from asyncspec.types.request import Request, SamplingParams
 from gateway.replicas import fleet as fleet_module
 from gateway.replicas import relay, wire
 from gateway.replicas.fleet import Fleet

@@ -5,11 +5,11 @@ import copy
 import pytest
 from msgspec.structs import replace
 
-from asyncspec.config import EngineConfig
-from asyncspec.constraint import Constraint
-from asyncspec.engine import Engine
-from asyncspec.events import Speculation
-from asyncspec.request import Request, SamplingParams
+from asyncspec.engine.driver import Engine
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.constraint import Constraint
+from asyncspec.types.events import Speculation
+from asyncspec.types.request import Request, SamplingParams
 from gateway.replicas.transcript import Transcript
 from tests.gateway.replicas.answers import answer, read
 

@@ -8,7 +8,7 @@ import pytest
 from openai.types.responses import Response
 from pydantic import BaseModel
 
-from asyncspec.errors import EngineError
+from asyncspec.types.errors import EngineError
 from gateway.responses.store import Store, Stored
 from tests.chat.samples import CITY, WEATHER
 from tests.gateway.responses.checks import TOOL, checked, said
@@ -204,7 +204,7 @@ def test_a_failure_after_the_start_ends_the_response_as_failed(server, monkeypat
     async def fail(stream):
         raise EngineError("The runner failed.")
 
-    monkeypatch.setattr("asyncspec.engine.Stream.__anext__", fail)
+    monkeypatch.setattr("asyncspec.engine.stream.Stream.__anext__", fail)
     response = checked(server.client.responses.create(input="Hello.", stream=True, **SHORT))
     assert (response["status"], response["error"]["message"]) == ("failed", "The runner failed.")
     with pytest.raises(openai.InternalServerError, match="The runner failed"):

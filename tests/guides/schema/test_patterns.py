@@ -10,9 +10,9 @@ from random import Random
 import pytest
 from pydantic import UUID4, TypeAdapter
 
-from asyncspec.errors import RequestError
 from asyncspec.guides.schema.formats import FORMATS
 from asyncspec.guides.schema.patterns import read_pattern
+from asyncspec.types.errors import RequestError
 from tests.guides.schema.grammar import Grammar
 
 TEXTS = ["".join(letters) for size in range(1, 4) for letters in product('ab"\\', repeat=size)]

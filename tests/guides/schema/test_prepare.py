@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import BaseModel, Field
 
-from asyncspec.errors import RequestError
 from asyncspec.guides.schema import Validator, prepare
+from asyncspec.types.errors import RequestError
 from tests.guides.schema.grammar import Grammar
 
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}

@@ -6,8 +6,8 @@ from random import Random
 import pytest
 from jsonschema import Draft202012Validator
 
-from asyncspec.errors import GuideError, RequestError
 from asyncspec.guides.schema import Validator
+from asyncspec.types.errors import GuideError, RequestError
 from tests.guides.schema.grammar import Grammar
 
 KEYS = ["a", "b", "ab"]

@@ -1,7 +1,7 @@
 import pytest
 
-from asyncspec.errors import GuideError, RequestError
 from asyncspec.guides.schema import Validator, prepare
+from asyncspec.types.errors import GuideError, RequestError
 
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}

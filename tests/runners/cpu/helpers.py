@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.config import EngineConfig
+from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.runners.cpu.runner import NativeRunner
-from asyncspec.runners.protocol import PAGE_SIZE, Row, Run, Sampling
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.plan import PAGE_SIZE, Row, Run, Sampling
 
 PAGES = 64
 CHUNK = 7  # tokens

@@ -8,12 +8,12 @@ import pytest
 from msgspec.structs import replace
 from safetensors.numpy import load_file, save_file
 
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.errors import StartupError
-from asyncspec.mask import mask_of
-from asyncspec.runners.cpu.architecture import unsupported
+from asyncspec.models.architecture import unsupported
+from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.runners.cpu.runner import INSTRUCTION_SET_VARIABLE
-from asyncspec.runners.protocol import Row, Run, Sampling
+from asyncspec.types.errors import StartupError
+from asyncspec.types.mask import mask_of
+from asyncspec.types.plan import Row, Run, Sampling
 from tests.runners.cpu.helpers import PAGES, copy_model, native_runner, step
 
 GOOD = Run(tokens=[3, 4], start=0, pages=[1], rows=[Row(key=0)], sampling=Sampling(logprobs=1))

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from asyncspec.decoding.noise import row_key
-from asyncspec.mask import mask_of
 from asyncspec.runners.cpu._native import instruction_sets
 from asyncspec.runners.cpu.runner import INSTRUCTION_SET_VARIABLE
-from asyncspec.runners.protocol import Row, Run, Sampling
+from asyncspec.types.mask import mask_of
+from asyncspec.types.plan import Row, Run, Sampling
 from tests.runners.cpu.helpers import PAGES, log_softmax, native_runner, pages_for, reference_model, step
 
 VOCAB = 395  # the model's is padded to 448

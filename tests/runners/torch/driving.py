@@ -6,14 +6,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.config import EngineConfig
-from asyncspec.constraint import Constraint
-from asyncspec.mask import mask_of
-from asyncspec.runners.protocol import Row, Run, Sampling
+from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.runners.torch.ranks import ShardedRunner
 from asyncspec.runners.torch.runner import TorchRunner
-from asyncspec.scheduling.pages import pages_for
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.constraint import Constraint
+from asyncspec.types.mask import mask_of
+from asyncspec.types.plan import Row, Run, Sampling, pages_for
 
 VOCAB = 400
 PAGES = 48

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
-from asyncspec.runners.protocol import PAGE_SIZE
+from asyncspec.types.plan import PAGE_SIZE
 
 CAUSAL, NHD = 1, 0
 WAITS_FOR_THE_DEVICE = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal"}

@@ -13,7 +13,7 @@ from asyncspec.runners.torch.attention import Layer, Pages
 from asyncspec.runners.torch.batch import Span
 from asyncspec.runners.torch.flashinfer import Bucket, FlashInferBackend, new_workspace, obstacle
 from asyncspec.runners.torch.sdpa import SdpaBackend
-from asyncspec.scheduling.pages import pages_for
+from asyncspec.types.plan import pages_for
 from tests.runners.torch.stand_ins import dense_attention
 
 CPU = torch.device("cpu")

@@ -8,8 +8,8 @@ from contextlib import closing
 import pytest
 import torch
 
-from asyncspec.errors import EngineError
 from asyncspec.runners.torch import flashinfer
+from asyncspec.types.errors import EngineError
 from tests.cores import Oracle, open_rig
 from tests.models import save_tiny_model
 from tests.runners.torch.driving import (

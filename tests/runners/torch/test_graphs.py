@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from asyncspec.runners.protocol import Row, Run, Sampling
+from asyncspec.types.plan import Row, Run, Sampling
 from tests.models import save_tiny_model
 from tests.runners.torch.driving import FLASHINFER_GEMMA, dense_logprobs, paged_logprobs, random_texts, start, step
 from tests.runners.torch.stand_ins import Graph, Kernel

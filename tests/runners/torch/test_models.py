@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from asyncspec.errors import StartupError
-from asyncspec.runners.protocol import Row, Run, Sampling
 from asyncspec.runners.torch import ranks
+from asyncspec.types.errors import StartupError
+from asyncspec.types.plan import Row, Run, Sampling
 from tests.models import save_tiny_model
 from tests.runners.torch.driving import GEMMA, dense_logprobs, paged_logprobs, random_texts, start, step
 
@@ -100,7 +100,7 @@ def test_what_pages_cannot_serve_is_refused_before_any_weights_are_read(tmp_path
         ("bart", {"decoder_layers": 1, "decoder_ffn_dim": 32, "pad_token_id": 0}, "ignores position ids"),
     ],
 )
-def test_the_probe_refuses_a_model_that_would_give_wrong_answers(tmp_path, family, settings, cause):
+def test_a_model_that_would_give_wrong_answers_is_refused(tmp_path, family, settings, cause):
     with pytest.raises(StartupError, match=cause):
         start(save_tiny_model(tmp_path, family, **settings))
 

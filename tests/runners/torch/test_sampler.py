@@ -6,11 +6,11 @@ import random
 import pytest
 import torch
 
-from asyncspec.checkpoint import Checkpoint
-from asyncspec.config import EngineConfig
+from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.runners.cpu.runner import NativeRunner
-from asyncspec.runners.protocol import Row, Run, Sampling
 from asyncspec.runners.torch import sampler
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.plan import Row, Run, Sampling
 from tests.runners.torch.driving import PAGES, VOCAB, assert_same_picks, random_step, start
 
 KEYS = [0, 1, 2**31, 2**63 + 12345, 2**64 - 1]

@@ -5,10 +5,10 @@ import math
 import pytest
 from transformers import pipeline
 
-from asyncspec.errors import RequestError
 from asyncspec.llm import LLM
-from asyncspec.request import SamplingParams
 from asyncspec.runners.torch.attention import Pages
+from asyncspec.types.errors import RequestError
+from asyncspec.types.request import SamplingParams
 from tests.cores import Oracle, open_rig
 from tests.models import save_tiny_model
 from tests.runners.torch.driving import GEMMA, assert_speculation_changes_nothing

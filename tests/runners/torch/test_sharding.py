@@ -15,9 +15,9 @@ import psutil
 import pytest
 import torch
 
-from asyncspec.errors import StartupError
 from asyncspec.llm import LLM
-from asyncspec.runners.protocol import Row, Run, Sampling
+from asyncspec.types.errors import StartupError
+from asyncspec.types.plan import Row, Run, Sampling
 from tests.cores import open_rig
 from tests.models import save_tiny_model
 from tests.runners.torch.driving import dense_logprobs, paged_logprobs, random_texts, step, varied_requests

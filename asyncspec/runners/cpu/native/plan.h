@@ -1,4 +1,4 @@
-// The step as the engine describes it; see runners/protocol.py.
+// The step as the engine describes it; see types/plan.py.
 #pragma once
 
 #include <cstdint>

@@ -7,7 +7,7 @@
 
 namespace asyncspec {
 
-// The two halves of a step; see runners/protocol.py.
+// The two halves of a step; see types/runner.py.
 class Runner {
  public:
   Runner(Shape shape, int tokenizer_size, const Kernels& kernels, int threads);

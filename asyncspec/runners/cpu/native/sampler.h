@@ -7,7 +7,7 @@
 
 namespace asyncspec {
 
-// The one sampler of runners/protocol.py, with the working memory of one thread.
+// The one sampler of types/plan.py, with the working memory of one thread.
 class Sampler {
  public:
   // Tokens from `vocab_size` to `logit_count` are padding: they count in the softmax of logprobs, and are never named.

@@ -6,7 +6,7 @@
 
 namespace asyncspec {
 
-// A Llama-family decoder; see architecture.py.
+// A Llama-family decoder; see models/architecture.py.
 struct Shape {
   int vocab_size;
   int hidden_size;

@@ -96,7 +96,7 @@ int race(const float* logits, int count, float peak, float floor, uint64_t key) 
   return winner;
 }
 
-// Steps 5 to 7 of the sampler in runners/protocol.py. Returns -1 if no token is possible.
+// Steps 5 to 7 of the sampler in types/plan.py. Returns -1 if no token is possible.
 int sample(float* logits, int count, const Sampling& sampling, uint64_t key) {
   const float unscaled_peak = peak_of(logits, count), temperature = sampling.temperature;
   if (unscaled_peak == -kInfinity) return -1;

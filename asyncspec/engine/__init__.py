@@ -1,0 +1,1 @@
+"""Start-up, the step, and the asyncio driver that repeats it and streams its events."""

@@ -1,0 +1,149 @@
+"""The step: admit, draft, plan, run, verify and commit. No I/O and no asyncio: choices go in and events come out."""
+
+import logging
+import time
+
+from asyncspec.decoding.choice import Choice
+from asyncspec.drafters.draft import Draft
+from asyncspec.drafters.speculator import Speculator
+from asyncspec.engine.profiling import try_step
+from asyncspec.scheduling.costs import Shape
+from asyncspec.scheduling.planner import Planner
+from asyncspec.scheduling.scheduler import Scheduler
+from asyncspec.scheduling.sequence import Sequence
+from asyncspec.types.errors import GuideError
+from asyncspec.types.events import Event, Source, Stats
+from asyncspec.types.mask import Mask
+from asyncspec.types.plan import Picks, Row, Run, Sampling, pages_for
+from asyncspec.types.runner import Runner
+
+logger = logging.getLogger(__name__)
+
+Outcomes = dict[Choice, Event | Exception]  # an exception ends its choice
+
+
+class Core:
+    def __init__(self, runner: Runner, scheduler: Scheduler[Choice], speculator: Speculator) -> None:
+        self.runner = runner
+        self.scheduler = scheduler
+        self.speculator = speculator
+        self.totals = Stats(pages_total=scheduler.pool.total)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def add(self, choice: Choice) -> None:
+        self.scheduler.add(choice)
+
+    def remove(self, choice: Choice) -> None:
+        self.scheduler.remove(choice)
+        self.speculator.forget(choice)
+
+    def step(self) -> Outcomes:
+        """Raises only if the runner is beyond use."""
+        started = time.perf_counter()
+        chunks = self.scheduler.schedule(on_preempt=self.speculator.forget)
+        drafts, planner = self._draft(chunks)
+        plan = {choice: _run(choice, count, drafts.get(choice)) for choice, count in chunks.items()}
+        try:
+            self.runner.forward(list(plan.values()))
+            masks = [_masks(run, drafts.get(choice)) for choice, run in plan.items()]
+            picks = self.runner.pick(masks)
+        except Exception as error:
+            return self._fail(list(plan), error)
+
+        outcomes: Outcomes = {}
+        for (choice, run), picked in zip(plan.items(), picks, strict=True):
+            if draft := drafts.get(choice):
+                outcomes[choice] = self._commit(draft, picked)
+            else:
+                choice.score_prompt(picked.logprobs)
+                self.scheduler.advance(choice, run.start + len(run.tokens))
+
+        self.totals.steps += 1
+        shapes = [Shape.of(run) for run in plan.values()]
+        self.scheduler.costs.observe(shapes, time.perf_counter() - started - planner.spent)
+        return outcomes
+
+    def _draft(self, chunks: dict[Choice, int]) -> tuple[dict[Choice, Draft], Planner]:
+        """A draft, perhaps empty, for each choice that picks a token in this step."""
+        scheduler = self.scheduler
+        picking = [choice for choice, count in chunks.items() if count == choice.pending]
+        shapes = [Shape(count, count == choice.pending, choice.computed) for choice, count in chunks.items()]
+        backlog = len(picking) < len(scheduler.running)
+        planner = Planner(scheduler.costs, shapes, scheduler.max_rows, backlog=backlog)
+        drafts = self.speculator.draft(picking, planner)
+
+        for choice, draft in drafts.items():  # a draft gets only pages that nobody needs
+            room = scheduler.pool.grow(choice, draft.context + len(draft.tokens)) - draft.context
+            while len(draft.tokens) > room:
+                draft.retract()
+        if drafts:
+            length = sum(len(draft.tokens) for draft in drafts.values()) / len(drafts)
+            self.totals.draft_length += (length - self.totals.draft_length) / 16
+        return drafts, planner
+
+    def _commit(self, draft: Draft, picks: Picks) -> Event | Exception:
+        """The picks end at the first that differs from the draft, so all of them are the target's own."""
+        choice = draft.choice
+        before = len(choice.tokens)
+        try:
+            tokens = draft.sound(picks.tokens)
+            choice.commit(tokens, [slot.guide for slot in draft.slots])
+        except Exception as error:
+            if not isinstance(error, GuideError):  # whose message may quote the user's text
+                logger.exception("A commit failed.")
+            self.remove(choice)
+            return error
+
+        committed = choice.tokens[before:]
+        accepted = sum(map(int.__eq__, committed, draft.tokens))
+        sources: list[Source] = draft.sources[:accepted]
+        sources += ["sampled" if slot.forced is None else "forced" for slot in draft.slots[accepted : len(tokens)]]
+        sources = [*sources, "forced"][: len(committed)]  # an EOS that needed no row
+        self._count(draft, accepted, before)
+
+        self.scheduler.advance(choice, min(before + accepted, len(choice.tokens) - 1))
+        self.speculator.learn(draft, committed)
+        if choice.ending:
+            self.remove(choice)
+        return choice.event(sources, len(draft.tokens) - accepted, picks.logprobs)
+
+    def _count(self, draft: Draft, accepted: int, before: int) -> None:
+        choice, totals = draft.choice, self.totals
+        totals.generation_tokens += len(choice.tokens) - before
+        if before == choice.prompt_length and choice.index == 0:
+            totals.prompt_tokens += before
+            totals.prefix_cache_queries += before
+            totals.prefix_cache_hits += min(choice.cached_tokens, before)
+        if draft.tokens:
+            choice.speculation.record(draft.sources, accepted)
+            totals.speculation.record(draft.sources, accepted)
+
+    def _fail(self, choices: list[Choice], error: Exception) -> Outcomes:
+        logger.error("A step failed, and so do its %d sequences.", len(choices), exc_info=error)
+        for choice in choices:
+            self.remove(choice)
+        scratch = Sequence([0], "")
+        if self.scheduler.pool.grow(scratch, 1):
+            try_step(self.runner, scratch.pages[0])
+            self.scheduler.pool.shrink(scratch, 0)
+        return dict.fromkeys(choices, error)
+
+
+def _run(choice: Choice, count: int, draft: Draft | None) -> Run:
+    start, end = choice.computed, choice.computed + count
+    tokens = choice.tokens[start:end]
+    if draft:
+        rows = [choice.row(index, slot.forced) for index, slot in enumerate(draft.slots)]
+        return Run(tokens + draft.tokens, start, choice.pages[:], rows, choice.rules.sampling, *choice.history([]))
+    pages = choice.pages[: pages_for(end)]
+    if choice.scoring_prompt:
+        rows = [Row(0, token) for token in choice.tokens[start + 1 : end + 1]]
+        return Run(tokens, start, pages, rows, Sampling(logprobs=choice.rules.request.params.prompt_logprobs))
+    return Run(tokens, start, pages, [], Sampling())
+
+
+def _masks(run: Run, draft: Draft | None) -> list[Mask | None]:
+    return [draft.mask(index) if draft and row.forced is None else None for index, row in enumerate(run.rows)]

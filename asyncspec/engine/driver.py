@@ -1,0 +1,172 @@
+"""The asyncio driver: admission, the step loop, and one stream for each request.
+
+Steps run on a worker thread while the loop serves sockets. The core is changed by that thread or by the loop, never by
+both at once, so there are no locks: changes to streams are noted, and the thread then stops for the loop to apply them.
+"""
+
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from asyncspec.decoding.choice import Choice
+from asyncspec.decoding.rules import Rules, check_request
+from asyncspec.engine.core import Outcomes
+from asyncspec.engine.loading import load_core
+from asyncspec.engine.stream import Stream
+from asyncspec.guides.compiler.cache import GuideCompiler
+from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.errors import EngineError, GuideError, OverloadedError, RequestError
+from asyncspec.types.events import Speculation, Stats
+from asyncspec.types.guide import CompiledGuide
+from asyncspec.types.request import Request
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(self, config: EngineConfig) -> None:
+        """Blocks while the model loads. The engine then belongs to the event loop of its first request."""
+        self.config = config
+        self.checkpoint = Checkpoint(config.model, config.revision)
+        self.tokenizer = Tokenizer(self.checkpoint)
+        with ExitStack() as cleanup:
+            self._guides = GuideCompiler(self.tokenizer, config.guided_decoding_backend)  # gets ready meanwhile
+            cleanup.callback(self._guides.close)
+            self._core, self.info = load_core(config, self.checkpoint, self.tokenizer, cleanup)
+            self._worker = cleanup.enter_context(ThreadPoolExecutor(1, "step"))
+            self._cleanup = cleanup.pop_all()
+
+        self._choices: dict[Stream, list[Choice]] = {}  # of every request that has not ended
+        self._streams: dict[Choice, Stream] = {}  # of every choice in the core
+        self._changed: dict[Stream, None] = {}  # an ordered set
+        self._open = 0  # choices in `_choices`
+        self._submitting = 0  # choices of requests that are not there yet
+        self._posted = False  # a step's outcomes are on their way from the worker thread to the loop
+        self._driver: asyncio.Task[None] | None = None
+        self._stopped: str | None = None  # why
+
+    @property
+    def healthy(self) -> bool:
+        return self._stopped is None and self._core.runner.healthy
+
+    def check_capacity(self) -> None:
+        """Raises what `submit` would raise for any request now, so that a caller can spare itself the tokenizing."""
+        if not self.healthy:
+            raise EngineError(self._stopped or "The engine has stopped, since it has lost part of its model.")
+        queue = self.config.max_waiting_requests
+        if queue is not None and self._open + self._submitting >= self.config.max_num_seqs + queue:
+            raise OverloadedError("The queue is full.")
+
+    async def submit(self, request: Request) -> Stream:
+        """Raises RequestError, OverloadedError or EngineError. Safe to cancel."""
+        self.check_capacity()
+        self._submitting += request.params.n
+        try:
+            constraint = request.params.structured_outputs
+            guide = await self._guides.compile(constraint) if constraint else None
+            choices = await asyncio.to_thread(self._make_choices, request, guide)
+        finally:
+            self._submitting -= request.params.n
+        if self._stopped:
+            raise EngineError(self._stopped)
+
+        stream = Stream(choices[0].rules.seed, guide.report if guide else None, len(choices), self._note)
+        self._choices[stream] = choices
+        self._open += len(choices)
+        self._note(stream)
+        for choice in choices:
+            if choice.ending:  # in the output that it came with
+                stream.put(choice.event([], 0, []))
+        return stream
+
+    def stats(self) -> Stats:
+        scheduler, totals = self._core.scheduler, self._core.totals
+        counts = totals.speculation
+        return replace(
+            totals,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            pages_used=scheduler.pool.used,
+            preemptions=scheduler.preemptions,
+            draft_length=totals.draft_length if self._core.busy else 0.0,
+            speculation=Speculation(counts.steps, dict(counts.drafted), dict(counts.accepted)),
+        )
+
+    async def close(self) -> None:
+        """Ends every stream with an error, and frees the model."""
+        self._stop("The engine has been shut down.")
+        if self._driver:
+            await asyncio.shield(self._driver)
+        self._cleanup.close()
+
+    def _make_choices(self, request: Request, guide: CompiledGuide | None) -> list[Choice]:
+        check_request(request, self.tokenizer, self.info.max_model_len)
+        try:
+            rules = Rules(request, guide, self.tokenizer, self.info.max_model_len)
+            choices = [Choice(rules, index) for index in range(request.params.n)]
+            for choice, tokens in zip(choices, request.committed, strict=False):
+                choice.resume(tokens)
+        except GuideError as error:
+            raise RequestError(str(error)) from None
+        return choices
+
+    def _note(self, stream: Stream) -> None:
+        self._changed[stream] = None
+        if not self._stopped and (self._driver is None or self._driver.done()):
+            self._driver = asyncio.create_task(self._drive())
+
+    async def _drive(self) -> None:
+        """Runs for as long as there is work, so an idle engine costs nothing."""
+        loop = asyncio.get_running_loop()
+        try:
+            self._apply_changes()
+            while self._core.busy:
+                self._deliver(await loop.run_in_executor(self._worker, self._take_steps, loop))
+                self._apply_changes()
+        except Exception as error:
+            logger.exception("The engine cannot go on.")
+            self._stop(f"The engine has stopped after an internal error ({type(error).__name__}).")
+
+    def _take_steps(self, loop: asyncio.AbstractEventLoop) -> Outcomes:
+        """Steps on while the loop keeps up and has nothing to change, which spares each step two wake-ups."""
+        while True:
+            outcomes = self._core.step()
+            if self._changed or self._posted or not self._core.busy:
+                return outcomes
+            self._posted = True
+            loop.call_soon_threadsafe(self._deliver, outcomes)
+
+    def _apply_changes(self) -> None:
+        """A paused request leaves the core like an ended one. The prefix cache makes its return cheap."""
+        changed, self._changed = self._changed, {}
+        for stream in changed:
+            for choice in self._choices.get(stream, ()):
+                if stream.ended or stream.paused:
+                    if self._streams.pop(choice, None):
+                        self._core.remove(choice)
+                elif choice not in self._streams and not choice.ending:
+                    self._streams[choice] = stream
+                    self._core.add(choice)
+            if stream.ended:
+                self._open -= len(self._choices.pop(stream, ()))
+
+    def _deliver(self, outcomes: Outcomes) -> None:
+        for choice, outcome in outcomes.items():
+            stream = self._streams[choice]
+            if isinstance(outcome, GuideError):
+                stream.end(EngineError(str(outcome)))
+            elif isinstance(outcome, Exception):
+                stream.end(EngineError(f"The request failed on an internal error ({type(outcome).__name__})."))
+            else:
+                stream.put(outcome)
+        self._posted = False
+
+    def _stop(self, reason: str) -> None:
+        self._stopped = self._stopped or reason
+        for stream in self._choices:
+            stream.end(EngineError(self._stopped))

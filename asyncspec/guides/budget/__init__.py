@@ -1,0 +1,1 @@
+"""`finish_within_budget`: steers a reply to a valid ending before its tokens run out."""

@@ -1,0 +1,114 @@
+"""The last word on a finished reply. It reads the text afresh, and trusts nothing that the guide did."""
+
+import json
+from typing import Any, NoReturn
+
+from llguidance import LLMatcher
+
+from asyncspec.guides.compiler.artifacts import Blueprint
+from asyncspec.guides.positions.matcher import new_matcher
+from asyncspec.guides.positions.vocabulary import byte_vocabulary
+from asyncspec.guides.schema import Validator
+from asyncspec.types.constraint import Constraint, ToolCalls
+from asyncspec.types.errors import GuideError
+
+CALL_START = '{"name"'  # how a call begins where no marker announces it
+
+
+def call_heads(calls: ToolCalls) -> list[str]:
+    """Each tool's call from its opening marker up to its arguments, without whitespace."""
+    return [_squeezed(calls.style.opening + head) for head in calls.heads]
+
+
+class Checker:
+    def __init__(self, constraint: Constraint, blueprint: Blueprint) -> None:
+        self._constraint = constraint
+        self._grammar = blueprint.value
+        schema = {"type": "object"} if constraint.json_object else constraint.json
+        self._validator = None if schema is None else Validator(schema)
+        self._matcher = self._new_matcher() if schema is None and self._grammar else None
+        tools = constraint.calls.tools if constraint.calls else []
+        self._tools = {tool.name: Validator(blueprint.relaxed.get(tool.name, tool.parameters)) for tool in tools}
+
+    def check(self, text: str) -> None:
+        constraint = self._constraint
+        if constraint.after:
+            _, found, text = text.partition(constraint.after)
+            if not found:
+                raise GuideError(f"The reply ended before {constraint.after}.")
+        if constraint.calls and (start := self._find_calls(text, constraint.calls)) is not None:
+            self._check_calls(text[start:].strip(), constraint.calls)
+        elif self._validator:
+            value, rest = _take_json(text.lstrip())
+            if rest:
+                raise GuideError("The reply goes on after its JSON value.")
+            self._validator.check(value)
+        elif self._grammar and not self._matches(text):
+            raise GuideError("The reply does not match its constraint.")
+
+    def _find_calls(self, text: str, calls: ToolCalls) -> int | None:
+        if calls.required:
+            return 0
+        if self._grammar:
+            return 0 if _squeezed(text).startswith(tuple(call_heads(calls))) else None
+        if calls.style.opening:
+            return text.index(calls.style.opening) if calls.style.opening in text else None
+        return 0 if _squeezed(text).startswith(CALL_START) else None
+
+    def _check_calls(self, text: str, calls: ToolCalls) -> None:
+        style = calls.style
+        while True:
+            call, text = _take_json(_take_marker(text, style.opening))
+            text = _take_marker(text, style.closing)
+            if not isinstance(call, dict) or list(call) != ["name", style.arguments_key]:
+                raise GuideError(f"A call must hold name and {style.arguments_key}, and nothing else.")
+            if not isinstance(call["name"], str) or call["name"] not in self._tools:
+                raise GuideError("The reply calls a tool that was not offered.")
+            self._tools[call["name"]].check(call[style.arguments_key])
+            if not text:
+                return
+            if not calls.parallel:
+                raise GuideError("The reply goes on after its one call.")
+
+    def _matches(self, text: str) -> bool:
+        if self._constraint.choice is not None:
+            return text in self._constraint.choice
+        data = list(text.encode())
+        for _ in range(2):  # many replies can fill the lexer that copies share; then one more try, with a new one
+            assert self._matcher
+            matcher = self._matcher.deep_copy()
+            matches = matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
+            if matches:
+                return True
+            matcher.compute_bitmask()  # only this reports a full lexer
+            if not matcher.is_error():
+                break
+            self._matcher = self._new_matcher()
+        return False
+
+    def _new_matcher(self) -> LLMatcher:
+        assert self._grammar
+        return new_matcher(self._grammar, byte_vocabulary())
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
+def _take_marker(text: str, marker: str) -> str:
+    if not text.startswith(marker.strip()):
+        raise GuideError(f"A call lacks its {marker}.")
+    return text.removeprefix(marker.strip()).lstrip()
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a number")
+
+
+def _take_json(text: str) -> tuple[Any, str]:
+    """The value at the start of the text, and what follows it."""
+    try:
+        value, end = json.JSONDecoder(parse_constant=_refuse_constant).raw_decode(text)
+    except (ValueError, RecursionError) as error:
+        raise GuideError(f"The reply is not valid JSON: {error}.") from None
+    return value, text[end:].lstrip()

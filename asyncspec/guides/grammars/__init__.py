@@ -1,0 +1,1 @@
+"""Each kind of constraint, written as a grammar for llguidance."""

@@ -1,0 +1,85 @@
+"""Writes each kind of constraint as a grammar in llguidance's dialect of Lark."""
+
+import json
+import re
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from asyncspec.types.constraint import CallStyle, ToolCalls
+from asyncspec.types.errors import RequestError
+
+# Room for any usual layout, since forcing one makes answers worse; bounded, so that a reply cannot idle in it.
+DEFAULT_WHITESPACE = r" |(\r?\n){1,2}[ \t]{0,40}"
+
+_LARK_QUOTED = re.compile(r'"(?:\\.|[^"\\])*"|(?:#|//).*|/(?:\\.|[^/\\])+/')
+
+
+def whitespace_regex(pattern: str | None) -> str:
+    r"""In it, `\s` means JSON's four whitespace characters."""
+    if pattern is None:
+        return DEFAULT_WHITESPACE
+    return regex_to_lark(pattern, "s").replace(r"\r\f\v]", r"\r]") or "()"
+
+
+def json_grammar(schema: dict[str, Any], whitespace: str, *, padded: bool) -> str:
+    """`padded` allows whitespace before the value."""
+    start = f"start: /{DEFAULT_WHITESPACE}/? value" if padded else "start: value"
+    return f"{start}\nvalue: {_json_rule(schema, whitespace)}\n"
+
+
+def regex_grammar(regex: str) -> str:
+    return f"start: /{regex_to_lark(regex, 'd') or '()'}/\n"
+
+
+def choice_grammar(choices: list[str]) -> str:
+    if not choices:
+        raise RequestError("choice needs at least one string.", "choice")
+    return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}\n"
+
+
+def user_grammar(text: str) -> str:
+    if "<" in _LARK_QUOTED.sub("", text):
+        raise RequestError("A grammar describes text, so it cannot name tokens as <...>.", "grammar")
+    return text
+
+
+def calls_grammar(calls: ToolCalls, schemas: list[dict[str, Any]], whitespace: str | None, *, padded: bool) -> str:
+    """One call or more. It is complete with `marker_rules`, which depend on the vocabulary."""
+    style = calls.style
+    between = whitespace_regex(whitespace)
+    # Templates write a call's head in one way, so it can be forced. Without a marker, any layout must be recognised.
+    fixed = whitespace is None and bool(style.opening)
+
+    def head(name: str) -> str:
+        parts = ["{", '"name"', ":", literal(name), ",", literal(style.arguments_key), ":"]
+        return literal("{}{}{} {}{} {}{} ".format(*parts)) if fixed else " SPACE? ".join(map(literal, [*parts, ""]))
+
+    opening = "opening GAP? " if style.opening else ""
+    closing = " GAP? closing" if style.closing else ""
+    rules = [
+        f"start: {'GAP? ' * padded}call{' (GAP? call)* GAP?' * calls.parallel}",
+        f'call: {opening}({" | ".join(f"tool_{n}" for n in range(len(schemas)))}) SPACE? "}}"{closing}',
+        f"GAP: /{DEFAULT_WHITESPACE}/",
+        f"SPACE: /{between}/",
+    ]
+    for n, (tool, schema) in enumerate(zip(calls.tools, schemas, strict=True)):
+        rules += [f"tool_{n}: {head(tool.name)} arguments_{n}", f"arguments_{n}: {_json_rule(schema, between)}"]
+    return "\n".join(rules) + "\n"
+
+
+def marker_rules(style: CallStyle, opening_id: int | None = None, closing_id: int | None = None) -> str:
+    """A marker may be spelled out, or be the special token that has its text."""
+    markers = [("opening", style.opening, opening_id), ("closing", style.closing, closing_id)]
+    return "".join(
+        f"{rule}: {literal(text)}{'' if token is None else f' | <[{token}]>'}\n" for rule, text, token in markers
+    )
+
+
+def _json_rule(schema: dict[str, Any], whitespace: str) -> str:
+    options = {"whitespace_pattern": whitespace, "json_allow_general_unicode_escapes": True}
+    return f"%json {json.dumps(schema | {'x-guidance': options})}"
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

@@ -1,0 +1,49 @@
+"""What the kinds of position have in common, so that one can be built from others."""
+
+from abc import ABC, abstractmethod
+
+from asyncspec.types.mask import Mask, contains
+
+
+class Position(ABC):
+    """A Guide that can also be moved by bytes, since a marker may end, and an ending begin, inside a token."""
+
+    steered = False
+    retry = None
+
+    @property
+    @abstractmethod
+    def can_end(self) -> bool: ...
+
+    @abstractmethod
+    def mask(self) -> Mask | None: ...
+
+    @abstractmethod
+    def after(self, token: int) -> "Position":
+        """Takes any token whose bytes may come next, even where another is forced."""
+
+    @abstractmethod
+    def read(self, data: bytes) -> "Position | None":
+        """The position after these bytes, or None if they cannot come next."""
+
+    def forced(self) -> int | None:
+        return None
+
+    def allows(self, token: int) -> bool:
+        mask = self.mask()
+        return mask is None or (0 <= token < 32 * len(mask) and contains(mask, token))
+
+
+class Free(Position):
+    """Text that nothing constrains any more."""
+
+    can_end = True
+
+    def mask(self) -> None:
+        return None
+
+    def after(self, token: int) -> Position:
+        return self
+
+    def read(self, data: bytes) -> Position:
+        return self

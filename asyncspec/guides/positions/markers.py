@@ -1,0 +1,118 @@
+"""Positions that wait for a marker, or that keep two kinds of reply open."""
+
+import numpy as np
+
+from asyncspec.guides.positions.base import Free, Position
+from asyncspec.guides.positions.vocabulary import Vocabulary
+from asyncspec.types.errors import GuideError
+from asyncspec.types.mask import Mask, mask_of
+
+
+class Marker:
+    """Text that wakes a guide. It is found in the reply's bytes, however tokens divide or join it."""
+
+    def __init__(self, vocabulary: Vocabulary, text: bytes, then: Position, *, required: bool) -> None:
+        self.vocabulary = vocabulary
+        self.text = text
+        self.then = then
+        self.required = required  # the reply cannot end before it
+        self._waiting: dict[bytes, Dormant] = {}
+
+    def waiting(self, seen: bytes = b"") -> "Dormant":
+        """The position where the text so far ends with `seen`, a start of the marker."""
+        if seen not in self._waiting:
+            self._waiting[seen] = Dormant(self, seen)
+        return self._waiting[seen]
+
+    def read(self, seen: bytes, data: bytes) -> Position | None:
+        before, found, rest = (seen + data).partition(self.text)
+        if found:
+            return self.then.read(rest)
+        size = next(size for size in reversed(range(len(self.text))) if before.endswith(self.text[:size]))
+        return self.waiting(self.text[:size])
+
+
+class LeadingMarker(Marker):
+    """Counts only at the start of the reply, whitespace aside."""
+
+    def read(self, seen: bytes, data: bytes) -> Position | None:
+        for end in range(1, len(data) + 1):
+            seen += data[end - 1 : end].strip()
+            if seen == self.text:
+                return self.then.read(data[end:])
+            if not self.text.startswith(seen):
+                return Free()
+        return self.waiting(seen)
+
+
+class Dormant(Position):
+    """Allows any token but one that completes the marker and goes on with something that may not follow it."""
+
+    def __init__(self, marker: Marker, seen: bytes) -> None:
+        self.marker = marker
+        self.seen = seen
+        self._barred: list[int] | None = None
+        self._mask: Mask | None = None
+
+    @property
+    def can_end(self) -> bool:
+        return not self.marker.required
+
+    def mask(self) -> Mask | None:
+        if self._barred is None:
+            vocabulary = self.marker.vocabulary
+            overshooting = vocabulary.containing(self.marker.text[-1])
+            self._barred = [token for token in overshooting if self.read(vocabulary.tokens[token]) is None]
+            self._barred += [] if self.can_end else vocabulary.eos_ids
+            if self._barred:
+                self._mask = vocabulary.full_mask & ~mask_of(self._barred, vocabulary.size)
+        return self._mask
+
+    def after(self, token: int) -> Position:
+        position = self.read(self.marker.vocabulary.tokens[token])
+        if position is None:
+            raise GuideError(f"Token {token} may not come next.")
+        return position
+
+    def read(self, data: bytes) -> Position | None:
+        return self.marker.read(self.seen, data)
+
+
+class CallsOrValue(Position):
+    """The start of a reply that may be either. It is calls once it has the head of one, up to the arguments."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, calls: Position, value: Position, heads: tuple[bytes, ...], seen: bytes = b""
+    ) -> None:
+        self._vocabulary = vocabulary
+        self.calls = calls
+        self.value = value
+        self._heads = heads  # these and `seen` are without whitespace
+        self._seen = seen
+
+    @property
+    def can_end(self) -> bool:
+        return self.value.can_end
+
+    def mask(self) -> Mask | None:
+        calls, value = self.calls.mask(), self.value.mask()
+        return None if calls is None or value is None else np.bitwise_or(calls, value)
+
+    def after(self, token: int) -> Position:
+        piece = self._vocabulary.tokens[token]
+        calls, value = (
+            branch.after(token) if branch.allows(token) else branch.read(piece) for branch in (self.calls, self.value)
+        )
+        position = self._join(calls, value, piece)
+        if position is None:
+            raise GuideError(f"Token {token} may not come next.")
+        return position
+
+    def read(self, data: bytes) -> Position | None:
+        return self._join(self.calls.read(data), self.value.read(data), data)
+
+    def _join(self, calls: Position | None, value: Position | None, data: bytes) -> Position | None:
+        seen = self._seen + b"".join(data.split())
+        if calls is None or value is None or seen.startswith(self._heads):
+            return calls or value
+        return CallsOrValue(self._vocabulary, calls, value, self._heads, seen)

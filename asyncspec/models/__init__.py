@@ -1,0 +1,1 @@
+"""A model's files: its config, its tokenizer and its weights."""

@@ -1,0 +1,111 @@
+"""Text to token ids, and each id's bytes. A reply's text is exactly the bytes of its tokens, joined."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import tokenizers
+
+from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.types.errors import RequestError, StartupError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Tokenizer:
+    """Built on `tokenizers` alone, since importing transformers and torch takes seconds and hundreds of megabytes."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.backend = _load_backend(checkpoint)
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.config = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json("tokenizer_config.json")
+        self.pieces = _pieces(self.backend)[: checkpoint.config.get("vocab_size")]  # the model knows no others
+        self.vocab_size = len(self.pieces)
+        added = self.backend.get_added_tokens_decoder()
+        self.eos_ids = self._find_eos_ids(checkpoint)  # the main one first
+        self.special_ids = frozenset([*self.eos_ids, *(token for token, entry in added.items() if entry.special)])
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        """Releases the GIL, so a long text can be encoded on another thread."""
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError("The text holds a lone surrogate, which is not valid Unicode.") from None
+        ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
+
+    def check_ids(self, tokens: Iterable[int], param: str) -> None:
+        for token in tokens:
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(f"{param} holds token id {token}; ids run from 0 to {self.vocab_size - 1}.", param)
+
+    def special_token(self, role: str) -> str | None:
+        """The text of "bos_token", "eos_token" and the like."""
+        entry = self.config.get(role)
+        text: str | None = entry["content"] if isinstance(entry, dict) else entry
+        return text
+
+    def _find_eos_ids(self, checkpoint: Checkpoint) -> list[int]:
+        found: list[Any] = [self.backend.token_to_id(self.special_token("eos_token") or "")]
+        for config in checkpoint.read_json("generation_config.json"), checkpoint.config:
+            ids = config.get("eos_token_id")
+            found += ids if isinstance(ids, list) else [ids]
+        eos_ids = [token for token in dict.fromkeys(found) if token is not None and 0 <= token < self.vocab_size]
+        if not eos_ids:
+            raise StartupError(f"{checkpoint.name} names no end-of-sequence token.")
+        return eos_ids
+
+
+def _load_backend(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
+    path = checkpoint.folder / "tokenizer.json"
+    backend: tokenizers.Tokenizer
+    try:
+        if path.is_file():
+            backend = tokenizers.Tokenizer.from_file(str(path))
+        else:
+            from transformers import AutoTokenizer  # converts the older formats
+
+            backend = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False).backend_tokenizer
+    except Exception as error:  # `tokenizers` raises plain Exception
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise StartupError(f"The tokenizer of {checkpoint.name} cannot be read: {cause}.") from None
+    return backend
+
+
+def _pieces(backend: tokenizers.Tokenizer) -> list[bytes]:
+    """Each id's bytes, for byte-level BPE and for SentencePiece. An unused id has none."""
+    decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
+    kinds = {part.get("type") for part in decoder.get("decoders", [decoder])}
+    if "ByteLevel" in kinds:
+        to_bytes = _byte_level_piece
+    elif kinds & {"Metaspace", "ByteFallback", "Replace"}:
+        to_bytes = _sentencepiece_piece
+    else:
+        raise StartupError("The tokenizer is neither byte-level BPE nor SentencePiece.")
+
+    by_id = {token: to_bytes(text) for text, token in backend.get_vocab(with_added_tokens=False).items()}
+    for token, entry in backend.get_added_tokens_decoder().items():
+        by_id[token] = to_bytes(entry.content) if to_bytes is _sentencepiece_piece else entry.content.encode()
+    return [by_id.get(token, b"") for token in range(max(by_id) + 1)]
+
+
+# Byte-level BPE spells a printable byte as itself, and the others, in order, as the characters from U+0100.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_FROM_BYTE_LEVEL = {256 + rank: byte for rank, byte in enumerate(_UNPRINTABLE)}
+
+
+def _byte_level_piece(text: str) -> bytes:
+    try:
+        return text.translate(_FROM_BYTE_LEVEL).encode("latin-1")
+    except UnicodeEncodeError:  # a marker that sits in the vocabulary as plain text
+        return text.encode()
+
+
+def _sentencepiece_piece(text: str) -> bytes:
+    byte = _BYTE_TOKEN.fullmatch(text)
+    return bytes.fromhex(byte[1]) if byte else text.replace("▁", " ").encode()

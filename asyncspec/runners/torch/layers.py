@@ -1,0 +1,75 @@
+"""Learns a model's attention layers by running it, and proves that runs can be laid end to end.
+
+That is sound only if tokens meet nowhere but in attention, and take their positions from `position_ids`. Such a
+model gives the same logits when its input is shuffled, so that is tried.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+
+from asyncspec.runners.torch.attention import Layer, call_model
+from asyncspec.runners.torch.model import NO_INTERFACE, UnsupportedError
+
+_SHUFFLED = [3, 0, 4, 2, 1]
+_UNDERSTOOD_TENSORS = {"s_aux", "position_ids"}
+
+
+def find_layers(model: Any) -> list[Layer]:
+    layers, expected = _run(model, sorted(_SHUFFLED))
+    if not layers:
+        raise UnsupportedError(NO_INTERFACE)
+    if expected.isnan().any():
+        raise UnsupportedError(f"its logits are not numbers in {model.dtype}")
+    _, shuffled = _run(model, _SHUFFLED)
+    tolerance = max(1e-4, 4 * torch.finfo(model.dtype).eps)
+    if not (shuffled - expected).norm() <= tolerance * expected.norm():
+        raise UnsupportedError("it mixes tokens outside attention, or ignores position ids")
+    return layers
+
+
+def _run(model: Any, order: list[int]) -> tuple[list[Layer], Tensor]:
+    """Feeds the positions in this order, and returns the logits in their natural one."""
+    positions = torch.tensor(order, device=model.device)
+    natural = positions.argsort()
+    layers = []
+
+    def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, extra: dict[str, Any]) -> Tensor:
+        layers.append(_describe(model.config.get_text_config(), module, query, key, value, extra))
+        query, key, value = (part[natural].transpose(0, 1).float() for part in (query, key, value))
+        output = scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        return output.transpose(0, 1)[positions].to(model.dtype)
+
+    logits = call_model(model, positions + 10, positions, natural[1:], attend)
+    if layers and len(logits) != len(order) - 1:
+        raise UnsupportedError("its code cannot compute logits for chosen rows")
+    return layers, logits.float()
+
+
+def _describe(text: Any, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, extra: dict[str, Any]) -> Layer:
+    causal = extra.get("is_causal")
+    if not (getattr(module, "is_causal", True) if causal is None else causal):
+        raise UnsupportedError("its attention is not causal")
+    for name, argument in extra.items():
+        if isinstance(argument, Tensor) and name not in _UNDERSTOOD_TENSORS:
+            raise UnsupportedError(f"its attention needs its own {name}")
+    return Layer(
+        heads=query.shape[1],
+        kv_heads=key.shape[1],
+        key_size=key.shape[2],
+        value_size=value.shape[2],
+        scale=float(extra.get("scaling") or key.shape[2] ** -0.5),
+        window=extra["sliding_window"] if "sliding_window" in extra else _configured_window(text, module),
+        softcap=extra.get("softcap"),
+        sinks=extra.get("s_aux") is not None,
+    )
+
+
+def _configured_window(text: Any, module: Any) -> int | None:
+    """For models that express their window only through the mask."""
+    kinds = getattr(text, "layer_types", None)
+    if kinds and kinds[module.layer_idx] != "sliding_attention":
+        return None
+    return getattr(text, "sliding_window", None) or None

@@ -1,0 +1,1 @@
+"""The plain data and the protocols that every other part shares."""

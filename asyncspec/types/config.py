@@ -1,0 +1,60 @@
+"""The engine's settings. The command line and the LLM class both end up here."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from asyncspec.types.constraint import Backend
+from asyncspec.types.errors import StartupError
+
+_COUNTS = (
+    "threads",
+    "tensor_parallel_size",
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "max_waiting_requests",
+    "kv_cache_tokens",
+    "num_speculative_tokens",
+    "ngram_prompt_lookup_min",
+    "ngram_prompt_lookup_max",
+)
+
+
+class EngineConfig(Struct, frozen=True, kw_only=True):
+    model: str  # a hub name or a folder
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    runner: Literal["auto", "native", "torch"] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"  # of the torch runner
+    quantization: Literal["int8", "none"] = "int8"  # of the native runner
+    threads: int | None = None  # None: the cores this process may use
+    gpu_memory_utilization: float = 0.9
+    enforce_eager: bool = False
+    tensor_parallel_size: int = 1  # ranks that share the model; `threads` is then for each
+
+    max_model_len: int | None = None  # None: the model's own, or what the cache holds
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 512
+    max_waiting_requests: int | None = 256  # None: no limit
+    kv_cache_tokens: int | None = None  # None: from the memory available
+
+    speculation: Literal["auto", "fixed", "off"] = "auto"
+    speculative_model: str | None = None  # a draft model, beside the drafters that are always there
+    num_speculative_tokens: int = 16
+    ngram_prompt_lookup_min: int = 1
+    ngram_prompt_lookup_max: int = 4
+
+    guided_decoding_backend: Backend = "auto"
+
+    def __post_init__(self) -> None:
+        for name in _COUNTS:
+            value = getattr(self, name)
+            if value is not None and value < 1:
+                raise StartupError(f"{name} must be at least 1, not {value}.")
+        if self.ngram_prompt_lookup_min > self.ngram_prompt_lookup_max:
+            raise StartupError("ngram_prompt_lookup_min must not exceed ngram_prompt_lookup_max.")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise StartupError("gpu_memory_utilization must be above 0 and at most 1.")

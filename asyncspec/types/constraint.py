@@ -1,0 +1,66 @@
+"""What a reply must look like, as plain data. The guides enforce it."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from asyncspec.types.errors import RequestError
+
+Backend = Literal["auto", "llguidance", "outlines"]
+Schema = dict[str, Any] | bool
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    parameters: Schema
+    description: str = ""
+    strict: bool = False  # refuse a keyword that cannot be enforced, instead of relaxing it
+
+
+class CallStyle(Struct, frozen=True):
+    """How a model writes a call: `opening {"name": NAME, "<arguments_key>": {...}} closing`, in that key order.
+
+    Whitespace may surround the object and separate calls. With an opening marker, free text may come before the
+    first call. Without one, a reply is calls if and only if it starts with `{"name"`, whitespace aside.
+    Nothing but further calls follows a call.
+    """
+
+    opening: str
+    closing: str
+    arguments_key: str
+
+
+class ToolCalls(Struct, frozen=True):
+    tools: list[Tool]
+    style: CallStyle
+    required: bool = False  # the reply is calls alone
+    parallel: bool = True  # it may hold more than one
+
+    @property
+    def heads(self) -> dict[str, str]:
+        """Each tool's name, by the text of its call's object up to the arguments, without whitespace."""
+        return {f'{{"name":"{tool.name}","{self.style.arguments_key}":': tool.name for tool in self.tools}
+
+
+class Constraint(Struct, frozen=True, kw_only=True):
+    """At most one format, tool calls, or both: then the reply is either calls or a value in the format."""
+
+    json: Schema | None = None
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+    calls: ToolCalls | None = None
+
+    whitespace_pattern: str | None = None  # between JSON tokens
+    backend: Backend | None = None  # None: the engine's default
+    finish_within_budget: bool = False
+    after: str | None = None  # the guide is dormant, and the reply cannot end, until this marker has been written
+
+    def __post_init__(self) -> None:
+        formats = [name for name in ("json", "regex", "choice", "grammar") if getattr(self, name) is not None]
+        formats += ["json_object"] * self.json_object
+        if len(formats) > 1:
+            raise RequestError(f"Give one constraint, not {' and '.join(formats)}.", formats[1])
+        if not formats and self.calls is None:
+            raise RequestError("A constraint needs one of json, json_object, regex, choice and grammar.")

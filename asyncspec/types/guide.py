@@ -1,0 +1,62 @@
+"""The boundary between the engine and a constraint."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from asyncspec.types.mask import Mask
+
+
+class Guide(Protocol):
+    """A position in a constraint. It never changes: `after` gives the next one.
+
+    So a draft walks ahead on positions of its own, a rejection drops them, and a commit is one assignment.
+    Every answer is a pure function of the tokens so far and the budget, whichever calls came before.
+    The tokenizer's EOS ids, all of them, are allowed exactly where the reply may end. Methods raise GuideError.
+    """
+
+    def forced(self) -> int | None:
+        """The only token allowed here, if that is cheap to know. At a dead end this is an EOS id."""
+
+    def allows(self, token: int) -> bool:
+        """Whether `token` is in the mask, found without computing it. Asked only where nothing is forced."""
+
+    def mask(self) -> Mask | None:
+        """The allowed tokens, never empty, or None for all. Callers do not write to it."""
+
+    def after(self, token: int) -> "Guide":
+        """The position after an allowed token that is not EOS."""
+
+    @property
+    def steered(self) -> bool:
+        """Whether the budget has narrowed the choice here or earlier, so that a value may be cut short."""
+
+    @property
+    def retry(self) -> "Guide | None":
+        """None, unless the token that led here leaves no room to finish within the budget.
+
+        Then drop that token and go on from this position instead, which forces one that does leave room.
+        """
+
+
+class GuideReport(Struct, frozen=True):
+    """What a reply says about its guide."""
+
+    backend: str
+    notes: list[str] = []  # a change of back end, or a keyword that was relaxed
+
+
+class CompiledGuide(Protocol):
+    """A constraint ready for use, shared by the requests that have it."""
+
+    @property
+    def report(self) -> GuideReport: ...
+
+    def start(self, budget: int) -> Guide:
+        """The first position of a reply of at most `budget` tokens, EOS included.
+
+        Raises RequestError if the reply must finish within the budget and cannot.
+        """
+
+    def check(self, text: str) -> None:
+        """Raises GuideError unless `text` is a whole reply that satisfies the constraint as the user gave it."""

@@ -1,0 +1,74 @@
+"""A step as plain data: the plan that goes into a runner, and the picks that come out."""
+
+from msgspec import Struct
+
+from asyncspec.types.events import Logprob
+
+PAGE_SIZE = 16  # tokens
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+class Sampling(Struct, frozen=True):
+    """The one sampler. In float32, and in this order:
+
+    1. Add `logit_bias`.
+    2. For tokens in the prompt or output, divide a positive logit by `repetition_penalty` and multiply a negative one.
+    3. For tokens in the output, subtract `frequency_penalty * count + presence_penalty`.
+    4. Drop tokens outside the row's mask or the tokenizer's vocabulary.
+    5. At temperature 0, pick the largest. Otherwise divide by the temperature.
+    6. Keep the `top_k` largest; of those, renormalised, the fewest largest whose mass reaches `top_p`, at least one;
+       of those, the ones at least `min_p` times as likely as the first. Tokens that tie with a kept one are kept.
+    7. Pick the largest `logit + gumbel(row.key, token)`; see decoding/noise.py.
+
+    The lower id wins a tie for the pick.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0: off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    logprobs: int | None = None  # alternatives to report; None: no logprobs
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+class Row(Struct, frozen=True):
+    """A position at which a token is picked."""
+
+    key: int  # 64 bits that decide this position's noise
+    forced: int | None = None  # the pick, if it is known; the row then needs logits only for logprobs
+
+
+class Run(Struct, frozen=True):
+    """Consecutive tokens of one sequence: a prefill chunk, a decode, or either followed by a draft.
+
+    Each of the last `len(rows)` tokens picks its successor. The `len(rows) - 1` tokens that follow the first of
+    them are the draft, and count as output for the penalties of later rows.
+    """
+
+    tokens: list[int]
+    start: int  # the position of tokens[0]; earlier positions are already in the pages
+    pages: list[int]  # exactly those that hold positions 0 to start + len(tokens) - 1
+    rows: list[Row]
+    sampling: Sampling
+    prompt: list[int] = []  # these two only if sampling.penalised
+    output: list[int] = []  # before the first row
+
+
+Plan = list[Run]  # never empty; no two runs write to one page
+
+
+class Picks(Struct, frozen=True):
+    """A run's picks, up to and including the first that differs from the draft."""
+
+    tokens: list[int]
+    logprobs: list[Logprob]  # one for each token, or empty if none were asked for

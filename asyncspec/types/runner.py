@@ -1,0 +1,44 @@
+"""The boundary between the engine and a model: a plan goes in, token ids come out, and logits stay inside."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+from asyncspec.types.mask import Mask
+from asyncspec.types.plan import Picks, Plan
+
+
+class RunnerInfo(Struct, frozen=True):
+    name: str  # "native" or "torch"
+    hardware: str  # such as "avx2, 8 threads"
+    precision: str  # such as "int8"
+    max_positions: int  # the model's context length
+    page_bytes: int  # of keys and values, over all layers
+    on_gpu: bool = False
+
+
+class Runner(Protocol):
+    """One thread at a time calls it. After a call raises, the next `forward` starts afresh."""
+
+    @property
+    def info(self) -> RunnerInfo: ...
+
+    @property
+    def healthy(self) -> bool:
+        """False once no step can succeed again, as after the loss of a rank. Any thread may ask, at any time."""
+
+    def cache_bytes(self) -> int:
+        """The memory that pages may take, now that the weights are loaded."""
+
+    def allocate(self, pages: int) -> None:
+        """Creates pages 0 to `pages - 1` and warms up. Called once, before any step."""
+
+    def forward(self, plan: Plan) -> None:
+        """Starts the forward pass, which writes the runs' keys and values. It may return before that has ended."""
+
+    def pick(self, masks: Sequence[Sequence[Mask | None]]) -> list[Picks]:
+        """Finishes the step, given a mask or None for each row of each run. Masks span the tokenizer's vocabulary."""
+
+    def close(self) -> None:
+        """Ends the runner's threads and frees its memory."""

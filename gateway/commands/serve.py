@@ -1,0 +1,97 @@
+"""`asyncspec serve`: bind, load, serve, drain."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import uvloop
+from msgspec.structs import replace
+
+from asyncspec.engine.driver import Engine
+from asyncspec.types.config import EngineConfig
+from gateway.app import create_app
+from gateway.http.access import is_loopback
+from gateway.http.errors import logger
+from gateway.http.server import Server, bind
+from gateway.http.service import Service
+from gateway.replicas.cluster import connected, cpus_of
+from gateway.settings import GatewayConfig
+
+
+def serve(engine: EngineConfig, gateway: GatewayConfig) -> None:
+    """Returns after SIGTERM or SIGINT, once the requests have ended. Raises StartupError."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logger.setLevel(logging.INFO)
+    _raise_file_limit()
+    with (
+        bind(gateway) as listener,
+        asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner,
+        _loaded(engine, _as_bound(gateway, listener), listener, runner) as service,
+    ):
+        server = Server(create_app(service), service, listener)
+        gc.freeze()  # a full collection would walk all that was loaded, in the middle of some step
+
+        async def run() -> None:
+            for number in signal.SIGTERM, signal.SIGINT:
+                asyncio.get_running_loop().add_signal_handler(number, server.stop)
+            print(_summary(service, listener), flush=True)
+            await server.run_until_stopped()
+
+        runner.run(run())
+
+
+@contextmanager
+def _loaded(
+    engine: EngineConfig, gateway: GatewayConfig, listener: socket.socket, runner: asyncio.Runner
+) -> Iterator[Service]:
+    if not gateway.replicas:
+        yield Service(Engine(engine), gateway)
+        return
+    with connected(gateway.ray_address, cpus=gateway.replicas * cpus_of(engine)):
+        from gateway.replicas.app import deployed  # imports Ray, which has to wait for `connected`
+
+        # A server that was killed leaves its replicas on a cluster. The next one on its port takes their place.
+        name = f"asyncspec-{socket.gethostname()}-{listener.getsockname()[1]}"
+        with deployed(engine, gateway, name, runner) as service:
+            yield service
+
+
+def _as_bound(config: GatewayConfig, listener: socket.socket) -> GatewayConfig:
+    """Another name for a loopback address, such as 127.1, gets the check of Host headers too, and passes it."""
+    if is_loopback(listener.getsockname()[0]) and not is_loopback(config.host):
+        return replace(config, allowed_hosts=[*config.allowed_hosts, config.host])
+    return config
+
+
+def _raise_file_limit() -> None:
+    """The usual soft limit, 1024, is about as many connections."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS reports no hard limit, and has one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _summary(service: Service, listener: socket.socket) -> str:
+    info, config = service.engine.info, service.config
+    host, port = listener.getsockname()[:2]
+    authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    draft_model = f"draft model {service.engine.config.speculative_model}"
+    drafters = [draft_model if source == "draft_model" else source for source in info.drafters]
+    unguarded = "this machine only" if is_loopback(host) else "ANYONE who can reach this address; see --api-key"
+    rows = {
+        "Model": info.model,
+        "Runner": f"{info.runner.name} ({info.runner.hardware})",
+        "Precision": info.runner.precision,
+        "Cache": f"{info.cache_tokens:,} tokens, up to {info.max_model_len:,} a request",
+        "Drafters": ", ".join(drafters) or "none",
+        **({"Replicas": f"{config.replicas}, on {config.ray_address or 'a local Ray'}"} if config.replicas else {}),
+        "Access": "with the API key" if config.api_key else unguarded,
+        "Demo": f"http://{authority}/",
+        "WebSocket": f"ws://{authority}/v1/responses",
+        "API": f"http://{authority}/v1",
+    }
+    return "\n".join(f"{name:<10} {value}" for name, value in rows.items())

@@ -1,0 +1,1 @@
+"""What every protocol needs: connections, access, limits, errors, SSE, metrics and a request's life."""

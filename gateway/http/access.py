@@ -1,0 +1,100 @@
+"""Who may use the server: the Host and Origin headers, and the API key, for HTTP and WebSocket alike."""
+
+import base64
+import hmac
+import ipaddress
+from collections.abc import Awaitable, Collection
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gateway.http.errors import REQUEST_ID, ApiError, logger
+from gateway.settings import GatewayConfig
+
+# A browser cannot set a WebSocket's headers, so it offers two subprotocols: this one, and its key after the prefix.
+SUBPROTOCOL = "asyncspec"
+_KEY_PREFIX = "bearer."
+
+
+def guarded(app: ASGIApp, config: GatewayConfig, public_paths: Collection[str]) -> ASGIApp:
+    """The key is checked inside the CORS layer: a preflight carries none, and a page should be able to read a 401."""
+    origins = [origin.lower().rstrip("/") for origin in config.allowed_origins]
+    app = _KeyGuard(app, config.api_key, public_paths)
+    if origins:
+        exposed = [REQUEST_ID, "retry-after"]
+        app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)
+    return _SiteGuard(app, config, origins)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+
+
+class _SiteGuard:
+    """Keeps out other sites' pages. One that rebinds its own name to 127.0.0.1 is given away by its Host header."""
+
+    def __init__(self, app: ASGIApp, config: GatewayConfig, origins: list[str]) -> None:
+        self._app = app
+        self._origins = origins
+        self._hosts = [_hostname(host) for host in config.allowed_hosts]
+        self._any_host = "*" in self._hosts or not (self._hosts or is_loopback(config.host))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        host, origin = headers.get("host", "localhost").lower(), headers.get("origin", "").lower()
+        if not (self._any_host or is_loopback(name := _hostname(host)) or name in self._hosts):
+            error = ApiError(403, "This Host header is not allowed; see --allowed-hosts.", code="host_not_allowed")
+        elif origin and origin.partition("://")[2] != host and not {origin, "*"} & {*self._origins}:
+            error = ApiError(403, "This origin is not allowed; see --allowed-origins.", code="origin_not_allowed")
+        else:
+            await self._app(scope, receive, send)
+            return
+        await _refuse(error, scope, receive, send)
+
+
+class _KeyGuard:
+    def __init__(self, app: ASGIApp, key: str | None, public_paths: Collection[str]) -> None:
+        self._app = app
+        self._key = (key or "").strip().encode()
+        self._as_subprotocol = _KEY_PREFIX.encode() + base64.urlsafe_b64encode(self._key).rstrip(b"=")
+        self._public_paths = public_paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._key and scope["path"] not in self._public_paths and not self._has_key(scope):
+            error = ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
+            await _refuse(error, scope, receive, send)
+        else:
+            offered = SUBPROTOCOL in scope.get("subprotocols", ())
+            await self._app(scope, receive, _naming_subprotocol(send) if offered else send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode("latin-1"), self._key):
+            return True
+        return any(hmac.compare_digest(offer.encode(), self._as_subprotocol) for offer in scope.get("subprotocols", ()))
+
+
+def _naming_subprotocol(send: Send) -> Send:
+    """A browser closes the socket unless the server picks one of its offers."""
+
+    def send_named(message: Message) -> Awaitable[None]:
+        return send({**message, "subprotocol": SUBPROTOCOL} if message["type"] == "websocket.accept" else message)
+
+    return send_named
+
+
+def _hostname(authority: str) -> str:
+    try:
+        return urlsplit(f"//{authority}").hostname or ""
+    except ValueError:
+        return ""
+
+
+async def _refuse(error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
+    logger.info(f"status={error.status} code={error.detail.code}")
+    await error.response()(scope, receive, send)  # Starlette sends it in place of a WebSocket's handshake too

@@ -1,0 +1,88 @@
+"""A POST route: JSON in, and JSON or an event stream out. The work ends when the client leaves."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Generic
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+
+from gateway.http.errors import REQUEST_ID, ApiError, json_response
+from gateway.http.job import Job
+from gateway.http.parsing import Body, convert, parse_object
+from gateway.http.service import CLIENT_LEFT, Service
+from gateway.http.sse import send_frames
+from gateway.settings import GatewayConfig
+
+
+class Endpoint(Generic[Body]):
+    """An ASGI app. The handler returns a reply to encode, or an async iterator of `sse.frame`s.
+
+    `body` and `reply` are the types that the OpenAPI document shows.
+    """
+
+    def __init__(
+        self, service: Service, handler: Callable[[Job, Body], Awaitable[object]], body: type[Body], reply: object
+    ) -> None:
+        self.service = service
+        self.handler = handler
+        self.body = body
+        self.reply = reply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        config = self.service.config
+        try:
+            with self.service.admit(scope["path"]) as job:
+                headers = {REQUEST_ID: job.id}
+                data = await _read(Request(scope, receive), config)
+                body = convert(parse_object(data, config.max_json_depth), self.body)
+                async with _while_connected(receive):
+                    reply = await self.handler(job, body)
+                    if isinstance(reply, AsyncIterator):
+                        job.error = await send_frames(send, reply, headers, config.keep_alive_seconds) or job.error
+                    else:
+                        await json_response(reply, headers=headers)(scope, receive, send)
+        except ApiError as error:
+            if error.status != CLIENT_LEFT:
+                await error.response()(scope, receive, send)
+
+
+async def _read(request: Request, config: GatewayConfig) -> bytes:
+    too_large = ApiError(413, f"The request is larger than {config.max_body_bytes} bytes.", code="request_too_large")
+    if int(request.headers.get("content-length", 0)) > config.max_body_bytes:
+        raise too_large
+    data = bytearray()
+    try:
+        async with asyncio.timeout(config.stall_seconds):
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > config.max_body_bytes:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(408, f"The request did not arrive within {config.stall_seconds:g} seconds.") from None
+    except ClientDisconnect:
+        raise ApiError(CLIENT_LEFT, "The client left.") from None
+    return bytes(data)
+
+
+@asynccontextmanager
+async def _while_connected(receive: Receive) -> AsyncIterator[None]:
+    """Cancels the block when the client disconnects, which Starlette leaves to its handlers."""
+    deadline = asyncio.timeout(None)
+
+    async def watch() -> None:
+        await receive()  # the body has been read, so this can only be the disconnect
+        deadline.reschedule(0)
+
+    try:
+        async with deadline:
+            watcher = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+        raise ApiError(CLIENT_LEFT, "The client left.") from None

@@ -1,0 +1,56 @@
+"""Server-sent events."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import msgspec
+from starlette.datastructures import Headers
+from starlette.types import Send
+
+from gateway.http.errors import ApiError, ErrorBody, as_api_error
+
+DONE = b"data: [DONE]\n\n"
+
+_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache, no-transform",
+    "x-accel-buffering": "no",
+}
+_encode = msgspec.json.Encoder().encode
+
+
+def frame(data: object, event: str | None = None) -> bytes:
+    line = b"data: %b\n\n" % _encode(data)
+    return b"event: %b\n%b" % (event.encode(), line) if event else line
+
+
+async def send_frames(
+    send: Send, frames: AsyncIterator[bytes], headers: dict[str, str], keep_alive_seconds: float
+) -> ApiError | None:
+    """Sends a whole response. A failure after the headers becomes its last event, and is returned."""
+    silent = True
+
+    async def write(data: bytes, more: bool = True) -> None:
+        await send({"type": "http.response.body", "body": data, "more_body": more})
+
+    async def keep_alive() -> None:  # on its own timer, so that a frame pays for no timeout
+        nonlocal silent
+        while True:
+            silent = True
+            await asyncio.sleep(keep_alive_seconds / 2)
+            if silent:
+                await write(b": keep-alive\n\n")
+
+    await send({"type": "http.response.start", "status": 200, "headers": Headers(_HEADERS | headers).raw})
+    timer = asyncio.create_task(keep_alive())
+    failure = None
+    try:
+        async for data in frames:
+            silent = False
+            await write(data)
+    except Exception as error:
+        failure = as_api_error(error)
+    finally:
+        timer.cancel()
+    await write(frame(ErrorBody(failure.detail)) if failure else b"", more=False)
+    return failure

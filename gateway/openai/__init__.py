@@ -1,0 +1,1 @@
+"""The request and reply fields that OpenAI's protocols have in common."""

@@ -1,0 +1,141 @@
+"""The request fields that every generating endpoint shares, and their meaning to the engine."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from asyncspec.types.constraint import Backend, Constraint, Schema
+from asyncspec.types.errors import RequestError
+from asyncspec.types.request import SamplingParams
+from gateway.http.parsing import parse_object
+from gateway.settings import GatewayConfig
+
+# The last two are vLLM's names; llguidance enforces the same constraints.
+_BACKENDS: dict[str, Backend] = {
+    "auto": "auto",
+    "outlines": "outlines",
+    "llguidance": "llguidance",
+    "guidance": "llguidance",
+    "xgrammar": "llguidance",
+}
+
+
+class StructuredOutputs(Struct, forbid_unknown_fields=True):
+    json: Schema | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    whitespace_pattern: str | None = None
+    # vLLM's, which a client that sends its whole settings object includes.
+    disable_any_whitespace: bool | None = None
+    disable_additional_properties: Literal[False] | None = None
+    disable_fallback: Literal[False] | None = None
+    structural_tag: None = None
+    _backend: None = None
+    _backend_was_auto: Literal[False] | None = None
+
+
+class PredictionPart(Struct):
+    text: str
+    type: Literal["text"] = "text"
+
+
+class Prediction(Struct):
+    content: str | list[PredictionPart] = ""
+    type: Literal["content"] = "content"
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
+class GenerationFields(Struct, kw_only=True):
+    """The base of a request body. A field that SamplingParams also has goes to it by name."""
+
+    model: str = ""
+    stream: bool = False
+
+    seed: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    min_tokens: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    speculation: Literal["auto", "off"] | None = None
+
+    prediction: Prediction | None = None
+    cache_salt: str = ""
+
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+    guided_decoding_backend: str | None = None
+    finish_within_budget: bool = False
+
+    def sampling_params(self, constraint: Constraint | None, **own: Any) -> SamplingParams:
+        """`own` holds the fields that endpoints spell differently, such as max_tokens, n and logprobs."""
+        shared = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
+        return SamplingParams(**shared, **own, structured_outputs=constraint)
+
+    def constraint(self, config: GatewayConfig, response_format: StructuredOutputs | None = None) -> Constraint | None:
+        """The format of the answer, in whichever of the three ways it was asked for."""
+        guided = StructuredOutputs(
+            json=self.guided_json, regex=self.guided_regex, choice=self.guided_choice, grammar=self.guided_grammar
+        )
+        ways = {"response_format": response_format, "structured_outputs": self.structured_outputs, "guided_*": guided}
+        given = {name: found for name, outputs in ways.items() if (found := _format(outputs))}
+        if len(given) > 1:
+            raise RequestError(f"Give one constraint, not {' and '.join(given)}.", next(iter(given)))
+        if not given:
+            return None
+        (fields,) = given.values()
+        if isinstance(fields.get("json"), str):
+            fields["json"] = _parse_schema(fields["json"], config)
+        return Constraint(**fields)
+
+    def with_guide_options(self, constraint: Constraint) -> Constraint:
+        """Apart from `constraint`, since the options also hold for a request that has tools and no format."""
+        name = self.guided_decoding_backend
+        if name and name not in _BACKENDS:
+            raise RequestError("guided_decoding_backend is auto, llguidance or outlines.", "guided_decoding_backend")
+        outputs = self.structured_outputs or StructuredOutputs()
+        whitespace = " ?" if outputs.disable_any_whitespace else outputs.whitespace_pattern
+        return replace(
+            constraint,
+            whitespace_pattern=self.guided_whitespace_pattern if whitespace is None else whitespace,
+            backend=_BACKENDS[name] if name else None,
+            finish_within_budget=self.finish_within_budget,
+        )
+
+
+_SAMPLING_FIELDS = {*GenerationFields.__struct_fields__} & {*SamplingParams.__struct_fields__} - {"structured_outputs"}
+
+
+def _format(outputs: StructuredOutputs | None) -> dict[str, Any]:
+    """The formats that are asked for. The schemas `{}` and `false` are not absent: they say something."""
+    if outputs is None:
+        return {}
+    names = ("json_object", "regex", "choice", "grammar")
+    fields = {name: value for name in names if (value := getattr(outputs, name))}
+    return fields if outputs.json in (None, "") else fields | {"json": outputs.json}
+
+
+def _parse_schema(text: str, config: GatewayConfig) -> Schema:
+    try:
+        return parse_object(text, config.max_json_depth, "The schema")
+    except RequestError as error:
+        raise RequestError(str(error), "json") from None

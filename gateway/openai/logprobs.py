@@ -1,0 +1,37 @@
+"""Tokens and their logprobs, as OpenAI spells them."""
+
+from msgspec import Struct
+
+from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.types.events import Logprob
+
+_LOWEST_LOGPROB = -9999.0  # OpenAI's; JSON has no minus infinity
+
+
+class TopLogprob(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+def finite(logprob: float) -> float:
+    return max(logprob, _LOWEST_LOGPROB)
+
+
+def token_text(piece: bytes) -> str:
+    """Part of a character is spelled `\\xf0`, as OpenAI does, so that different tokens keep different names."""
+    return piece.decode(errors="backslashreplace")
+
+
+def token_logprobs(tokenizer: Tokenizer, logprobs: list[Logprob]) -> list[TokenLogprob]:
+    def entry(token: int, logprob: float) -> tuple[str, float, list[int]]:
+        piece = tokenizer.pieces[token]
+        return token_text(piece), finite(logprob), list(piece)
+
+    return [
+        TokenLogprob(*entry(own.token, own.logprob), [TopLogprob(*entry(*top)) for top in own.top]) for own in logprobs
+    ]

@@ -1,0 +1,1 @@
+"""The routes that describe the server, and the browser demo."""
