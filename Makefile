@@ -3,13 +3,16 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 KERNELS := CMakeLists.txt $(shell find asyncspec -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve test test-gpu lint setup
+.PHONY: serve test test-fast test-gpu lint setup
 
 serve: setup
 	$(BIN)/asyncspec serve $(MODEL) $(ARGS)
 
 test: .venv/flashinfer
 	$(BIN)/pytest $(ARGS)
+
+test-fast: .venv/flashinfer
+	$(BIN)/pytest -m 'not slow' $(ARGS)
 
 test-gpu: setup
 	$(BIN)/pip install --quiet --editable '.[cuda]'
@@ -20,6 +23,7 @@ test-gpu: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 setup: .venv/installed
