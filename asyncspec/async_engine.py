@@ -6,20 +6,22 @@ import os
 import random
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, closing, nullcontext
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
+from asyncspec.chat.conversation import ChatOptions, Conversation
 from asyncspec.chat.messages import Message
-from asyncspec.chat.prompt import Chat, ChatPrompt, ReasoningParser
+from asyncspec.chat.prompt import Chat, ChatPrompt
 from asyncspec.engine.driver import Engine
-from asyncspec.engine.options import engine_config
-from asyncspec.inputs import ChatOptions, Hints, PromptLike, read, read_params, read_prompt
+from asyncspec.engine.options import convert_option, engine_config
+from asyncspec.inputs import ChatArguments, PromptLike, read, read_params, read_prompt
+from asyncspec.models.files import ModelFiles
 from asyncspec.outputs import CompletionOutput, RequestOutput, advance
 from asyncspec.types.events import Stats
 from asyncspec.types.request import Request, SamplingParams
 
-Conversation = Sequence[Mapping[str, Any] | Message]
+Messages = Sequence[Mapping[str, Any] | Message]
 Outputs = AsyncGenerator[RequestOutput, None]
 
 
@@ -31,20 +33,24 @@ class AsyncEngine:
         model: str | os.PathLike[str],
         *,
         seed: int | None = None,
-        chat_template: str | None = None,
-        reasoning_parser: ReasoningParser | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        reasoning_parser: Literal["think", False] | None = None,
         max_waiting_requests: int | None = None,
         **options: Any,
     ) -> None:
         """`options` are the flags of `asyncspec serve`. `seed` decides the seeds of requests that have none."""
-        config = replace(engine_config({"model": model, **options}), max_waiting_requests=max_waiting_requests)
-        self._engine = Engine(config)
-        self._tokenizer = self._engine.tokenizer
-        self._chat = Chat(self._engine.checkpoint, self._tokenizer, chat_template, reasoning_parser)
+        config = engine_config({"model": model, **options})
+        queue = convert_option("max_waiting_requests", max_waiting_requests, int | None)
+        config = replace(config, max_waiting_requests=queue)
+        template = convert_option("chat_template", chat_template or None, str | None)
+        files = ModelFiles(config.model, config.revision)
+        self._chat = Chat(files, template, parse_reasoning=bool(reasoning_parser))
+        self._tokenizer = files.tokenizer
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
-        # A guide's deadline counts its wait for a compiler, so a batch with many constraints waits here instead.
+        # The time limit on compiling includes the wait for a compiler. A large batch waits here, where none applies.
         self._compiling = asyncio.Semaphore(4)
+        self._engine = Engine(config, files)  # last, so that no refusal leaves it running
 
     async def generate(
         self,
@@ -60,26 +66,30 @@ class AsyncEngine:
         tokens = given.prompt_token_ids
         if tokens is None:
             tokens = await asyncio.to_thread(self._tokenizer.encode, given.prompt or "", add_special_tokens=True)
-        async with aclosing(self._run(request_id, given.prompt, tokens, params, given)) as outputs:
+        prediction = await asyncio.to_thread(self._tokenizer.encode, given.prediction) if given.prediction else []
+        request = Request(tokens, params, prediction, given.cache_salt or "")
+        async with aclosing(self._run(request_id, given.prompt, request)) as outputs:
             async for output in outputs:
                 yield output
 
     async def chat(
         self,
-        messages: Conversation,
+        messages: Messages,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
         output_type: Any = None,
         **options: Any,
     ) -> Outputs:
-        """As `generate`, for a conversation. `options` are the fields of ChatOptions."""
-        conversation = read(messages, list[Message], "messages")
-        given = read(options, ChatOptions, "chat options")
+        """As `generate`, for a conversation. `options` are the fields of ChatArguments."""
+        checked = read(messages, list[Message], "messages")
+        given = read(options, ChatArguments, "chat options")
         params, request_id = self._begin(sampling_params, output_type, request_id)
-        rendering = {name: value for name, value in asdict(given).items() if name not in Hints.__struct_fields__}
-        prompt = await asyncio.to_thread(self._chat.prepare, conversation, params, **rendering)
-        async with aclosing(self._run(request_id, prompt.text, prompt.tokens, prompt.params, given)) as outputs:
+        conversation = Conversation(
+            checked, ChatOptions.of(given), params, prediction=given.prediction or "", cache_salt=given.cache_salt or ""
+        )
+        prompt = await asyncio.to_thread(self._chat.prepare, conversation)
+        async with aclosing(self._run(request_id, prompt.text, prompt.request)) as outputs:
             async for output in outputs:
                 yield replace(output, outputs=[_with_message(choice, prompt) for choice in output.outputs])
 
@@ -105,15 +115,12 @@ class AsyncEngine:
             params.seed = self._seeds.getrandbits(53)
         return params, request_id or str(next(self._ids))
 
-    async def _run(
-        self, request_id: str, text: str | None, tokens: list[int], params: SamplingParams, hints: Hints
-    ) -> Outputs:
-        prediction = await asyncio.to_thread(self._tokenizer.encode, hints.prediction) if hints.prediction else []
-        async with self._compiling if params.structured_outputs else nullcontext():
-            stream = await self._engine.submit(Request(tokens, params, prediction, hints.cache_salt or ""))
+    async def _run(self, request_id: str, text: str | None, request: Request) -> Outputs:
+        async with self._compiling if request.params.structured_outputs else nullcontext():
+            stream = await self._engine.submit(request)
         with closing(stream):
-            choices = [CompletionOutput(index) for index in range(params.n)]
-            output = RequestOutput(request_id, text, tokens, choices, stream.seed, stream.guide)
+            choices = [CompletionOutput(index) for index in range(request.params.n)]
+            output = RequestOutput(request_id, text, request.prompt, choices, stream.seed, stream.guide)
             async for event in stream:
                 output = advance(output, event, self._tokenizer)
                 yield output

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from asyncspec.chat.messages import FunctionTool, ToolChoice
+from asyncspec.chat.conversation import ChatOptions
 from asyncspec.types.constraint import Constraint
 from asyncspec.types.errors import RequestError
 from asyncspec.types.request import SamplingParams
@@ -17,26 +17,16 @@ T = TypeVar("T")
 PromptLike = str | Sequence[int] | Mapping[str, Any]
 
 
-class Hints(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """What makes a request faster or slower, and never changes its answer."""
-
+class Prompt(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    prompt: str | None = None
+    prompt_token_ids: list[int] | None = None
     prediction: str | None = None
     cache_salt: str | None = None
 
 
-class Prompt(Hints, frozen=True, kw_only=True):
-    prompt: str | None = None
-    prompt_token_ids: list[int] | None = None
-
-
-class ChatOptions(Hints, frozen=True, kw_only=True):
-    tools: list[FunctionTool] | None = None
-    tool_choice: ToolChoice | None = None
-    parallel_tool_calls: bool | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    reasoning_effort: str | None = None
+class ChatArguments(ChatOptions, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    prediction: str | None = None
+    cache_salt: str | None = None
 
 
 def read(value: Any, kind: type[T], name: str) -> T:

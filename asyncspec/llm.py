@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 
 from tqdm.auto import tqdm
 
-from asyncspec.async_engine import AsyncEngine, Conversation, Outputs
+from asyncspec.async_engine import AsyncEngine, Messages, Outputs
 from asyncspec.chat.messages import Message
 from asyncspec.inputs import PromptLike
 from asyncspec.outputs import RequestOutput
@@ -47,7 +47,7 @@ class LLM:
 
     def chat(
         self,
-        messages: Conversation | Sequence[Conversation],
+        messages: Messages | Sequence[Messages],
         sampling_params: Params = None,
         *,
         output_type: Any = None,

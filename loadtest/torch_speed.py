@@ -19,7 +19,7 @@ from asyncspec.engine.driver import Engine
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import RequestError, StartupError
 from asyncspec.types.request import Request
-from loadtest.direct import engine_request
+from loadtest.direct import chat_prompt
 from loadtest.table import number, table
 from loadtest.workload import SAMPLE, Body, WorkloadError, read_workload
 
@@ -99,9 +99,7 @@ async def compare(model: str, bodies: list[Body], threads: int | None) -> str:
 def _request(engine: Engine, body: Body, speculation: Literal["auto", "off"]) -> Request:
     """Each mode has its own salt, or the second would find the prompt cached and the answer in the suffix index."""
     own = {"temperature": 0, "speculation": speculation, "cache_salt": speculation}
-    chat = Chat(engine.checkpoint, engine.tokenizer)
-    request, _ = engine_request({"max_tokens": 256} | body | own, chat, engine.tokenizer)
-    return request
+    return chat_prompt({"max_tokens": 256} | body | own, Chat(engine.files)).request
 
 
 def main() -> None:

@@ -6,15 +6,13 @@ from collections import namedtuple
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
-from asyncspec.decoding.choice import Choice
-from asyncspec.decoding.rules import Rules
+from asyncspec.decoding.choice import make_choices
 from asyncspec.drafters.protocol import Guess
 from asyncspec.drafters.speculator import Speculator
 from asyncspec.engine.core import Core
 from asyncspec.engine.loading import load_core
 from asyncspec.guides.compiler.cache import GuideCompiler
-from asyncspec.models.checkpoint import Checkpoint
-from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.models.files import ModelFiles
 from asyncspec.scheduling.pages import PagePool
 from asyncspec.scheduling.scheduler import Scheduler
 from asyncspec.types.config import EngineConfig
@@ -51,10 +49,10 @@ class Rig:
     """One loaded model, under as many fresh cores as a test wants."""
 
     def __init__(self, model, cleanup, **settings):
-        checkpoint = Checkpoint(model)
-        self.tokenizer = Tokenizer(checkpoint)
+        files = ModelFiles(model)
+        self.tokenizer = files.tokenizer
         config = EngineConfig(model=model, **{"threads": 1, "kv_cache_tokens": 4096} | settings)
-        self.loaded, self.info = load_core(config, checkpoint, self.tokenizer, cleanup)
+        self.loaded, self.info = load_core(config, files, cleanup)
         self.compiler = GuideCompiler(self.tokenizer, "auto")
         cleanup.callback(self.compiler.close)
         self.loop = cleanup.enter_context(asyncio.Runner())
@@ -74,8 +72,7 @@ class Rig:
     def choices(self, request):
         constraint = request.params.structured_outputs
         guide = constraint and self.loop.run(self.compiler.compile(constraint))
-        rules = Rules(request, guide, self.tokenizer, self.info.max_model_len)
-        return [Choice(rules, index) for index in range(request.params.n)]
+        return make_choices(request, guide, self.tokenizer, self.info.max_model_len)
 
     def run(self, core, requests, stagger=0):
         """Every choice's reply, in order. With `stagger`, a choice arrives every so many steps."""

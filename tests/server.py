@@ -13,7 +13,7 @@ from asyncspec.engine.driver import Engine
 from asyncspec.types.config import EngineConfig
 from gateway.app import create_app
 from gateway.http.server import Server, bind
-from gateway.http.service import Service
+from gateway.http.service import Service, load_chat
 from gateway.settings import GatewayConfig
 
 PATIENCE = 60  # seconds
@@ -49,7 +49,7 @@ def running_server(model, **settings):
     config = GatewayConfig(**{"port": 0, "drain_seconds": 1} | own)
     defaults = {"model": model, "threads": 1, "kv_cache_tokens": 8192}
     engine = Engine(EngineConfig(**defaults | settings)) if isinstance(model, str) else model
-    service = Service(engine, config)
+    service = Service(engine, load_chat(engine.files, config), config)
     with bind(config) as listener:
         server = Server(create_app(service), service, listener)
         running = RunningServer(service, listener.getsockname()[1])

@@ -4,8 +4,7 @@ import random
 import time
 from types import SimpleNamespace
 
-from asyncspec.decoding.choice import Choice
-from asyncspec.decoding.rules import Rules
+from asyncspec.decoding.choice import make_choices
 from asyncspec.drafters.model import DraftModel
 from asyncspec.drafters.protocol import Guess
 from asyncspec.drafters.speculator import Speculator
@@ -22,7 +21,9 @@ from tests.cores import Scripted
 
 VOCAB = 1000
 PAGES = 4096
-TOKENIZER = SimpleNamespace(vocab_size=VOCAB, eos_ids=[0], special_ids=frozenset(), pieces=[b"x"] * VOCAB)
+TOKENIZER = SimpleNamespace(
+    vocab_size=VOCAB, eos_ids=[0], special_ids=frozenset(), pieces=[b"x"] * VOCAB, check_ids=lambda *_: None
+)
 
 # Seconds for a step of so many rows.
 CURVES = {
@@ -102,9 +103,7 @@ class Simulation:
     def add(self, prompt=20, tokens=60):
         self.requests += 1
         params = SamplingParams(max_tokens=tokens, seed=self.requests)
-        choice = Choice(
-            Rules(Request([1] * prompt, params, cache_salt=str(self.requests)), None, TOKENIZER, 1 << 20), 0
-        )
+        [choice] = make_choices(Request([1] * prompt, params, cache_salt=str(self.requests)), None, TOKENIZER, 1 << 20)
         self.core.add(choice)
         return choice
 

@@ -9,10 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import numpy as np
+import psutil
 import pydantic
 import pytest
 
-from asyncspec import LLM, Constraint, EngineError, RequestError, SamplingParams
+from asyncspec import LLM, Constraint, EngineError, RequestError, SamplingParams, StartupError
 from tests.models import EOS_IDS, byte_level_tokenizer
 from tests.server import running_server, wait_until
 
@@ -211,6 +212,38 @@ def test_closing_fails_a_running_batch_and_later_calls(tiny_model):
         assert isinstance(batch.exception(60), EngineError)
     with pytest.raises(EngineError, match="closed"):
         llm.generate("a")
+
+
+@pytest.mark.parametrize(
+    ("value", "on"), [(None, False), (False, False), ("", False), ("think", True), (True, True), ("qwen3", True)]
+)
+def test_only_a_true_reasoning_parser_turns_it_on(tiny_model, value, on):
+    with LLM(tiny_model, **SETTINGS, reasoning_parser=value) as llm:
+        message = llm.chat(HELLO, GREEDY)[0].outputs[0].message
+    assert (bool(message.reasoning_content), bool(message.content)) == (on, not on)
+
+
+def test_a_chat_template_may_be_a_path(tiny_model, tmp_path):
+    (tmp_path / "own.jinja").write_text("Said: {{ messages[0].content }}")
+    with LLM(tiny_model, **SETTINGS, chat_template=tmp_path / "own.jinja") as llm:
+        assert llm.chat(HELLO, GREEDY)[0].prompt == "Said: How are you?"
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"chat_template": "{% if %}"}, StartupError, "error on line 1"),
+        ({"chat_template": "missing.jinja"}, StartupError, "cannot be read"),
+        ({"chat_template": 7}, StartupError, "chat_template must be text"),
+        ({"max_model_len": 10**6}, StartupError, "max_model_len"),
+        ({"seed": [1]}, TypeError, "seed"),
+    ],
+)
+def test_a_refused_start_leaves_nothing_running(tiny_model, options, error, message):
+    before = set(psutil.Process().children())
+    with pytest.raises(error, match=message) as refusal:
+        LLM(tiny_model, **SETTINGS, **options)
+    assert set(psutil.Process().children()) <= before, refusal  # held, so that no collection hides a leak
 
 
 def test_a_collected_llm_leaves_no_thread(tiny_model):

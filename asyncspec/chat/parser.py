@@ -12,8 +12,9 @@ from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from asyncspec.chat.messages import FunctionCall, Message, ToolCall
+from asyncspec.chat.messages import FunctionCall, Message, ToolCall, text_of
 from asyncspec.types.constraint import Constraint
 from asyncspec.types.events import Finish
 
@@ -42,11 +43,13 @@ class ReplyParser:
         self._opening = calls.style.opening if calls else ""
         self._heads = calls.heads if calls else {}
         self._must_call = bool(calls and calls.required)
-        # Whitespace counts in a regex, a choice or a grammar. In any format, a marker may be part of the value.
+        # Whitespace is part of the value under a regex, a choice or a grammar, so it must not be trimmed there.
         self._exact = bool(constraint and (constraint.regex, constraint.choice, constraint.grammar) != (None,) * 3)
         has_json = bool(constraint and (constraint.json is not None or constraint.json_object))
+        # A constrained answer may hold the marker as text, so there only the reply's start can begin a call.
         self._calls_may_follow_text = bool(self._opening) and not (self._exact or has_json)
 
+        self._begins_in_reasoning = reasoning
         self._fed = 0
         self._held = ""  # text whose part is not yet known
         self._deltas: list[Delta] = []
@@ -69,6 +72,15 @@ class ReplyParser:
     def message(self) -> Message:
         """The reply so far, as history for the next turn."""
         return Message("assistant", self.content, tool_calls=self.calls, reasoning_content=self.reasoning or None)
+
+    def appended_to(self, begun: Message) -> Message:
+        """As `message`, for a reply that continues `begun`."""
+        content, reasoning = text_of(begun.content), begun.reasoning_content
+        if self._begins_in_reasoning:
+            content, _, opened = content.rpartition(THINK_OPENING)
+            reasoning = opened.lstrip() + self.reasoning
+        calls = (begun.tool_calls or []) + self.calls
+        return replace(begun, content=content + self.content, reasoning_content=reasoning, tool_calls=calls)
 
     def finish_reason(self, finish: Finish) -> Literal["stop", "length", "tool_calls"]:
         return "tool_calls" if self.calls and finish.reason == "stop" else finish.reason

@@ -16,7 +16,7 @@ from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.types.errors import RequestError, StartupError
 
-Turn = dict[str, Any]  # a message as templates see it
+TemplateMessage = dict[str, Any]  # a message as templates see it
 
 _TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _RESERVED = ("messages", "tools", "add_generation_prompt", "chat_template")
@@ -35,7 +35,7 @@ class Template:
 
     def render(
         self,
-        turns: list[Turn],
+        messages: list[TemplateMessage],
         tools: list[dict[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
         *,
@@ -44,7 +44,7 @@ class Template:
         for name in _RESERVED:
             if variables and name in variables:
                 raise RequestError(f"chat_template_kwargs cannot set {name}.", "chat_template_kwargs")
-        given = {"messages": turns, "tools": tools or None, "add_generation_prompt": add_generation_prompt}
+        given = {"messages": messages, "tools": tools or None, "add_generation_prompt": add_generation_prompt}
         try:
             return self._template.render({"documents": None, **(variables or {}), **given})
         except Exception as error:  # a template is a program, and can fail in any way
@@ -52,11 +52,14 @@ class Template:
             raise RequestError(f"The chat template refused the messages: {cause}.", "messages") from None
 
     def render_open(
-        self, turns: list[Turn], tools: list[dict[str, Any]] | None = None, variables: Mapping[str, Any] | None = None
+        self,
+        messages: list[TemplateMessage],
+        tools: list[dict[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
         """Up to the end of the last message's text, so that the model continues that message."""
-        last = turns[-1] | {"content": f"{turns[-1]['content']}{_END} "}
-        rendered = self.render([*turns[:-1], last], tools, variables, add_generation_prompt=False)
+        last = messages[-1] | {"content": f"{messages[-1]['content']}{_END} "}
+        rendered = self.render([*messages[:-1], last], tools, variables, add_generation_prompt=False)
         text, found, rest = rendered.rpartition(_END)
         if not found:
             raise RequestError("The chat template leaves out the final message.", "continue_final_message")

@@ -5,12 +5,14 @@ from typing import Literal
 
 from asyncspec.decoding.detokenizer import Detokenizer
 from asyncspec.decoding.noise import choice_key, row_key
-from asyncspec.decoding.rules import Rules
+from asyncspec.decoding.rules import Rules, check_request
+from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.scheduling.sequence import Sequence
-from asyncspec.types.errors import GuideError
+from asyncspec.types.errors import GuideError, RequestError
 from asyncspec.types.events import Event, Finish, Logprob, Source, Speculation
-from asyncspec.types.guide import Guide
+from asyncspec.types.guide import CompiledGuide, Guide
 from asyncspec.types.plan import Row
+from asyncspec.types.request import Request
 
 Ending = tuple[Literal["stop", "length"], str | int | None]
 
@@ -139,3 +141,18 @@ class Choice(Sequence):
             return False
         self._detokenizer.cut(end)
         return True
+
+
+def make_choices(
+    request: Request, guide: CompiledGuide | None, tokenizer: Tokenizer, max_model_len: int
+) -> list[Choice]:
+    """One for each of `n`, after any output that the request brings. Raises RequestError."""
+    check_request(request, tokenizer, max_model_len)
+    try:
+        rules = Rules(request, guide, tokenizer, max_model_len)
+        choices = [Choice(rules, index) for index in range(request.params.n)]
+        for choice, tokens in zip(choices, request.committed, strict=False):
+            choice.resume(tokens)
+    except GuideError as error:
+        raise RequestError(str(error)) from None
+    return choices

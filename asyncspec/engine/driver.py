@@ -1,7 +1,7 @@
 """The asyncio driver: admission, the step loop, and one stream for each request.
 
-Steps run on a worker thread while the loop serves sockets. The core is changed by that thread or by the loop, never by
-both at once, so there are no locks: changes to streams are noted, and the thread then stops for the loop to apply them.
+Steps run on a thread of their own while the loop serves sockets. That thread and the loop take turns to change the
+core, so there are no locks: the loop notes each change to a stream, and applies it once the thread has stopped.
 """
 
 import asyncio
@@ -11,34 +11,31 @@ from contextlib import ExitStack
 
 from msgspec.structs import replace
 
-from asyncspec.decoding.choice import Choice
-from asyncspec.decoding.rules import Rules, check_request
+from asyncspec.decoding.choice import Choice, make_choices
 from asyncspec.engine.core import Outcomes
 from asyncspec.engine.loading import load_core
 from asyncspec.engine.stream import Stream
 from asyncspec.guides.compiler.cache import GuideCompiler
-from asyncspec.models.checkpoint import Checkpoint
-from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.models.files import ModelFiles
 from asyncspec.types.config import EngineConfig
-from asyncspec.types.errors import EngineError, GuideError, OverloadedError, RequestError
+from asyncspec.types.errors import EngineError, GuideError, OverloadedError
 from asyncspec.types.events import Speculation, Stats
-from asyncspec.types.guide import CompiledGuide
 from asyncspec.types.request import Request
 
 logger = logging.getLogger(__name__)
 
 
 class Engine:
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, files: ModelFiles | None = None) -> None:
         """Blocks while the model loads. The engine then belongs to the event loop of its first request."""
         self.config = config
-        self.checkpoint = Checkpoint(config.model, config.revision)
-        self.tokenizer = Tokenizer(self.checkpoint)
+        self.files = files or ModelFiles(config.model, config.revision)
+        self.tokenizer = self.files.tokenizer
         with ExitStack() as cleanup:
-            self._guides = GuideCompiler(self.tokenizer, config.guided_decoding_backend)  # gets ready meanwhile
+            self._guides = GuideCompiler(self.tokenizer, config.guided_decoding_backend)  # starts as the model loads
             cleanup.callback(self._guides.close)
-            self._core, self.info = load_core(config, self.checkpoint, self.tokenizer, cleanup)
-            self._worker = cleanup.enter_context(ThreadPoolExecutor(1, "step"))
+            self._core, self.info = load_core(config, self.files, cleanup)
+            self._step_thread = cleanup.enter_context(ThreadPoolExecutor(1, "step"))
             self._cleanup = cleanup.pop_all()
 
         self._choices: dict[Stream, list[Choice]] = {}  # of every request that has not ended
@@ -46,7 +43,7 @@ class Engine:
         self._changed: dict[Stream, None] = {}  # an ordered set
         self._open = 0  # choices in `_choices`
         self._submitting = 0  # choices of requests that are not there yet
-        self._posted = False  # a step's outcomes are on their way from the worker thread to the loop
+        self._posted = False  # a step's outcomes are on their way from the step thread to the loop
         self._driver: asyncio.Task[None] | None = None
         self._stopped: str | None = None  # why
 
@@ -69,7 +66,7 @@ class Engine:
         try:
             constraint = request.params.structured_outputs
             guide = await self._guides.compile(constraint) if constraint else None
-            choices = await asyncio.to_thread(self._make_choices, request, guide)
+            choices = await asyncio.to_thread(make_choices, request, guide, self.tokenizer, self.info.max_model_len)
         finally:
             self._submitting -= request.params.n
         if self._stopped:
@@ -80,7 +77,7 @@ class Engine:
         self._open += len(choices)
         self._note(stream)
         for choice in choices:
-            if choice.ending:  # in the output that it came with
+            if choice.ending:  # its committed output had already ended
                 stream.put(choice.event([], 0, []))
         return stream
 
@@ -104,17 +101,6 @@ class Engine:
             await asyncio.shield(self._driver)
         self._cleanup.close()
 
-    def _make_choices(self, request: Request, guide: CompiledGuide | None) -> list[Choice]:
-        check_request(request, self.tokenizer, self.info.max_model_len)
-        try:
-            rules = Rules(request, guide, self.tokenizer, self.info.max_model_len)
-            choices = [Choice(rules, index) for index in range(request.params.n)]
-            for choice, tokens in zip(choices, request.committed, strict=False):
-                choice.resume(tokens)
-        except GuideError as error:
-            raise RequestError(str(error)) from None
-        return choices
-
     def _note(self, stream: Stream) -> None:
         self._changed[stream] = None
         if not self._stopped and (self._driver is None or self._driver.done()):
@@ -126,7 +112,7 @@ class Engine:
         try:
             self._apply_changes()
             while self._core.busy:
-                self._deliver(await loop.run_in_executor(self._worker, self._take_steps, loop))
+                self._deliver(await loop.run_in_executor(self._step_thread, self._take_steps, loop))
                 self._apply_changes()
         except Exception as error:
             logger.exception("The engine cannot go on.")

@@ -14,6 +14,7 @@ from asyncspec.drafters.suffix import SuffixDrafter
 from asyncspec.engine.core import Core
 from asyncspec.engine.profiling import measure_costs
 from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.files import ModelFiles
 from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.runners.load import load_runner
 from asyncspec.scheduling.pages import PagePool
@@ -35,10 +36,9 @@ class EngineInfo(Struct, frozen=True):
     drafters: list[Source]  # empty with speculation off
 
 
-def load_core(
-    config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer, cleanup: ExitStack
-) -> tuple[Core, EngineInfo]:
+def load_core(config: EngineConfig, files: ModelFiles, cleanup: ExitStack) -> tuple[Core, EngineInfo]:
     """`cleanup` gets the closing of each runner."""
+    checkpoint, tokenizer = files.checkpoint, files.tokenizer
     speculating = config.speculation != "off"
     checkpoints = [checkpoint]
     if speculating and config.speculative_model:

@@ -76,7 +76,7 @@ def build(settings: type[Settings], options: Mapping[str, Any]) -> Settings:
     for name in options:
         if name not in types:
             raise StartupError(unknown_option(name, list(types)))
-    return settings(**{name: _convert(name, value, types[name]) for name, value in options.items()})
+    return settings(**{name: convert_option(name, value, types[name]) for name, value in options.items()})
 
 
 def unknown_option(name: str, known: list[str]) -> str:
@@ -96,7 +96,7 @@ def _speculative_options(config: object) -> dict[str, Any]:
     given = {key: value for key, value in config.items() if value is not None}
     method = given.pop("method", None)
     if method is not None:
-        _convert("The method of speculative_config", method, Literal["ngram", "suffix", "draft_model"])
+        convert_option("The method of speculative_config", method, Literal["ngram", "suffix", "draft_model"])
     if method == "draft_model" and "model" not in given:
         raise StartupError("speculative_config needs a model for the method draft_model.")
     for key in given:
@@ -105,7 +105,7 @@ def _speculative_options(config: object) -> dict[str, Any]:
     return {_SPECULATIVE_KEYS[key]: value for key, value in given.items()}
 
 
-def _convert(name: str, value: Any, kind: Any) -> Any:
+def convert_option(name: str, value: Any, kind: Any) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     value = _SYNONYMS.get(name, {}).get(str(value), value)

@@ -18,7 +18,7 @@ class Stream:
         """`notify` is called whenever `paused` or `ended` changes."""
         self.seed = seed
         self.guide = guide
-        self.patience = 60.0  # seconds without a read for which a paused request is kept
+        self.read_timeout = 60.0  # seconds without a read for which a paused request is kept
         self._unfinished = choices
         self._backlog = BACKLOG * choices
         self._notify = notify
@@ -82,11 +82,11 @@ class Stream:
     def _wait_for_reader(self) -> None:
         if self._deadline:
             self._deadline.cancel()
-        self._deadline = asyncio.get_running_loop().call_later(self.patience, self._drop)
+        self._deadline = asyncio.get_running_loop().call_later(self.read_timeout, self._drop)
 
     def _drop(self) -> None:
         self._events.clear()
-        self.end(EngineError(f"The reply went unread for {self.patience:.0f} seconds, so it was dropped."))
+        self.end(EngineError(f"The reply went unread for {self.read_timeout:.0f} seconds, so it was dropped."))
 
     def _unpause(self) -> None:
         if self._deadline:

@@ -3,11 +3,21 @@
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from asyncspec.types.errors import RequestError
 
 Backend = Literal["auto", "llguidance", "outlines"]
 Schema = dict[str, Any] | bool
+
+# The last two are vLLM's names; llguidance enforces the same constraints.
+_BACKENDS: dict[str, Backend] = {
+    "auto": "auto",
+    "outlines": "outlines",
+    "llguidance": "llguidance",
+    "guidance": "llguidance",
+    "xgrammar": "llguidance",
+}
 
 
 class Tool(Struct, frozen=True):
@@ -64,3 +74,21 @@ class Constraint(Struct, frozen=True, kw_only=True):
             raise RequestError(f"Give one constraint, not {' and '.join(formats)}.", formats[1])
         if not formats and self.calls is None:
             raise RequestError("A constraint needs one of json, json_object, regex, choice and grammar.")
+
+
+class GuideOptions(Struct, frozen=True):
+    """A constraint's options as a client gave them. They stand apart because tools alone can make a constraint."""
+
+    whitespace_pattern: str | None = None
+    backend: str | None = None  # checked only if there is something to guide
+    finish_within_budget: bool = False
+
+    def apply(self, constraint: Constraint) -> Constraint:
+        if self.backend and self.backend not in _BACKENDS:
+            raise RequestError("guided_decoding_backend is auto, llguidance or outlines.", "guided_decoding_backend")
+        return replace(
+            constraint,
+            whitespace_pattern=self.whitespace_pattern,
+            backend=_BACKENDS[self.backend] if self.backend else None,
+            finish_within_budget=self.finish_within_budget,
+        )

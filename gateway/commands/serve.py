@@ -13,12 +13,13 @@ import uvloop
 from msgspec.structs import replace
 
 from asyncspec.engine.driver import Engine
+from asyncspec.models.files import ModelFiles
 from asyncspec.types.config import EngineConfig
 from gateway.app import create_app
 from gateway.http.access import is_loopback
 from gateway.http.errors import logger
 from gateway.http.server import Server, bind
-from gateway.http.service import Service
+from gateway.http.service import Service, load_chat
 from gateway.replicas.cluster import connected, cpus_of
 from gateway.settings import GatewayConfig
 
@@ -49,20 +50,22 @@ def serve(engine: EngineConfig, gateway: GatewayConfig) -> None:
 def _loaded(
     engine: EngineConfig, gateway: GatewayConfig, listener: socket.socket, runner: asyncio.Runner
 ) -> Iterator[Service]:
+    files = ModelFiles(engine.model, engine.revision)
+    chat = load_chat(files, gateway)
     if not gateway.replicas:
-        yield Service(Engine(engine), gateway)
+        yield Service(Engine(engine, files), chat, gateway)
         return
     with connected(gateway.ray_address, cpus=gateway.replicas * cpus_of(engine)):
         from gateway.replicas.app import deployed  # imports Ray, which has to wait for `connected`
 
         # A server that was killed leaves its replicas on a cluster. The next one on its port takes their place.
         name = f"asyncspec-{socket.gethostname()}-{listener.getsockname()[1]}"
-        with deployed(engine, gateway, name, runner) as service:
+        with deployed(engine, chat, gateway, name, runner) as service:
             yield service
 
 
 def _as_bound(config: GatewayConfig, listener: socket.socket) -> GatewayConfig:
-    """Another name for a loopback address, such as 127.1, gets the check of Host headers too, and passes it."""
+    """A host such as 127.1 binds to loopback without looking like it. Allowing it by name turns the Host check on."""
     if is_loopback(listener.getsockname()[0]) and not is_loopback(config.host):
         return replace(config, allowed_hosts=[*config.allowed_hosts, config.host])
     return config

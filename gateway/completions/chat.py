@@ -4,29 +4,18 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from asyncspec.chat.conversation import ChatOptions, Conversation
 from asyncspec.chat.messages import FunctionTool, Message, ToolCall, ToolChoice
 from asyncspec.chat.parser import Delta
 from asyncspec.chat.prompt import ChatPrompt
 from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.types.errors import RequestError
 from asyncspec.types.events import Event
-from asyncspec.types.request import SamplingParams
-from gateway.completions.reply import Envelope
+from gateway.completions.reply import ReplyRenderer
 from gateway.completions.request import CompletionFields
 from gateway.http.job import Job
 from gateway.openai.logprobs import TokenLogprob, token_logprobs
 from gateway.settings import GatewayConfig
-
-# The fields that go to `Chat.prepare` by name.
-_CHAT_OPTIONS = (
-    "tools",
-    "tool_choice",
-    "parallel_tool_calls",
-    "add_generation_prompt",
-    "continue_final_message",
-    "chat_template_kwargs",
-    "reasoning_effort",
-)
 
 
 class ChatRequest(CompletionFields, kw_only=True):
@@ -44,14 +33,12 @@ class ChatRequest(CompletionFields, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
 
-    def chat_params(self, config: GatewayConfig) -> SamplingParams:
+    def translate(self, config: GatewayConfig) -> Conversation:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        return self.params(config, max_tokens=max_tokens, logprobs=self.top_logprobs if self.logprobs else None)
-
-    def chat_options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _CHAT_OPTIONS}
+        params = self.params(config, max_tokens=max_tokens, logprobs=self.top_logprobs if self.logprobs else None)
+        return self.to_conversation(self.messages, ChatOptions.of(self), params)
 
 
 class ChatLogprobs(Struct):
@@ -89,18 +76,18 @@ async def create_chat_completion(job: Job, body: ChatRequest) -> object:
     service = job.service
     model = service.model_name(body.model)
     service.check_choices(body.n)
-    prompt = await job.prepare_chat(body.messages, body.chat_params(service.config), **body.chat_options())
-    await job.submit(body, [prompt.tokens], prompt.params)
-    writers = [_Writer(index, body, prompt, service.engine.tokenizer) for index in range(body.n)]
-    envelope = Envelope(job, f"chatcmpl-{job.id}", model, "chat.completion", "chat.completion.chunk")
-    return await envelope.reply(body, writers)
+    prompt = await job.prepare_chat(body.translate(service.config))
+    await job.submit(prompt.request)
+    renderers = [_ChoiceRenderer(index, body, prompt, service.tokenizer) for index in range(body.n)]
+    reply = ReplyRenderer(job, f"chatcmpl-{job.id}", model, "chat.completion", "chat.completion.chunk")
+    return await reply.render(body, renderers)
 
 
-class _Writer:
+class _ChoiceRenderer:
     def __init__(self, index: int, body: ChatRequest, prompt: ChatPrompt, tokenizer: Tokenizer) -> None:
         self._index = index
         self._body = body
-        self._prompt_ids = prompt.tokens if body.return_token_ids else None
+        self._prompt_ids = prompt.request.prompt if body.return_token_ids else None
         self._parser = prompt.parser()
         self._tokenizer = tokenizer
 

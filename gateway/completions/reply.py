@@ -1,4 +1,4 @@
-"""The envelope around the choices, whole or as a stream of chunks."""
+"""The reply around the choices, whole or as a stream of chunks."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -11,24 +11,24 @@ from asyncspec.types.guide import GuideReport
 from gateway.completions.request import CompletionFields, StreamOptions
 from gateway.http.job import Job
 from gateway.http.sse import DONE, frame
-from gateway.openai.usage import Metrics, Usage
+from gateway.openai.usage import Metrics, Usage, final_usage, metrics_of, running_usage
 
-Choice = TypeVar("Choice")
+WireChoice = TypeVar("WireChoice")
 
 
-class Reply(Struct, Generic[Choice], omit_defaults=True):
+class Reply(Struct, Generic[WireChoice], omit_defaults=True):
     id: str
     object: str
     created: int
     model: str
-    choices: list[Choice]
+    choices: list[WireChoice]
     usage: Usage | None = None
     metrics: Metrics | None = None
     seed: int | None = None
     guide: GuideReport | None = None
 
 
-class Writer(Protocol):
+class ChoiceRenderer(Protocol):
     """Renders one choice's events."""
 
     def opening(self) -> list[object]:
@@ -41,39 +41,41 @@ class Writer(Protocol):
         """The choice of a reply that is not streamed, given all its events as one."""
 
 
-class Envelope(Struct, frozen=True):
+class ReplyRenderer(Struct, frozen=True):
     job: Job
     id: str
     model: str
     whole_kind: str
     chunk_kind: str
 
-    async def reply(self, body: CompletionFields, writers: Sequence[Writer]) -> Reply[object] | AsyncIterator[bytes]:
+    async def render(
+        self, body: CompletionFields, renderers: Sequence[ChoiceRenderer]
+    ) -> Reply[object] | AsyncIterator[bytes]:
         if body.stream:
-            return self._chunks(writers, body.stream_options or StreamOptions())
-        events: list[list[Event]] = [[] for _ in writers]
+            return self._chunks(renderers, body.stream_options or StreamOptions())
+        events: list[list[Event]] = [[] for _ in renderers]
         async for choice, event in self.job.events():
             events[choice].append(event)
 
-        def render() -> list[object]:
-            return [writer.whole(_joined(own)) for writer, own in zip(writers, events, strict=True)]
+        def render_choices() -> list[object]:
+            return [renderer.whole(_joined(own)) for renderer, own in zip(renderers, events, strict=True)]
 
-        # A long reply's logprobs are millions of objects.
-        choices = render() if events[0][0].logprobs is None else await asyncio.to_thread(render)
+        # A long reply's logprobs are millions of objects, which would block the loop.
+        choices = render_choices() if events[0][0].logprobs is None else await asyncio.to_thread(render_choices)
         return self._summed_up(self._wrap(self.whole_kind, choices), with_usage=True)
 
-    async def _chunks(self, writers: Sequence[Writer], options: StreamOptions) -> AsyncIterator[bytes]:
-        """One write for each event. The last chunk carries the figures, whether or not it is a usage chunk."""
+    async def _chunks(self, renderers: Sequence[ChoiceRenderer], options: StreamOptions) -> AsyncIterator[bytes]:
+        """One write for each event. The last chunk has the seed and the metrics, with or without the usage."""
         job = self.job
 
         def chunks_of(parts: list[object]) -> list[Reply[object]]:
-            usage = job.running_usage() if options.continuous_usage_stats else None
+            usage = running_usage(job) if options.continuous_usage_stats else None
             return [self._wrap(self.chunk_kind, [part], usage) for part in parts]
 
-        if opening := chunks_of([part for writer in writers for part in writer.opening()]):
+        if opening := chunks_of([part for renderer in renderers for part in renderer.opening()]):
             yield b"".join(map(frame, opening))
         async for choice, event in job.events():
-            chunks = chunks_of(writers[choice].step(event))
+            chunks = chunks_of(renderers[choice].step(event))
             if event.finish and not job.cut_short:
                 if options.include_usage:
                     chunks.append(self._wrap(self.chunk_kind, []))
@@ -86,9 +88,9 @@ class Envelope(Struct, frozen=True):
         return Reply(self.id, kind, self.job.created, self.model, choices, usage)
 
     def _summed_up(self, reply: Reply[object], *, with_usage: bool) -> Reply[object]:
-        reply.metrics, reply.seed, reply.guide = self.job.metrics(), self.job.seed, self.job.guide
+        reply.metrics, reply.seed, reply.guide = metrics_of(self.job), self.job.seed, self.job.guide
         if with_usage:
-            reply.usage = self.job.usage()
+            reply.usage = final_usage(self.job)
         return reply
 
 

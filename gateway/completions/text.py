@@ -8,7 +8,8 @@ from msgspec import Struct
 from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.types.errors import RequestError
 from asyncspec.types.events import Event, Logprob
-from gateway.completions.reply import Envelope
+from asyncspec.types.request import Request
+from gateway.completions.reply import ReplyRenderer
 from gateway.completions.request import CompletionFields
 from gateway.http.job import Job
 from gateway.openai.logprobs import finite, token_text
@@ -25,7 +26,7 @@ class TextRequest(CompletionFields, kw_only=True):
 
     @property
     def echo_only(self) -> bool:
-        """How evaluation harnesses score a text. The engine writes a token all the same, which is not shown."""
+        """Evaluation harnesses score a text in this way. The engine still writes one token, which the reply hides."""
         return self.echo and self.max_tokens == 0
 
     def prompts(self, max_entries: int) -> list[Prompt]:
@@ -59,7 +60,7 @@ class TextChoice(Struct, omit_defaults=True):
 
 async def create_completion(job: Job, body: TextRequest) -> object:
     service = job.service
-    tokenizer = service.engine.tokenizer
+    tokenizer = service.tokenizer
     model = service.model_name(body.model)
     prompts = body.prompts(max(service.engine.info.max_model_len, service.config.max_choices))
     service.check_choices(len(prompts) * body.n)
@@ -73,17 +74,22 @@ async def create_completion(job: Job, body: TextRequest) -> object:
         await job.tokenize(prompt, add_special_tokens=body.add_special_tokens) if isinstance(prompt, str) else prompt
         for prompt in prompts
     ]
-    await job.submit(body, encoded, params)
+    if params.structured_outputs:
+        params.structured_outputs = body.guide_options().apply(params.structured_outputs)
+    prediction = await job.tokenize(body.prediction.text) if body.prediction else []
+    await job.submit(*(Request(tokens, params, prediction, body.cache_salt) for tokens in encoded))
     job.hides_output = body.echo_only
-    writers = [
-        _Writer(number * body.n + index, body, prompt, encoded[number], tokenizer)
+    renderers = [
+        _ChoiceRenderer(number * body.n + index, body, prompt, encoded[number], tokenizer)
         for number, prompt in enumerate(prompts)
         for index in range(body.n)
     ]
-    return await Envelope(job, f"cmpl-{job.id}", model, "text_completion", "text_completion").reply(body, writers)
+    return await ReplyRenderer(job, f"cmpl-{job.id}", model, "text_completion", "text_completion").render(
+        body, renderers
+    )
 
 
-class _Writer:
+class _ChoiceRenderer:
     def __init__(self, index: int, body: TextRequest, prompt: Prompt, ids: list[int], tokenizer: Tokenizer) -> None:
         self._index = index
         self._body = body

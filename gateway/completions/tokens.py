@@ -1,17 +1,15 @@
 """`/tokenize` and `/detokenize`, in vLLM's shapes."""
 
-from typing import Any
-
 from msgspec import Struct
 
-from asyncspec.chat.messages import FunctionTool, Message
+from asyncspec.chat.conversation import ChatOptions, Conversation
+from asyncspec.chat.messages import Message
 from asyncspec.types.errors import RequestError
-from asyncspec.types.request import SamplingParams
 from gateway.http.job import Job
 from gateway.openai.logprobs import token_text
 
 
-class TokenizeRequest(Struct):
+class TokenizeRequest(ChatOptions, frozen=True, kw_only=True):
     model: str = ""
     return_token_strs: bool = False
 
@@ -19,10 +17,6 @@ class TokenizeRequest(Struct):
     add_special_tokens: bool = True
 
     messages: list[Message] | None = None
-    tools: list[FunctionTool] | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
 
 
 class Tokenized(Struct):
@@ -42,31 +36,24 @@ class Detokenized(Struct):
 
 
 async def tokenize(job: Job, body: TokenizeRequest) -> Tokenized:
-    engine = job.service.engine
+    engine, tokenizer = job.service.engine, job.service.tokenizer
     job.service.model_name(body.model)
     if body.messages and not body.prompt:
-        prompt = await job.prepare_chat(
-            body.messages,
-            SamplingParams(),
-            tools=body.tools,
-            add_generation_prompt=body.add_generation_prompt,
-            continue_final_message=body.continue_final_message,
-            chat_template_kwargs=body.chat_template_kwargs,
-        )
-        tokens = prompt.tokens
+        prompt = await job.prepare_chat(Conversation(body.messages, ChatOptions.of(body)))
+        tokens = prompt.request.prompt
     elif body.prompt is not None and not body.messages:
         tokens = await job.tokenize(body.prompt, add_special_tokens=body.add_special_tokens)
     else:
         raise RequestError("Give either prompt or messages.", "prompt")
-    texts = [token_text(engine.tokenizer.pieces[token]) for token in tokens] if body.return_token_strs else None
+    texts = [token_text(tokenizer.pieces[token]) for token in tokens] if body.return_token_strs else None
     return Tokenized(len(tokens), engine.info.max_model_len, tokens, texts)
 
 
 async def detokenize(job: Job, body: DetokenizeRequest) -> Detokenized:
-    engine = job.service.engine
+    engine, tokenizer = job.service.engine, job.service.tokenizer
     job.service.model_name(body.model)
     if len(body.tokens) > engine.info.max_model_len:
         raise RequestError(f"tokens exceeds the maximum context length of {engine.info.max_model_len}.", "tokens")
-    engine.tokenizer.check_ids(body.tokens, "tokens")
-    text = engine.tokenizer.backend.decode(body.tokens, skip_special_tokens=False)  # drops SentencePiece's first space
+    tokenizer.check_ids(body.tokens, "tokens")
+    text = tokenizer.backend.decode(body.tokens, skip_special_tokens=False)  # drops SentencePiece's first space
     return Detokenized(text)

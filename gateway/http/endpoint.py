@@ -8,10 +8,10 @@ from typing import Generic
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from gateway.http.errors import REQUEST_ID, ApiError, json_response
-from gateway.http.job import Job
+from gateway.http.errors import CLIENT_LEFT, REQUEST_ID, ApiError, json_response
+from gateway.http.job import Job, admit
 from gateway.http.parsing import Body, convert, parse_object
-from gateway.http.service import CLIENT_LEFT, Service
+from gateway.http.service import Service
 from gateway.http.sse import send_frames
 from gateway.settings import GatewayConfig
 
@@ -33,7 +33,7 @@ class Endpoint(Generic[Body]):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         config = self.service.config
         try:
-            with self.service.admit(scope["path"]) as job:
+            with admit(self.service, scope["path"]) as job:
                 headers = {REQUEST_ID: job.id}
                 data = await _read(Request(scope, receive), config)
                 body = convert(parse_object(data, config.max_json_depth), self.body)

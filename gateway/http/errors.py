@@ -11,6 +11,7 @@ from asyncspec.types.errors import EngineError, OverloadedError, RequestError
 logger = logging.getLogger("asyncspec")
 
 REQUEST_ID = "x-request-id"  # the header
+CLIENT_LEFT = 499  # nginx's status for it
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}

@@ -1,32 +1,27 @@
 """One admitted request, from its text to its last event."""
 
-from __future__ import annotations
-
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 
 import msgspec
 from msgspec.structs import replace
 
-from asyncspec.chat.messages import Message, text_of
+from asyncspec.chat.conversation import Conversation
+from asyncspec.chat.messages import text_of
 from asyncspec.chat.prompt import ChatPrompt
+from asyncspec.engine.stream import Stream
 from asyncspec.types.events import Event, Finish, Speculation
 from asyncspec.types.guide import GuideReport
-from asyncspec.types.request import Request, SamplingParams
-from gateway.http.errors import ApiError, as_api_error
-from gateway.openai.fields import GenerationFields
-from gateway.openai.usage import Metrics, PromptDetails, Usage, metrics_of, prediction_details, total_speculation
-
-if TYPE_CHECKING:
-    from asyncspec.engine.stream import Stream
-    from gateway.http.service import Service
+from asyncspec.types.request import Request
+from gateway.http.errors import CLIENT_LEFT, REQUEST_ID, ApiError, as_api_error, logger
+from gateway.http.service import Service
 
 
 class Job:
-    """Made by `Service.admit`, which also closes it."""
+    """Made by `admit`, which also closes it."""
 
     def __init__(self, service: Service) -> None:
         self.service = service
@@ -42,30 +37,31 @@ class Job:
         self._streams: list[Stream] = []
         self._n = 1
 
-    async def prepare_chat(self, messages: list[Message], params: SamplingParams, **options: Any) -> ChatPrompt:
+    async def prepare_chat(self, conversation: Conversation) -> ChatPrompt:
         """`Chat.prepare`, off the loop."""
+        messages = conversation.messages
         calls = [message.tool_calls for message in messages if message.tool_calls]
         characters = sum(len(text_of(message.content)) for message in messages)
-        self.service.check_length(characters + len(msgspec.json.encode([calls, options.get("tools")])), len(messages))
-        return await self.service.offload(lambda: self.service.chat.prepare(messages, params, **options))
+        characters += len(msgspec.json.encode([calls, conversation.options.tools]))
+        self.service.check_length(characters, len(messages))
+        self.service.check_length(len(conversation.prediction))
+        return await self.service.offload(lambda: self.service.chat.prepare(conversation))
 
     async def tokenize(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         self.service.check_length(len(text))
-        tokenizer = self.service.engine.tokenizer
+        tokenizer = self.service.tokenizer
         return await self.service.offload(lambda: tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
-    async def submit(self, body: GenerationFields, prompts: list[list[int]], params: SamplingParams) -> None:
-        """Raises whatever is wrong with the request, so call it before sending anything."""
-        prediction = await self.tokenize(body.prediction.text) if body.prediction else []
-        if params.structured_outputs:
-            params.structured_outputs = body.with_guide_options(params.structured_outputs)
-        self._n = params.n
-        for prompt in prompts:
-            stream = await self.service.engine.submit(Request(prompt, params, prediction, body.cache_salt))
-            stream.patience = self.service.config.stall_seconds
+    async def submit(self, *requests: Request) -> None:
+        """Raises whatever is wrong with a request, so call it before sending anything. All have the same `n`."""
+        for request in requests:
+            if self._streams:  # so that one seed replays a whole batch
+                request = replace(request, params=replace(request.params, seed=self.seed))
+            stream = await self.service.engine.submit(request)
+            stream.read_timeout = self.service.config.stall_seconds
             self._streams.append(stream)
-            self.prompt_tokens += len(prompt)
-            params = replace(params, seed=stream.seed)  # so that one seed replays a whole batch
+            self._n = request.params.n
+            self.prompt_tokens += len(request.prompt)
 
     async def events(self) -> AsyncIterator[tuple[int, Event]]:
         """Each event with its choice's number, counted over all prompts. Raises ApiError."""
@@ -101,23 +97,55 @@ class Job:
         return sum(finish.cached_tokens for choice, finish in self.finishes.items() if choice % self._n == 0)
 
     def speculation(self) -> Speculation:
-        return total_speculation(self.finishes.values())
-
-    def metrics(self) -> Metrics:
-        return metrics_of(self.speculation())
-
-    def running_usage(self) -> Usage:
-        return Usage(self.prompt_tokens, self.completion_tokens, self.prompt_tokens + self.completion_tokens)
-
-    def usage(self) -> Usage:
-        usage = self.running_usage()
-        usage.prompt_tokens_details = PromptDetails(self.cached_tokens)
-        usage.completion_tokens_details = prediction_details(self.speculation())
-        return usage
+        total = Speculation()
+        for finish in self.finishes.values():
+            total.add(finish.speculation)
+        return total
 
     def close(self) -> None:
         for stream in self._streams:
             stream.close()
+
+
+@contextmanager
+def admit(service: Service, route: str) -> Iterator[Job]:
+    """However the block ends, the job's streams are closed, and it is logged and counted. Raises only ApiError."""
+    job = Job(service)
+    status = CLIENT_LEFT
+    with service.in_progress():
+        try:
+            service.check_health()
+            service.engine.check_capacity()
+            yield job
+            status = CLIENT_LEFT if job.cut_short else 200
+        except Exception as error:
+            job.error = as_api_error(error)
+            job.error.headers[REQUEST_ID] = job.id
+            raise job.error from None
+        finally:
+            job.close()
+            _record(job, route, job.error.status if job.error else status)
+
+
+def _record(job: Job, route: str, status: int) -> None:
+    """The line holds nothing that the client wrote, so no error message either."""
+    now, metrics = time.monotonic(), job.service.prometheus
+    metrics.count(route, status)
+    line = f"id={job.id} route={route} status={status} seconds={now - job.started:.3f}"
+    if job.first_token_at is not None:
+        first_token = job.first_token_at - job.started
+        speculation = job.speculation()
+        line += (
+            f" first_token_seconds={first_token:.3f} prompt_tokens={job.prompt_tokens}"
+            f" cached_tokens={job.cached_tokens} completion_tokens={job.completion_tokens}"
+            f" drafted={sum(speculation.drafted.values())} accepted={sum(speculation.accepted.values())}"
+        )
+        metrics.first_token.observe(first_token)
+        if status == 200:
+            metrics.latency.observe(now - job.started)
+            if (gaps := job.completion_tokens / len(job.finishes) - 1) > 0:
+                metrics.per_token.observe((now - job.first_token_at) / gaps)
+    logger.info(line)
 
 
 def _without_output(event: Event) -> Event:

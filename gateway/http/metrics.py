@@ -14,7 +14,7 @@ _SECONDS = [step * 10**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 _DRAFTERS = [source for source in get_args(Source) if source != "sampled"]
 
 
-class Meters:
+class PrometheusMetrics:
     def __init__(self, model: str, stats: Callable[[], Stats]) -> None:
         self._model = model
         self.registry = CollectorRegistry()

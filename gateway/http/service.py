@@ -1,43 +1,38 @@
-"""What every endpoint shares: the engine, and the one way into and out of a request."""
-
-from __future__ import annotations
+"""What every endpoint shares: the engine, the chat template, the limits and the metrics."""
 
 import asyncio
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from asyncspec.chat.prompt import Chat
+from asyncspec.models.files import ModelFiles
 from asyncspec.types.errors import OverloadedError
-from gateway.http.errors import REQUEST_ID, ApiError, as_api_error, logger
-from gateway.http.job import Job
-from gateway.http.metrics import Meters
+from gateway.http.engine import AnyEngine
+from gateway.http.errors import ApiError
+from gateway.http.metrics import PrometheusMetrics
 from gateway.settings import GatewayConfig
-
-if TYPE_CHECKING:
-    from gateway.http.backend import AnyEngine
 
 Result = TypeVar("Result")
 
-CLIENT_LEFT = 499  # nginx's status for it
 _TOKENIZER_THREADS = 2  # so that one long prompt does not hold up the short ones
 
 
 class Service:
-    def __init__(self, engine: AnyEngine, config: GatewayConfig) -> None:
+    def __init__(self, engine: AnyEngine, chat: Chat, config: GatewayConfig) -> None:
         self.engine = engine
         self.config = config
-        self.chat = Chat(engine.checkpoint, engine.tokenizer, config.chat_template, config.reasoning_parser)
+        self.chat = chat
+        self.tokenizer = chat.tokenizer
         self.model_names = [name for name in config.served_model_names if name] or [engine.info.model]
-        self.meters = Meters(self.model_names[0], engine.stats)
+        self.prometheus = PrometheusMetrics(self.model_names[0], engine.stats)
         self.draining = False
         self._jobs = 0
         self._drained = asyncio.Event()
         self._threads = ThreadPoolExecutor(_TOKENIZER_THREADS, "tokenizer")
         self._offloaded = 0
-        self._longest_token = max(map(len, engine.tokenizer.pieces))
+        self._longest_token = max(map(len, chat.tokenizer.pieces))
 
     def model_name(self, asked: str) -> str:
         """The name to put in a reply."""
@@ -53,23 +48,12 @@ class Service:
             raise ApiError(503, "The engine has stopped.", code="engine_stopped")
 
     @contextmanager
-    def admit(self, route: str) -> Iterator[Job]:
-        """However the block ends, the job's streams are closed, and it is logged and counted. Raises only ApiError."""
-        job = Job(self)
+    def in_progress(self) -> Iterator[None]:
+        """`drain` waits for this block to end."""
         self._jobs += 1
-        status = CLIENT_LEFT
         try:
-            self.check_health()
-            self.engine.check_capacity()
-            yield job
-            status = CLIENT_LEFT if job.cut_short else 200
-        except Exception as error:
-            job.error = as_api_error(error)
-            job.error.headers[REQUEST_ID] = job.id
-            raise job.error from None
+            yield
         finally:
-            job.close()
-            self._record(job, route, job.error.status if job.error else status)
             self._jobs -= 1
             if self.draining and not self._jobs:
                 self._drained.set()
@@ -81,7 +65,7 @@ class Service:
             await self._drained.wait()
 
     async def offload(self, work: Callable[[], Result]) -> Result:
-        """Runs work whose cost a client chooses on another thread. Cancelled before it starts, it never does."""
+        """Runs work on another thread, since a client decides its cost. Cancelling drops work that has not begun."""
         limit = self.engine.config.max_waiting_requests
         if limit is not None and self._offloaded >= limit + self.engine.config.max_num_seqs:
             raise OverloadedError("Too many prompts are waiting to be tokenized.")
@@ -104,22 +88,7 @@ class Service:
             message = f"A request may ask for {self.config.max_choices} choices, counting n for each prompt."
             raise ApiError(400, message, param="n")
 
-    def _record(self, job: Job, route: str, status: int) -> None:
-        """The line holds nothing that the client wrote, so no error message either."""
-        now = time.monotonic()
-        self.meters.count(route, status)
-        line = f"id={job.id} route={route} status={status} seconds={now - job.started:.3f}"
-        if job.first_token_at is not None:
-            first_token = job.first_token_at - job.started
-            speculation = job.speculation()
-            line += (
-                f" first_token_seconds={first_token:.3f} prompt_tokens={job.prompt_tokens}"
-                f" cached_tokens={job.cached_tokens} completion_tokens={job.completion_tokens}"
-                f" drafted={sum(speculation.drafted.values())} accepted={sum(speculation.accepted.values())}"
-            )
-            self.meters.first_token.observe(first_token)
-            if status == 200:
-                self.meters.latency.observe(now - job.started)
-                if (gaps := job.completion_tokens / len(job.finishes) - 1) > 0:
-                    self.meters.per_token.observe((now - job.first_token_at) / gaps)
-        logger.info(line)
+
+def load_chat(files: ModelFiles, config: GatewayConfig) -> Chat:
+    """Call it before starting an engine: a bad template is then refused at once, with nothing to shut down."""
+    return Chat(files, config.chat_template, parse_reasoning=bool(config.reasoning_parser))

@@ -3,22 +3,14 @@
 from typing import Any, Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from asyncspec.types.constraint import Backend, Constraint, Schema
+from asyncspec.chat.conversation import ChatOptions, Conversation
+from asyncspec.chat.messages import Message
+from asyncspec.types.constraint import Constraint, GuideOptions, Schema
 from asyncspec.types.errors import RequestError
 from asyncspec.types.request import SamplingParams
 from gateway.http.parsing import parse_object
 from gateway.settings import GatewayConfig
-
-# The last two are vLLM's names; llguidance enforces the same constraints.
-_BACKENDS: dict[str, Backend] = {
-    "auto": "auto",
-    "outlines": "outlines",
-    "llguidance": "llguidance",
-    "guidance": "llguidance",
-    "xgrammar": "llguidance",
-}
 
 
 class StructuredOutputs(Struct, forbid_unknown_fields=True):
@@ -107,19 +99,18 @@ class GenerationFields(Struct, kw_only=True):
             fields["json"] = _parse_schema(fields["json"], config)
         return Constraint(**fields)
 
-    def with_guide_options(self, constraint: Constraint) -> Constraint:
-        """Apart from `constraint`, since the options also hold for a request that has tools and no format."""
-        name = self.guided_decoding_backend
-        if name and name not in _BACKENDS:
-            raise RequestError("guided_decoding_backend is auto, llguidance or outlines.", "guided_decoding_backend")
+    def guide_options(self) -> GuideOptions:
         outputs = self.structured_outputs or StructuredOutputs()
         whitespace = " ?" if outputs.disable_any_whitespace else outputs.whitespace_pattern
-        return replace(
-            constraint,
-            whitespace_pattern=self.guided_whitespace_pattern if whitespace is None else whitespace,
-            backend=_BACKENDS[name] if name else None,
-            finish_within_budget=self.finish_within_budget,
+        return GuideOptions(
+            self.guided_whitespace_pattern if whitespace is None else whitespace,
+            self.guided_decoding_backend,
+            self.finish_within_budget,
         )
+
+    def to_conversation(self, messages: list[Message], options: ChatOptions, params: SamplingParams) -> Conversation:
+        prediction = self.prediction.text if self.prediction else ""
+        return Conversation(messages, options, params, self.guide_options(), prediction, self.cache_salt)
 
 
 _SAMPLING_FIELDS = {*GenerationFields.__struct_fields__} & {*SamplingParams.__struct_fields__} - {"structured_outputs"}

@@ -1,10 +1,9 @@
 """What a reply says about itself: its token counts and how speculation fared."""
 
-from collections.abc import Iterable
-
 from msgspec import Struct
 
-from asyncspec.types.events import Finish, Source, Speculation
+from asyncspec.types.events import Source
+from gateway.http.job import Job
 
 
 class PromptDetails(Struct):
@@ -38,14 +37,19 @@ class Metrics(Struct):
     speculative_decoding: SpeculationFigures
 
 
-def total_speculation(finishes: Iterable[Finish]) -> Speculation:
-    total = Speculation()
-    for finish in finishes:
-        total.add(finish.speculation)
-    return total
+def running_usage(job: Job) -> Usage:
+    return Usage(job.prompt_tokens, job.completion_tokens, job.prompt_tokens + job.completion_tokens)
 
 
-def metrics_of(speculation: Speculation) -> Metrics:
+def final_usage(job: Job) -> Usage:
+    usage = running_usage(job)
+    usage.prompt_tokens_details = PromptDetails(job.cached_tokens)
+    usage.completion_tokens_details = prediction_details(job)
+    return usage
+
+
+def metrics_of(job: Job) -> Metrics:
+    speculation = job.speculation()
     drafted, accepted = sum(speculation.drafted.values()), sum(speculation.accepted.values())
     figures = SpeculationFigures(
         num_spec_steps=speculation.steps,
@@ -59,6 +63,7 @@ def metrics_of(speculation: Speculation) -> Metrics:
     return Metrics(figures)
 
 
-def prediction_details(speculation: Speculation) -> CompletionDetails:
+def prediction_details(job: Job) -> CompletionDetails:
+    speculation = job.speculation()
     accepted = speculation.accepted.get("prediction", 0)
     return CompletionDetails(accepted, speculation.drafted.get("prediction", 0) - accepted)

@@ -1,4 +1,4 @@
-"""The Ray Serve application. `serve run` deploys all of it; `asyncspec serve` is itself the engines' ingress."""
+"""The Ray Serve application. `serve run` deploys engines and a gateway; `asyncspec serve` deploys only engines."""
 
 import asyncio
 import gc
@@ -17,12 +17,14 @@ from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
+from asyncspec.chat.prompt import Chat
 from asyncspec.engine.driver import Engine
+from asyncspec.models.files import ModelFiles
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import EngineError, StartupError
 from gateway.app import create_app
 from gateway.http.errors import logger
-from gateway.http.service import Service
+from gateway.http.service import Service, load_chat
 from gateway.replicas.cluster import confine_replica, cpus_of
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.replica import Replica
@@ -56,7 +58,8 @@ class GatewayDeployment:
         confine_replica()
         logging.basicConfig()
         logger.setLevel(logging.INFO)
-        self._service = await _serve_fleet(Fleet(config), gateway, engines)
+        chat = load_chat(ModelFiles(config.model, config.revision), gateway)
+        self._service = await _serve_fleet(config, chat, gateway, engines)
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return Starlette(routes=[Mount("", create_app(self._service))])  # the outer app answers Serve's lifespan calls
@@ -77,9 +80,10 @@ def build(options: Mapping[str, Any]) -> serve.Application:
 
 
 @contextmanager
-def deployed(config: EngineConfig, gateway: GatewayConfig, name: str, runner: asyncio.Runner) -> Iterator[Service]:
+def deployed(
+    config: EngineConfig, chat: Chat, gateway: GatewayConfig, name: str, runner: asyncio.Runner
+) -> Iterator[Service]:
     """The engines as the application `name`, and a service on the runner's loop that sends requests to them."""
-    fleet = Fleet(config)  # first, since a wrong model name is refused at once
     replicas = gateway.replicas or 1
     if not gateway.ray_address and (gpus := replicas * _gpus_of(config)) > _cluster_gpus():  # a cluster may yet grow
         raise StartupError(f"This machine has {_cluster_gpus()} GPUs, and the replicas need {gpus}.")
@@ -87,7 +91,7 @@ def deployed(config: EngineConfig, gateway: GatewayConfig, name: str, runner: as
     serve.start(proxy_location="Disabled", logging_config=_QUIET)
     try:
         engines = _deploy(_engines(config, replicas), name)
-        yield runner.run(_serve_fleet(fleet, gateway, engines))
+        yield runner.run(_serve_fleet(config, chat, gateway, engines))
     finally:
         if gateway.ray_address:  # a local Ray ends with this process
             serve.delete(name)
@@ -126,11 +130,14 @@ def _engines(config: EngineConfig, replicas: int) -> serve.Application:
     return deployment.bind(config)
 
 
-async def _serve_fleet(fleet: Fleet, gateway: GatewayConfig, engines: DeploymentHandle[Any]) -> Service:
+async def _serve_fleet(
+    config: EngineConfig, chat: Chat, gateway: GatewayConfig, engines: DeploymentHandle[Any]
+) -> Service:
+    fleet = Fleet(config)
     await fleet.start(partial(_addresses, engines))
-    service = Service(fleet, gateway)
+    service = Service(fleet, chat, gateway)
     gauge = Gauge(
-        "asyncspec:replicas_up", "Replicas that take requests.", ["model_name"], registry=service.meters.registry
+        "asyncspec:replicas_up", "Replicas that take requests.", ["model_name"], registry=service.prometheus.registry
     )
     gauge.labels(service.model_names[0]).set_function(lambda: len(fleet.live()))
     return service

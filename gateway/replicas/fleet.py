@@ -7,8 +7,6 @@ from msgspec.structs import fields
 
 from asyncspec.engine.loading import EngineInfo
 from asyncspec.engine.stream import Stream
-from asyncspec.models.checkpoint import Checkpoint
-from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import EngineError, OverloadedError
 from asyncspec.types.events import Stats
@@ -30,8 +28,6 @@ class Fleet:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        self.checkpoint = Checkpoint(config.model, config.revision)
-        self.tokenizer = Tokenizer(self.checkpoint)
         self._links: dict[Address, Link] = {}  # the dead too, or the counters would fall
         self._following: dict[Link, asyncio.Task[None]] = {}
         self._relays: set[Relay] = set()

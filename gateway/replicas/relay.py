@@ -16,7 +16,7 @@ from gateway.replicas.transcript import Transcript
 from gateway.replicas.wire import Accepted, Progress
 
 MAX_LOSSES = 3  # of replicas under one request, which may be what kills them
-PATIENCE = 120.0  # seconds that a reply in progress waits for a replica to come up or have room
+FAILOVER_SECONDS = 120.0  # seconds that a reply in progress waits for a replica to come up or have room
 NO_REPLICA = "No replica is up."
 _RETRY_SECONDS = 0.1
 
@@ -56,7 +56,7 @@ class Relay:
 
     async def _place(self, lost: list[Link]) -> Link | None:
         """Offers the request until a replica has it. Returns that replica if it is lost before the reply ends."""
-        deadline = asyncio.get_running_loop().time() + PATIENCE
+        deadline = asyncio.get_running_loop().time() + FAILOVER_SECONDS
         passed = lost[-1:]  # its death may not have been noticed yet
         refusal: Exception = EngineError(NO_REPLICA)
         while True:

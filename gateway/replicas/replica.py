@@ -55,7 +55,7 @@ class Replica:
         """While its events are not wanted they pile up in the stream, which then pauses the request."""
         try:
             with closing(await self.engine.submit(msgspec.json.decode(request, type=Request))) as stream:
-                stream.patience = math.inf  # only the ingress sees whether the client still reads
+                stream.read_timeout = math.inf  # only the ingress sees whether the client still reads
                 await wire.send(writer, Accepted(stream.seed, stream.guide))
                 async for event in stream:
                     await wire.send(writer, Progress(event))

@@ -9,7 +9,7 @@ from asyncspec.types.events import Logprob
 from gateway.openai.logprobs import TokenLogprob, token_logprobs
 
 
-class TextLogprobs:
+class MessageLogprobs:
     """A token belongs to the text if any of it falls there. So does the stop token, unless calls come between."""
 
     def __init__(self, tokenizer: Tokenizer, parser: ReplyParser, skip_special_tokens: bool) -> None:

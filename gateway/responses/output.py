@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from asyncspec.chat.parser import Delta, ReplyParser
-from gateway.responses.logprobs import TextLogprobs
+from gateway.responses.logprobs import MessageLogprobs
 from gateway.responses.reply import (
     CallItem,
     ItemStatus,
@@ -24,7 +24,7 @@ WireEvent = dict[str, Any]
 class Output:
     """One item is open at a time. An event is never changed by what comes later."""
 
-    def __init__(self, parser: ReplyParser, logprobs: TextLogprobs) -> None:
+    def __init__(self, parser: ReplyParser, logprobs: MessageLogprobs) -> None:
         self.items: list[OutputItem] = []  # the closed ones
         self._logprobs = logprobs
         self._parser = parser

@@ -6,8 +6,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncspec.chat import messages as chat
+from asyncspec.chat.conversation import ChatOptions, Conversation
 from asyncspec.types.errors import RequestError
 from gateway.openai.fields import GenerationFields, StructuredOutputs
+from gateway.settings import GatewayConfig
 
 _UNSUPPORTED = ("background", "context_management", "conversation", "moderation", "prompt")
 
@@ -94,6 +96,9 @@ class ResponseRequest(GenerationFields, kw_only=True):
     tool_choice: ResponseToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning: ReasoningOptions | None = None
+    reasoning_effort: str | None = None  # chat's name for reasoning.effort, which wins
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
     include: list[str] | None = None
@@ -117,7 +122,7 @@ class ResponseRequest(GenerationFields, kw_only=True):
             raise RequestError("max_output_tokens must be at least 1.", "max_output_tokens")
 
     def messages(self) -> list[chat.Message]:
-        """Reasoning, text and calls are items of their own here, and one assistant message to a template."""
+        """Here reasoning, text and calls are separate items. A template expects them as one assistant message."""
         if isinstance(self.input, str):
             return [chat.Message("user", self.input)] if self.input else []
         messages: list[chat.Message] = []
@@ -128,19 +133,26 @@ class ResponseRequest(GenerationFields, kw_only=True):
             messages.append(message)
         return messages
 
-    def chat_tools(self) -> list[chat.FunctionTool]:
-        return [chat.FunctionTool(tool) for tool in self.tools or []]
+    def translate(self, messages: list[chat.Message], config: GatewayConfig) -> Conversation:
+        """`messages` are the history and the input."""
+        instructions = [chat.Message("system", self.instructions)] if self.instructions else []
+        options = ChatOptions.of(
+            self,
+            tools=[chat.FunctionTool(tool) for tool in self.tools or []],
+            tool_choice=self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.for_chat(),
+            reasoning_effort=(self.reasoning and self.reasoning.effort) or self.reasoning_effort,
+        )
+        constraint = self.constraint(config, self._answer_format())
+        params = self.sampling_params(constraint, max_tokens=self.max_output_tokens, logprobs=self._logprobs())
+        return self.to_conversation(instructions + messages, options, params)
 
-    def chat_tool_choice(self) -> chat.ToolChoice:
-        return self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.for_chat()
-
-    def answer_format(self) -> StructuredOutputs | None:
+    def _answer_format(self) -> StructuredOutputs | None:
         wanted = self.text.format if self.text else None
         if wanted and wanted.type == "json_schema":
             return StructuredOutputs(json=wanted.schema)
         return StructuredOutputs(json_object=True) if wanted and wanted.type == "json_object" else None
 
-    def logprobs(self) -> int | None:
+    def _logprobs(self) -> int | None:
         wanted = self.top_logprobs or "message.output_text.logprobs" in (self.include or [])
         return self.top_logprobs if wanted else None
 

@@ -12,11 +12,11 @@ from gateway.http.endpoint import Endpoint
 from gateway.http.errors import ApiError, json_response
 from gateway.http.job import Job
 from gateway.http.service import Service
-from gateway.responses.connection import Connection
+from gateway.responses.renderer import ResponseRenderer, start_response
 from gateway.responses.reply import Response
 from gateway.responses.request import ResponseRequest
 from gateway.responses.store import Store
-from gateway.responses.turn import Turn, start_turn
+from gateway.responses.websocket import Connection
 
 
 def routes(service: Service) -> list[BaseRoute]:
@@ -25,14 +25,14 @@ def routes(service: Service) -> list[BaseRoute]:
 
     async def create(job: Job, body: ResponseRequest) -> Response | AsyncIterator[bytes]:
         """Create a response."""
-        turn = await start_turn(job, body, store)
+        renderer = await start_response(job, body, store)
         if body.stream:
-            return _frames(turn)
-        async for _ in turn.steps():
+            return _frames(renderer)
+        async for _ in renderer.steps():
             pass
         if job.error:
             raise job.error
-        return turn.response
+        return renderer.response
 
     async def retrieve(request: Request) -> HttpResponse:
         """Get a stored response."""
@@ -56,6 +56,6 @@ def routes(service: Service) -> list[BaseRoute]:
     ]
 
 
-async def _frames(turn: Turn) -> AsyncIterator[bytes]:
-    async for events in turn.steps():
+async def _frames(renderer: ResponseRenderer) -> AsyncIterator[bytes]:
+    async for events in renderer.steps():
         yield b"".join(sse.frame(event, event["type"]) for event in events)

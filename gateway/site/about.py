@@ -25,7 +25,7 @@ class About:
         return json_response({"version": __version__})
 
     async def metrics(self, request: Request) -> Response:
-        return Response(generate_latest(self._service.meters.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(generate_latest(self._service.prometheus.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def openapi(self, request: Request) -> Response:
         return json_response(openapi.document(request.app.routes, request.app.state.public_paths))

@@ -17,17 +17,15 @@ from tqdm import tqdm
 
 from asyncspec.chat.parser import ReplyParser
 from asyncspec.chat.prompt import Chat
-from asyncspec.decoding.choice import Choice
-from asyncspec.decoding.rules import Rules, check_request
+from asyncspec.decoding.choice import Choice, make_choices
 from asyncspec.engine.loading import load_core
 from asyncspec.guides.compiler.cache import GuideCompiler
-from asyncspec.models.checkpoint import Checkpoint
-from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.models.files import ModelFiles
 from asyncspec.types.config import EngineConfig
-from asyncspec.types.errors import GuideError, RequestError, StartupError
+from asyncspec.types.errors import RequestError, StartupError
 from asyncspec.types.events import Event
 from loadtest.benchmark.plan import Case
-from loadtest.direct import engine_request
+from loadtest.direct import chat_prompt
 from loadtest.reply import Call, Reply, ReplyError
 from loadtest.workload import Body
 
@@ -93,22 +91,20 @@ class _Ask:
 class _Engine:
     def __init__(self, name: str, config: EngineConfig, cleanup: ExitStack) -> None:
         self.name = name
-        checkpoint = Checkpoint(config.model, config.revision)
-        self._tokenizer = Tokenizer(checkpoint)
-        self._chat = Chat(checkpoint, self._tokenizer)
-        self._guides = GuideCompiler(self._tokenizer, config.guided_decoding_backend)
+        files = ModelFiles(config.model, config.revision)
+        self._chat = Chat(files)
+        self._guides = GuideCompiler(files.tokenizer, config.guided_decoding_backend)
         cleanup.callback(self._guides.close)
-        self._core, self._info = load_core(config, checkpoint, self._tokenizer, cleanup)
+        self._core, self._info = load_core(config, files, cleanup)
 
     async def prepare(self, body: Body) -> _Ask:
-        tokenizer, context = self._tokenizer, self._info.max_model_len
         try:
-            request, parser = engine_request(body, self._chat, tokenizer)
-            constraint = request.params.structured_outputs
+            prompt = chat_prompt(body, self._chat)
+            constraint = prompt.request.params.structured_outputs
             guide = await self._guides.compile(constraint) if constraint else None
-            check_request(request, tokenizer, context)
-            return _Ask(Choice(Rules(request, guide, tokenizer, context), 0), parser)
-        except (RequestError, GuideError, msgspec.ValidationError) as error:
+            choices = make_choices(prompt.request, guide, self._chat.tokenizer, self._info.max_model_len)
+            return _Ask(choices[0], prompt.parser())
+        except (RequestError, msgspec.ValidationError) as error:
             raise ReplyError(f"A request to {self.name} failed. {error}") from None
 
     def serve(self, asks: list[_Ask], arrivals: list[float], clients: int) -> Iterator[float]:

@@ -4,10 +4,10 @@ import json
 
 import msgspec
 
-from asyncspec.chat.messages import FunctionTool, Message, ToolChoice
+from asyncspec.chat.conversation import ChatOptions, Conversation
+from asyncspec.chat.messages import Message
 from asyncspec.chat.prompt import Chat
-from asyncspec.models.checkpoint import Checkpoint
-from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.models.files import ModelFiles
 from asyncspec.types.request import SamplingParams
 from tests.models import CHAT_TEMPLATE, EOS_IDS, SPECIAL, byte_level_tokenizer
 
@@ -81,16 +81,10 @@ def open_chat(folder, template=CHAT_TEMPLATE, *, markers=(), **options):
     (folder / "config.json").write_text(json.dumps({"eos_token_id": EOS_IDS}))
     settings = {"bos_token": SPECIAL[0], "eos_token": SPECIAL[1], "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    checkpoint = Checkpoint(str(folder))
-    return Chat(checkpoint, Tokenizer(checkpoint), **options)
+    return Chat(ModelFiles(str(folder)), **options)
 
 
-def prepare(chat, messages=HELLO, *, tools=None, tool_choice=None, answer=None, **options):
+def prepare(chat, messages=HELLO, *, answer=None, **options):
     """From OpenAI's JSON, as a client sends it."""
-    return chat.prepare(
-        msgspec.convert(messages, list[Message]),
-        SamplingParams(structured_outputs=answer),
-        tools=msgspec.convert(tools, list[FunctionTool] | None),
-        tool_choice=msgspec.convert(tool_choice, ToolChoice | None),
-        **options,
-    )
+    messages, options = msgspec.convert(messages, list[Message]), msgspec.convert(options, ChatOptions)
+    return chat.prepare(Conversation(messages, options, SamplingParams(structured_outputs=answer)))

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncspec.chat.dialect import BUILT_IN, LLAMA_JSON, TAGGED
+from asyncspec.chat.formats import BUILT_IN, LLAMA_JSON, TAGGED
 from asyncspec.chat.parser import ReplyParser
 from asyncspec.types.constraint import Constraint, Tool, ToolCalls
 

@@ -55,7 +55,7 @@ def test_a_part_that_is_not_text_is_refused_by_name(chat):
     ],
 )
 def test_the_choice_decides_which_calls_the_guide_allows(chat, options, names, required, parallel):
-    calls = prepare(chat, tools=[WEATHER, CLOCK], **options).params.structured_outputs.calls
+    calls = prepare(chat, tools=[WEATHER, CLOCK], **options).request.params.structured_outputs.calls
     assert ([tool.name for tool in calls.tools], calls.required, calls.parallel) == (names, required, parallel)
 
 
@@ -94,7 +94,7 @@ def test_a_request_that_contradicts_itself_is_refused(chat, options, cause):
 )
 def test_every_template_shows_tools_and_history_in_the_style_that_is_guided(tmp_path, template, style):
     prompt = prepare(open_chat(tmp_path, template), [*history("Oslo", "Rome"), *HELLO], tools=[WEATHER])
-    assert prompt.params.structured_outputs.calls.style == style
+    assert prompt.request.params.structured_outputs.calls.style == style
     assert "Wind & <rain>." in prompt.text
     for city in "Oslo", "Rome":
         assert f'{{"name": "weather", "{style.arguments_key}": {{"city": "{city}"}}}}' in prompt.text
@@ -108,7 +108,7 @@ def test_the_built_in_prompt_keeps_the_users_own_system_message(tmp_path):
 
 
 def test_llamas_python_tag_cannot_hide_a_call(tmp_path):
-    params = prepare(open_chat(tmp_path, LLAMA_TEMPLATE, markers=["<|python_tag|>"]), tools=[CLOCK]).params
+    params = prepare(open_chat(tmp_path, LLAMA_TEMPLATE, markers=["<|python_tag|>"]), tools=[CLOCK]).request.params
     assert list(params.logit_bias.values()) == [-100]
 
 
@@ -130,12 +130,12 @@ def begun(text):
     ],
 )
 def test_the_guide_waits_only_where_the_model_will_reason(tmp_path, template, options, reasons):
-    prompt = prepare(open_chat(tmp_path, template, reasoning_parser="think"), answer=DIGITS, **options)
-    assert prompt.params.structured_outputs.after == ("</think>" if reasons else None)
+    prompt = prepare(open_chat(tmp_path, template, parse_reasoning=True), answer=DIGITS, **options)
+    assert prompt.request.params.structured_outputs.after == ("</think>" if reasons else None)
     assert prompt.parser().feed("1")[0].kind == ("reasoning" if reasons else "content")
 
 
 @pytest.mark.parametrize("markers", [[], ["</think>"]])
 def test_a_marker_that_is_a_special_token_is_kept_for_the_parser(tmp_path, markers):
-    params = prepare(open_chat(tmp_path, markers=markers, reasoning_parser="think")).params
+    params = prepare(open_chat(tmp_path, markers=markers, parse_reasoning=True)).request.params
     assert params.skip_special_tokens == (not markers)

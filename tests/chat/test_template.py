@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from asyncspec.chat.prompt import Chat
-from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.files import ModelFiles
 from asyncspec.types.errors import RequestError, StartupError
 from tests.chat.samples import (
     ALTERNATING_TEMPLATE,
@@ -26,29 +26,30 @@ def oracle(folder, messages, **options):
     return tokenizer.apply_chat_template(messages, return_dict=False, **options)
 
 
-def test_a_real_models_prompt_equals_transformers(smollm_tokenizer):
+@pytest.mark.slow
+def test_a_real_models_prompt_equals_transformers():
     expected = AutoTokenizer.from_pretrained(SMOLLM).apply_chat_template(TALK, add_generation_prompt=True)
-    assert prepare(Chat(Checkpoint(SMOLLM), smollm_tokenizer), TALK).tokens == expected["input_ids"]
+    assert prepare(Chat(ModelFiles(SMOLLM)), TALK).request.prompt == expected["input_ids"]
 
 
 @pytest.mark.parametrize("template", EVERY_TEMPLATE, ids=["plain", "tagged", "llama", "alternating"])
 def test_prompts_equal_transformers(tmp_path, template):
     chat = open_chat(tmp_path, template)
-    assert prepare(chat, TALK).tokens == oracle(tmp_path, TALK)
+    assert prepare(chat, TALK).request.prompt == oracle(tmp_path, TALK)
     for options in {"add_generation_prompt": False}, {"continue_final_message": True}:
-        assert prepare(chat, TALK[:2], **options).tokens == oracle(tmp_path, TALK[:2], **options)
+        assert prepare(chat, TALK[:2], **options).request.prompt == oracle(tmp_path, TALK[:2], **options)
 
 
 @pytest.mark.parametrize("template", [TAGGED_TEMPLATE, LLAMA_TEMPLATE], ids=["tagged", "llama"])
 def test_tools_and_their_history_equal_transformers(tmp_path, template):
     prompt = prepare(open_chat(tmp_path, template), history("Zürich"), tools=[WEATHER])
-    assert prompt.tokens == oracle(tmp_path, history("Zürich", encode=dict), tools=[WEATHER])
+    assert prompt.request.prompt == oracle(tmp_path, history("Zürich", encode=dict), tools=[WEATHER])
 
 
 def test_variables_reach_the_template_but_cannot_replace_the_messages(tmp_path):
     chat = open_chat(tmp_path, TAGGED_TEMPLATE)
     prompt = prepare(chat, chat_template_kwargs={"enable_thinking": False})
-    assert prompt.tokens == oracle(tmp_path, HELLO, enable_thinking=False) != oracle(tmp_path, HELLO)
+    assert prompt.request.prompt == oracle(tmp_path, HELLO, enable_thinking=False) != oracle(tmp_path, HELLO)
     with pytest.raises(RequestError, match="cannot set messages"):
         prepare(chat, chat_template_kwargs={"messages": []})
 
@@ -58,8 +59,8 @@ def test_template_files_outrank_the_config_and_tools_select_their_own(tmp_path):
     (tmp_path / "additional_chat_templates/tool_use.jinja").write_text(TAGGED_TEMPLATE)
     (tmp_path / "chat_template.jinja").write_text(LLAMA_TEMPLATE)
     chat = open_chat(tmp_path)
-    assert prepare(chat).tokens == oracle(tmp_path, HELLO)
-    assert prepare(chat, tools=[WEATHER]).tokens == oracle(tmp_path, HELLO, tools=[WEATHER])
+    assert prepare(chat).request.prompt == oracle(tmp_path, HELLO)
+    assert prepare(chat, tools=[WEATHER]).request.prompt == oracle(tmp_path, HELLO, tools=[WEATHER])
 
 
 def test_an_override_is_text_a_file_or_a_name(tmp_path):
@@ -68,7 +69,7 @@ def test_an_override_is_text_a_file_or_a_name(tmp_path):
     from_windows.write_text(LLAMA_TEMPLATE, encoding="utf-8-sig", newline="\r\n")
     for override in LLAMA_TEMPLATE, str(from_windows), "other":
         chat = open_chat(tmp_path, named, chat_template=override)
-        assert prepare(chat).tokens == oracle(tmp_path, HELLO, chat_template="other")
+        assert prepare(chat).request.prompt == oracle(tmp_path, HELLO, chat_template="other")
 
 
 @pytest.mark.parametrize(("override", "cause"), [("missing.jinja", "cannot be read"), ("a\n{% if %}", "line 2")])

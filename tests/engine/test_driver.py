@@ -83,7 +83,7 @@ async def test_an_unread_stream_is_paused_and_then_goes_on(engine):
 
 async def test_a_reader_that_stays_away_is_dropped(engine):
     stream = await engine.submit(request(speculation="off"))
-    stream.patience = 0.01
+    stream.read_timeout = 0.01
     await until(lambda: stream.ended)
     with pytest.raises(EngineError, match="unread"):
         await anext(stream)

@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from asyncspec.types.constraint import Constraint
 from tests.cores import Junk, Oracle, Raising, open_rig
@@ -128,8 +129,7 @@ def test_a_reply_continues_from_committed_output(rig, prompt, options, share):
     [whole] = rig.baseline(request)
     before = whole.events[: int(share * (len(whole.events) - 1))]
 
-    [choice] = rig.choices(request)
-    choice.resume([token for event in before for token in event.tokens])
+    [choice] = rig.choices(replace(request, committed=[[token for event in before for token in event.tokens]]))
     core, after = rig.core(), []
     core.add(choice)
     while core.busy:

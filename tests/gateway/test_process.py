@@ -4,6 +4,7 @@ import json
 import re
 import resource
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -164,3 +165,10 @@ def test_a_busy_port_is_refused_before_the_model_is_looked_for(tmp_path):
         pytest.raises(StartupError, match=r"port \d+: Address already in use\.$"),
     ):
         serve(EngineConfig(model=str(tmp_path)), GatewayConfig(port=taken.getsockname()[1]))
+
+
+@pytest.mark.parametrize("replicas", [None, 2])
+def test_a_bad_template_is_refused_before_any_engine_starts(tiny_model, tmp_path, replicas):
+    weightless = shutil.copytree(tiny_model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    with pytest.raises(StartupError, match="chat template has an error on line 1"):
+        serve(EngineConfig(model=str(weightless)), GatewayConfig(port=0, chat_template="{% if %}", replicas=replicas))

@@ -134,7 +134,7 @@ async def test_a_slow_reader_pauses_the_replica_and_one_that_leaves_frees_it(sta
         with closing(await cluster.fleet.submit(LONG)) as stream:
             await until(lambda: stream.paused and idle(replica))
             assert replica.engine.stats().generation_tokens - before < 1000
-            assert all(held.patience > 1e9 for held in replica.engine._choices)  # the ingress alone drops a reader
+            assert all(held.read_timeout > 1e9 for held in replica.engine._choices)  # the ingress alone drops a reader
             if not leaves:
                 assert len([event async for event in stream]) == 1000
         await until(lambda: not replica.engine._choices and not cluster.fleet.live()[0].load)

@@ -3,7 +3,7 @@ import json
 import pytest
 from websockets.sync.client import connect
 
-from gateway.responses.connection import MAX_REQUESTS
+from gateway.responses.websocket import MAX_REQUESTS
 from tests.gateway.responses.checks import ENDINGS, TOOL, checked, said
 from tests.server import PATIENCE, running_server, wait_until
 

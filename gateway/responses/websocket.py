@@ -15,25 +15,25 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from asyncspec.types.errors import RequestError
 from gateway.http.errors import ApiError, as_api_error
-from gateway.http.job import Job
+from gateway.http.job import Job, admit
 from gateway.http.parsing import convert, parse_object
 from gateway.http.service import Service
 from gateway.responses.output import WireEvent
+from gateway.responses.renderer import response_id, start_response
 from gateway.responses.request import ResponseRequest
 from gateway.responses.store import Store
-from gateway.responses.turn import response_id, start_turn
 
 MAX_REQUESTS = 256  # on one socket, running or waiting
 MAX_LANE_NAME = 256
 
 
-class Envelope(Struct):
+class ClientEvent(Struct):
     type: Literal["response.create", "response.cancel"]
     response_id: str | None = None
 
 
 @dataclass
-class Ticket:
+class LaneRequest:
     """A request in a lane. The first in each lane is running."""
 
     document: dict[str, Any]
@@ -48,7 +48,7 @@ class Connection:
         self._shared = store
         self._private = Store(service.config.max_body_bytes)
         self._socket = socket
-        self._lanes: dict[str | None, deque[Ticket]] = {}  # only those with work
+        self._lanes: dict[str | None, deque[LaneRequest]] = {}  # only those with work
         self._tasks = asyncio.TaskGroup()
 
     async def serve(self) -> None:
@@ -65,17 +65,17 @@ class Connection:
         try:
             document = parse_object(data, self._service.config.max_json_depth)
             lane = _lane_of(document)
-            envelope = convert({name: document.get(name) for name in Envelope.__struct_fields__}, Envelope)
-            if envelope.type == "response.create":
-                self._enqueue(lane, Ticket(document, len(data)))
+            event = convert({name: document.get(name) for name in ClientEvent.__struct_fields__}, ClientEvent)
+            if event.type == "response.create":
+                self._enqueue(lane, LaneRequest(document, len(data)))
             else:
-                self._cancel(lane, envelope.response_id)
+                self._cancel(lane, event.response_id)
         except (ApiError, RequestError) as error:
             await self._send_error(lane, as_api_error(error))
 
-    def _enqueue(self, lane: str | None, ticket: Ticket) -> None:
+    def _enqueue(self, lane: str | None, request: LaneRequest) -> None:
         config = self._service.config
-        sizes = [held.size for tickets in self._lanes.values() for held in tickets]
+        sizes = [held.size for requests in self._lanes.values() for held in requests]
         if len(sizes) >= MAX_REQUESTS or sum(sizes) > config.max_body_bytes:
             raise ApiError(429, "This socket holds too many unfinished requests.", code="socket_queue_full")
         if lane not in self._lanes:
@@ -84,35 +84,37 @@ class Connection:
                 raise ApiError(429, message, param="stream_id", code="too_many_lanes")
             self._lanes[lane] = deque()
             self._tasks.create_task(self._run_lane(lane))
-        self._lanes[lane].append(ticket)
+        self._lanes[lane].append(request)
 
     def _cancel(self, lane: str | None, wanted_id: str | None) -> None:
-        for name, tickets in self._lanes.items():
-            ticket = tickets[0]
-            if (ticket.job and response_id(ticket.job) == wanted_id) if wanted_id else name == lane:
-                ticket.cancelled = True
-                if ticket.job:
-                    ticket.job.close()
+        for name, requests in self._lanes.items():
+            request = requests[0]
+            if (request.job and response_id(request.job) == wanted_id) if wanted_id else name == lane:
+                request.cancelled = True
+                if request.job:
+                    request.job.close()
                 return
         raise ApiError(400, "There is no such running response to cancel.", code="response_not_running")
 
     async def _run_lane(self, lane: str | None) -> None:
-        tickets = self._lanes[lane]
-        while tickets:
+        requests = self._lanes[lane]
+        while requests:
             try:
-                await self._respond(lane, tickets[0])
+                await self._respond(lane, requests[0])
             except ApiError as error:
                 await self._send_error(lane, error)
-            tickets.popleft()
+            requests.popleft()
         del self._lanes[lane]
 
-    async def _respond(self, lane: str | None, ticket: Ticket) -> None:
-        with self._service.admit(self._socket.scope["path"]) as job, suppress(WebSocketDisconnect):
-            turn = await start_turn(job, convert(ticket.document, ResponseRequest), self._shared, self._private)
-            ticket.job = job
-            if ticket.cancelled:
+    async def _respond(self, lane: str | None, request: LaneRequest) -> None:
+        with admit(self._service, self._socket.scope["path"]) as job, suppress(WebSocketDisconnect):
+            renderer = await start_response(
+                job, convert(request.document, ResponseRequest), self._shared, self._private
+            )
+            request.job = job
+            if request.cancelled:
                 job.close()
-            async for events in turn.steps():
+            async for events in renderer.steps():
                 for event in events:
                     await self._send(lane, event)
 

@@ -4,8 +4,6 @@ from typing import Protocol
 
 from asyncspec.engine.loading import EngineInfo
 from asyncspec.engine.stream import Stream
-from asyncspec.models.checkpoint import Checkpoint
-from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.events import Stats
 from asyncspec.types.request import Request
@@ -15,8 +13,6 @@ class AnyEngine(Protocol):
     """See `asyncspec.engine.driver.Engine` for what each member means."""
 
     config: EngineConfig
-    checkpoint: Checkpoint
-    tokenizer: Tokenizer
     info: EngineInfo
 
     @property

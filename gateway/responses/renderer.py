@@ -1,4 +1,4 @@
-"""One response, from its request to its last event. Every transport renders these events."""
+"""One response, from its request to its last event. JSON, SSE and the WebSocket all send these events."""
 
 import itertools
 from collections.abc import AsyncIterator, Iterator
@@ -12,8 +12,8 @@ from asyncspec.chat.prompt import ChatPrompt
 from asyncspec.types.events import Event
 from gateway.http.errors import ApiError
 from gateway.http.job import Job
-from gateway.openai.usage import prediction_details
-from gateway.responses.logprobs import TextLogprobs
+from gateway.openai.usage import metrics_of, prediction_details
+from gateway.responses.logprobs import MessageLogprobs
 from gateway.responses.output import Output, WireEvent
 from gateway.responses.reply import (
     IncompleteDetails,
@@ -28,42 +28,44 @@ from gateway.responses.store import Store, Stored
 from gateway.responses.trace import Tracer
 
 
-async def start_turn(job: Job, body: ResponseRequest, shared: Store, private: Store | None = None) -> "Turn":
+async def start_response(
+    job: Job, body: ResponseRequest, shared: Store, private: Store | None = None
+) -> "ResponseRenderer":
     """Raises whatever is wrong with the request. `private` is a WebSocket's own store, for `store: false`."""
     body.check()
     model = job.service.model_name(body.model)
     history = _history(body.previous_response_id, shared, private)
-    conversation = await job.service.offload(lambda: msgspec.json.decode(history, type=list[Message]) + body.messages())
-    prompt = await _prepare(job, body, conversation)
-    await job.submit(body, [prompt.tokens], prompt.params)
+    messages = await job.service.offload(lambda: msgspec.json.decode(history, type=list[Message]) + body.messages())
+    prompt = await job.prepare_chat(body.translate(messages, job.service.config))
+    await job.submit(prompt.request)
     response = _new_response(job, body, prompt, model)
-    return Turn(job, response, prompt, conversation, store=shared if body.store else private, trace=body.trace)
+    return ResponseRenderer(job, body, response, prompt, messages, shared if body.store else private)
 
 
 def response_id(job: Job) -> str:
     return f"resp_{job.id}"
 
 
-class Turn:
+class ResponseRenderer:
     def __init__(
         self,
         job: Job,
+        body: ResponseRequest,
         response: Response,
         prompt: ChatPrompt,
-        conversation: list[Message],
-        *,
+        messages: list[Message],
         store: Store | None,
-        trace: bool,
     ) -> None:
         self.response = response
         self._job = job
-        self._conversation = conversation
+        self._messages = messages
+        self._continues = body.continue_final_message
         self._store = store
-        self._tokenizer = job.service.engine.tokenizer
+        self._tokenizer = job.service.tokenizer
         self._parser = prompt.parser()
-        self._logprobs = TextLogprobs(self._tokenizer, self._parser, prompt.params.skip_special_tokens)
+        self._logprobs = MessageLogprobs(self._tokenizer, self._parser, prompt.request.params.skip_special_tokens)
         self._output = Output(self._parser, self._logprobs)
-        self._tracer = Tracer(self._tokenizer) if trace else None
+        self._tracer = Tracer(self._tokenizer) if body.trace else None
         self._numbers = itertools.count()
         self._reasoning = prompt.reasoning
         self._reasoning_tokens = 0
@@ -94,7 +96,7 @@ class Turn:
         whole = finish is not None and finish.reason == "stop"
         yield from self._output.finish("completed" if whole else "incomplete")
 
-        response = replace(self.response, output=self._output.items, usage=self._usage(), metrics=self._job.metrics())
+        response = replace(self.response, output=self._output.items, usage=self._usage(), metrics=metrics_of(self._job))
         if finish:
             response.status = "completed" if whole else "incomplete"
             response.incomplete_details = None if whole else IncompleteDetails()
@@ -126,7 +128,7 @@ class Turn:
                 self._reasoning = marker not in self._reasoning_tail
 
     def _usage(self) -> ResponseUsage:
-        job, predicted = self._job, prediction_details(self._job.speculation())
+        job, predicted = self._job, prediction_details(self._job)
         return ResponseUsage(
             input_tokens=job.prompt_tokens,
             input_tokens_details=InputDetails(job.cached_tokens),
@@ -136,8 +138,9 @@ class Turn:
         )
 
     def _to_store(self) -> Stored:
-        conversation = [*self._conversation, self._parser.message()]
-        return Stored(msgspec.json.encode(self.response), msgspec.json.encode(conversation))
+        *earlier, last = self._messages
+        reply = [self._parser.appended_to(last)] if self._continues else [last, self._parser.message()]
+        return Stored(msgspec.json.encode(self.response), msgspec.json.encode(earlier + reply))
 
 
 def _history(previous_id: str | None, *stores: Store | None) -> bytes:
@@ -150,20 +153,6 @@ def _history(previous_id: str | None, *stores: Store | None) -> bytes:
     raise ApiError(400, message, param="previous_response_id", code="previous_response_not_found")
 
 
-async def _prepare(job: Job, body: ResponseRequest, conversation: list[Message]) -> ChatPrompt:
-    instructions = [Message("system", body.instructions)] if body.instructions else []
-    constraint = body.constraint(job.service.config, body.answer_format())
-    return await job.prepare_chat(
-        instructions + conversation,
-        body.sampling_params(constraint, max_tokens=body.max_output_tokens, logprobs=body.logprobs()),
-        tools=body.chat_tools(),
-        tool_choice=body.chat_tool_choice(),
-        parallel_tool_calls=body.parallel_tool_calls,
-        chat_template_kwargs=body.chat_template_kwargs,
-        reasoning_effort=body.reasoning.effort if body.reasoning else None,
-    )
-
-
 def _new_response(job: Job, body: ResponseRequest, prompt: ChatPrompt, model: str) -> Response:
     return Response(
         id=response_id(job),
@@ -174,8 +163,8 @@ def _new_response(job: Job, body: ResponseRequest, prompt: ChatPrompt, model: st
         store=body.store,
         metadata=body.metadata or {},
         max_output_tokens=body.max_output_tokens,
-        temperature=prompt.params.temperature,
-        top_p=prompt.params.top_p,
+        temperature=prompt.request.params.temperature,
+        top_p=prompt.request.params.top_p,
         text=body.text if body.text and body.text.format else TextOptions(TextFormat("text")),
         tools=body.tools or [],
         tool_choice=body.tool_choice,

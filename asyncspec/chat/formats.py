@@ -1,4 +1,4 @@
-"""How a template is told of tools and of earlier calls: in its own way if it has one, or else in plain messages."""
+"""The formats of tool calls. A template that knows none is told of tools and earlier calls in plain messages."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from asyncspec.chat.messages import Function, FunctionCall, Message, ToolCall
-from asyncspec.chat.template import Template, Turn
+from asyncspec.chat.template import Template, TemplateMessage
 from asyncspec.types.constraint import CallStyle
 from asyncspec.types.errors import RequestError
 
@@ -27,7 +27,7 @@ _HOW_TO_CALL = (
 _AFTER_RESULTS = "Answer me in plain words, unless you need another function."
 
 
-class Dialect:
+class TemplateAdapter:
     """Learns what a template understands by rendering sample conversations, so no list of models is kept."""
 
     def __init__(self, template: Template) -> None:
@@ -37,23 +37,23 @@ class Dialect:
         self._has_system_role = "sample rules" in _try_render(template, system)
 
     def translate(
-        self, turns: list[Turn], functions: list[Function], *, must_call: bool
-    ) -> tuple[list[Turn], list[dict[str, Any]]]:
+        self, messages: list[TemplateMessage], functions: list[Function], *, must_call: bool
+    ) -> tuple[list[TemplateMessage], list[dict[str, Any]]]:
         """The messages and tools to give the template."""
         tools = [function.for_template() for function in functions]
         if self.style == TAGGED:
-            return turns, tools
+            return messages, tools
         if self.style == LLAMA_JSON:
-            return [single for turn in turns for single in _one_call_each(turn)], tools
-        turns = _as_plain_messages(turns)
-        return self._with_instructions(turns, _instructions(tools, must_call)) if tools else turns, []
+            return [single for message in messages for single in _one_call_each(message)], tools
+        messages = _as_plain_messages(messages)
+        return self._with_instructions(messages, _instructions(tools, must_call)) if tools else messages, []
 
-    def _with_instructions(self, turns: list[Turn], text: str) -> list[Turn]:
-        first, *rest = turns
+    def _with_instructions(self, messages: list[TemplateMessage], text: str) -> list[TemplateMessage]:
+        first, *rest = messages
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
         if self._has_system_role:
-            return [{"role": "system", "content": text}, *turns]
+            return [{"role": "system", "content": text}, *messages]
         return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
 
 
@@ -76,36 +76,36 @@ def _find_style(template: Template) -> CallStyle:
     return BUILT_IN
 
 
-def _try_render(template: Template, turns: list[Turn], tools: list[dict[str, Any]] | None = None) -> str:
+def _try_render(template: Template, messages: list[TemplateMessage], tools: list[dict[str, Any]] | None = None) -> str:
     try:
-        return template.render(turns, tools, add_generation_prompt=False)
+        return template.render(messages, tools, add_generation_prompt=False)
     except RequestError:
         return ""
 
 
-def _one_call_each(turn: Turn) -> list[Turn]:
+def _one_call_each(message: TemplateMessage) -> list[TemplateMessage]:
     """Llama 3's template refuses a message with two calls."""
-    return [turn | {"tool_calls": [call]} for call in turn.get("tool_calls", [])] or [turn]
+    return [message | {"tool_calls": [call]} for call in message.get("tool_calls", [])] or [message]
 
 
-def _as_plain_messages(turns: list[Turn]) -> list[Turn]:
+def _as_plain_messages(messages: list[TemplateMessage]) -> list[TemplateMessage]:
     """Calls become the assistant's text, and each run of results one user message, so that roles alternate."""
-    plain: list[Turn] = []
-    for are_results, run in groupby(turns, lambda turn: turn["role"] == "tool"):
+    plain: list[TemplateMessage] = []
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
-            results = "".join(f"Result: {turn['content']}\n" for turn in run)
+            results = "".join(f"Result: {message['content']}\n" for message in run)
             plain.append({"role": "user", "content": f"{results}\n{_AFTER_RESULTS}"})
         else:
-            others = [_with_calls_as_text(turn) for turn in run]
+            others = [_with_calls_as_text(message) for message in run]
             if plain and others[0]["role"] == "user":
                 plain[-1]["content"] += f"\n\n{others.pop(0)['content']}"
             plain += others
     return plain
 
 
-def _with_calls_as_text(turn: Turn) -> Turn:
-    plain = dict(turn)
-    lines = [turn["content"], *(_json(call["function"]) for call in plain.pop("tool_calls", []))]
+def _with_calls_as_text(message: TemplateMessage) -> TemplateMessage:
+    plain = dict(message)
+    lines = [message["content"], *(_json(call["function"]) for call in plain.pop("tool_calls", []))]
     return plain | {"content": "\n".join(filter(None, lines))}
 
 
