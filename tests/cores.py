@@ -5,9 +5,12 @@ import random
 from collections import namedtuple
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from fractions import Fraction
 
 from asyncspec.decoding.choice import make_choices
-from asyncspec.drafters.protocol import Guess
+from asyncspec.drafters.cursors import Guess
+from asyncspec.drafters.drafter import Drafter
+from asyncspec.drafters.sources.model import ModelDrafter
 from asyncspec.drafters.speculator import Speculator
 from asyncspec.engine.core import Core
 from asyncspec.engine.loading import load_core
@@ -27,7 +30,7 @@ class Reply:
     text: str = ""
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list | None = None
-    ending: tuple | None = None
+    outcome: tuple | None = None
     events: list = field(default_factory=list, compare=False, repr=False)
 
     def add(self, event):
@@ -38,7 +41,7 @@ class Reply:
         self.logprobs += event.logprobs or []
         self.prompt_logprobs = self.prompt_logprobs or event.prompt_logprobs
         if event.finish:
-            self.ending = event.finish.reason, event.finish.stop_reason, event.finish.completion_tokens
+            self.outcome = event.finish.reason, event.finish.stop_reason, event.finish.completion_tokens
 
     @property
     def finish(self):
@@ -53,14 +56,16 @@ class Rig:
         self.tokenizer = files.tokenizer
         config = EngineConfig(model=model, **{"threads": 1, "kv_cache_tokens": 4096} | settings)
         self.loaded, self.info = load_core(config, files, cleanup)
+        self.model_drafters = [one for one in self.loaded.speculator.drafters if isinstance(one, ModelDrafter)]
         self.compiler = GuideCompiler(self.tokenizer, "auto")
         cleanup.callback(self.compiler.close)
         self.loop = cleanup.enter_context(asyncio.Runner())
 
     def core(self, drafters=None, *, pages=256, rows=512, sequences=64, speculation="fixed", guesses=5):
+        """`drafters` take the place of the usual ones, but for a draft model."""
         config = EngineConfig(model="", speculation=speculation, num_speculative_tokens=guesses)
-        usual = self.loaded.speculator
-        speculator = Speculator(config, usual.drafters if drafters is None else drafters, usual.model)
+        usual = self.loaded.speculator.drafters
+        speculator = Speculator(config, usual if drafters is None else [*drafters, *self.model_drafters])
         scheduler = Scheduler(PagePool(pages), self.loaded.scheduler.costs, sequences, rows)
         return Core(self.loaded.runner, scheduler, speculator)
 
@@ -89,7 +94,7 @@ class Rig:
                 replies[choice].add(outcome)
             steps += 1
         assert core.scheduler.pool.used == 0
-        assert not core.speculator.model or core.speculator.model.pool.used == 0
+        assert not any(drafter.model.pool.used for drafter in self.model_drafters)
         return list(replies.values())
 
     def baseline(self, *requests):
@@ -103,8 +108,10 @@ def open_rig(model, **settings):
         yield Rig(model, cleanup, **settings)
 
 
-class Scripted:
+class Scripted(Drafter):
     """A drafter whose guesses depend only on the choice and the position in its output."""
+
+    source = "suffix"
 
     def start(self, choice):
         return ScriptedCursor(self, choice, choice.written)
@@ -131,7 +138,7 @@ class Oracle(Scripted):
 
     def guess(self, choice, position):
         output = self.outputs[id(choice.rules.request)][choice.index]
-        return [Guess(output[position % len(output)] + (self.random.random() > self.accuracy), "suffix", 0.9, None)]
+        return [Guess(output[position % len(output)] + (self.random.random() > self.accuracy), 0.9, None)]
 
 
 class Junk(Scripted):
@@ -141,22 +148,25 @@ class Junk(Scripted):
     def guess(self, choice, position):
         while True:
             token = self.random.choice([1, 2, -1, 447, 10**12, 7.0, None, *self.random.sample(range(300), 20)])
-            yield Guess(token, "suffix", self.random.choice([0.0, 0.5, 1.0, 7.0, float("nan")]), None)
+            chance = self.random.choice([0.0, 0.5, 1.0, 1, 7.0, float("nan"), Fraction(1, 3)])
+            yield Guess(token, chance, self.random.choice([None, float("nan"), *range(50), []]))
 
 
-class Raising:
+class Raising(Drafter):
     """Its own cursor. Any call may raise."""
+
+    source = "suffix"
 
     def __init__(self):
         self.random = random.Random(0)
 
-    def start(self, _):
+    def start(self, *_):
         if self.random.random() < 0.2:
             raise RuntimeError("A drafter failed.")
         return self
 
     def guess(self, _):
         self.start(None)
-        return [Guess(70, "suffix", 0.1, "unsteady")]
+        return [Guess(70, 0.1, "unsteady")]
 
-    after = learn = start
+    after = learn = expected_chance = prepare = forget = start

@@ -5,8 +5,9 @@ import time
 from types import SimpleNamespace
 
 from asyncspec.decoding.choice import make_choices
-from asyncspec.drafters.model import DraftModel
-from asyncspec.drafters.protocol import Guess
+from asyncspec.drafters.cursors import Guess
+from asyncspec.drafters.sources.model import ModelDrafter
+from asyncspec.drafters.sources.model_passes import DraftModel
 from asyncspec.drafters.speculator import Speculator
 from asyncspec.engine.core import Core
 from asyncspec.engine.profiling import measure_costs
@@ -76,14 +77,14 @@ class SimulatedDrafter(Scripted):
 
     def guess(self, choice, position):
         key = choice.row(position - choice.written, None).key
-        return [Guess(guess_at(key, self.accuracy), "suffix", 0.5, None)] if key % 8 else []
+        return [Guess(guess_at(key, self.accuracy), 0.5, None)] if key % 8 else []
 
 
 class Simulation:
     def __init__(self, monkeypatch, curve, *, accuracy=0.0, model=None, at_start=None, **settings):
         """`model` is a draft model's cost, as a share of the target's, and its accuracy.
 
-        `at_start` is the curve that the start-up probes meet, if it is another.
+        `at_start` is the curve that the start-up profile meets, if it is another.
         """
         self.now = 0.0
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
@@ -91,12 +92,13 @@ class Simulation:
         rows = config.max_num_batched_tokens
         self.runner = SimulatedRunner(self, at_start or CURVES[curve])
         self.drafter = SimulatedDrafter(accuracy)
-        draft_model = None
+        drafters = [self.drafter]
         if model:
             self.small = SimulatedRunner(self, lambda rows: model[0] * CURVES[curve](rows), model[1])
-            draft_model = DraftModel(self.small, PagePool(PAGES), measure_costs(self.small, PAGES, rows), rows)
+            costs = measure_costs(self.small, PAGES, rows)
+            drafters.append(ModelDrafter(DraftModel(self.small, PagePool(PAGES), costs, rows)))
         scheduler = Scheduler(PagePool(PAGES), measure_costs(self.runner, PAGES, rows), config.max_num_seqs, rows)
-        self.core = Core(self.runner, scheduler, Speculator(config, [self.drafter], draft_model))
+        self.core = Core(self.runner, scheduler, Speculator(config, drafters))
         self.runner.curve = CURVES[curve]
         self.requests = 0
 

@@ -14,8 +14,6 @@ from asyncspec.types.guide import CompiledGuide, Guide
 from asyncspec.types.plan import Row
 from asyncspec.types.request import Request
 
-Ending = tuple[Literal["stop", "length"], str | int | None]
-
 
 class Choice(Sequence):
     def __init__(self, rules: Rules, index: int) -> None:
@@ -25,7 +23,8 @@ class Choice(Sequence):
         self.index = index
         self.prompt_length = len(request.prompt)
         self.speculation = Speculation()
-        self.ending: Ending | None = None
+        self.finish_reason: Literal["stop", "length"] | None = None
+        self.stop_reason: str | int | None = None
         self.prompt_logprobs: list[Logprob] | None = None if request.params.prompt_logprobs is None else []
         self._key = choice_key(rules.seed, index)
         self._detokenizer = Detokenizer(request.params.stop_strings)
@@ -67,23 +66,23 @@ class Choice(Sequence):
     def resume(self, tokens: list[int]) -> None:
         """Commits output that was produced elsewhere. Its text has been delivered already."""
         for position, token in enumerate(tokens):
-            if not self.ending and (self.guide.allows(token) if self.forced is None else token == self.forced):
+            if not self.finish_reason and (self.guide.allows(token) if self.forced is None else token == self.forced):
                 self._take(token, self.guide)
             if self.written == position:
                 raise GuideError(f"The reply cannot have token {token} at position {position}.")
-            if not self.ending:
+            if not self.finish_reason:
                 self._move(self.guide.after(token))
-        self._detokenizer.release(final=bool(self.ending))
+        self._detokenizer.release(final=bool(self.finish_reason))
 
     def commit(self, tokens: list[int], guides: list[Guide]) -> None:
-        """Takes tokens one at a time, each picked at its own guide, up to the first ending."""
+        """Takes tokens one at a time, each picked at its own guide, until the reply finishes."""
         for token, guide, ahead in zip_longest(tokens, guides[: len(tokens)], guides[1 : len(tokens)]):
             ahead = ahead or (guide if token in self.rules.eos_ids else guide.after(token))
             if ahead.retry:  # the token leaves no room to finish, so this position is picked again
                 self._move(ahead.retry)
                 return
             self._take(token, guide)
-            if self.ending:
+            if self.finish_reason:
                 return
         self._move(ahead)
         # The end of a finished value needs no step of its own.
@@ -97,12 +96,12 @@ class Choice(Sequence):
         return Event(
             self.index,
             self.tokens[len(self.tokens) - len(sources) :],
-            self._detokenizer.release(final=bool(self.ending)),
+            self._detokenizer.release(final=bool(self.finish_reason)),
             sources,
             rejected,
             None if self.rules.sampling.logprobs is None else logprobs[: len(sources)],
             prompt_logprobs,
-            self.ending and Finish(*self.ending, self.written, cached, self.speculation),
+            self.finish_reason and Finish(self.finish_reason, self.stop_reason, self.written, cached, self.speculation),
         )
 
     def _move(self, guide: Guide) -> None:
@@ -110,28 +109,28 @@ class Choice(Sequence):
 
     def _take(self, token: int, guide: Guide) -> None:
         self.tokens.append(token)
-        self.ending = self._write(token, guide)
-        if not self.ending and self.written == self.rules.budget:
-            self.ending = "length", None
+        stopped, self.stop_reason = self._write(token, guide)
+        if stopped or self.written == self.rules.budget:
+            self.finish_reason = "stop" if stopped else "length"
 
-    def _write(self, token: int, guide: Guide) -> Ending | None:
-        """Adds the token's text and applies the stop rules. A guide outranks them: a reply stops only if valid."""
+    def _write(self, token: int, guide: Guide) -> tuple[bool, str | int | None]:
+        """Adds the token's text. Returns whether the reply stops here, and why. A guided one stops only if valid."""
         rules, text = self.rules, self._detokenizer
         if token in rules.eos_ids and rules.ends_at_eos:
             if rules.guide:
                 rules.guide.check(text.text())
-            return "stop", "budget" if guide.steered else None
+            return True, "budget" if guide.steered else None
 
         keep_stop = rules.request.params.include_stop_str_in_output
         may_stop = self.written > rules.request.params.min_tokens
         before = text.held
         text.add(rules.piece(token))
         if may_stop and token in rules.stop_ids and self._stop_at(None if keep_stop else before):
-            return "stop", token
+            return True, token
         for stop, start in text.stops() if may_stop else ():
             if self._stop_at(start + len(stop) * keep_stop):
-                return "stop", stop
-        return None
+                return True, stop
+        return False, None
 
     def _stop_at(self, end: int | None) -> bool:
         try:

@@ -9,7 +9,7 @@ from asyncspec.types.mask import Mask, mask_of
 from asyncspec.types.plan import Sampling
 from asyncspec.types.request import Request
 
-Sort = tuple[bool, bool]  # free text or not, greedy or not: drafters do alike on replies of one sort
+Category = tuple[bool, bool]  # (free text, greedy); drafters do about equally well on replies of one category
 
 
 class Unguided:
@@ -70,7 +70,7 @@ class Rules:
             logit_bias=params.logit_bias or {},
             logprobs=params.logprobs,
         )
-        self.sort: Sort = guide is None, self.sampling.temperature == 0
+        self.category: Category = guide is None, self.sampling.temperature == 0
         self.vocab_size = tokenizer.vocab_size
         self.eos_ids = frozenset(tokenizer.eos_ids)
         self.stop_ids = frozenset(params.stop_token_ids or ())

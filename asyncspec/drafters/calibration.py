@@ -7,11 +7,12 @@ name it, and "none of these" scores 0. So guesses that agree add up, and ones th
 import math
 from collections.abc import Hashable
 
-from asyncspec.drafters.protocol import Guess
+from asyncspec.types.events import Source
 
 _BASE = -2.5  # the score of a token with no evidence for it
-_FIRST_RATE, _LAST_RATE = 0.6, 0.04  # of learning: quick for a new kind, and never so slow that it cannot follow
+_FIRST_RATE, _LAST_RATE = 0.6, 0.04  # learning rates: high for a new kind, and later still enough to follow a change
 _MAX_SCORE = 7.0  # only a forced token is certain
+_MAX_KINDS = 4096  # so that a faulty drafter cannot fill memory
 
 
 class Weight:
@@ -23,35 +24,40 @@ class Weight:
         self.rate = _FIRST_RATE
 
 
+Vote = tuple[int, Weight, Source]  # a guess that has been checked: its token, the weight of its kind, and its source
+
+
 class Forecast:
-    """For one position."""
+    """The chance of each guessed token at one position."""
 
     __slots__ = ("_votes", "chances")
 
-    def __init__(self, votes: list[tuple[int, Weight]]) -> None:
+    def __init__(self, votes: list[Vote]) -> None:
         self._votes = votes
         scores: dict[int, float] = {}
-        for token, weight in votes:
+        for token, weight, _ in votes:
             scores[token] = scores.get(token, _BASE) + weight.value
         odds = {token: math.exp(min(score, _MAX_SCORE)) for token, score in scores.items()}
         total = 1 + sum(odds.values())
         self.chances = {token: share / total for token, share in odds.items()}
 
     def score(self, committed: int) -> None:
-        for token, weight in self._votes:
+        for token, weight, _ in self._votes:
             weight.value += weight.rate * ((token == committed) - self.chances[token])
             weight.rate += (_LAST_RATE - weight.rate) / 16
 
 
 class Calibration:
-    """For replies of one sort."""
+    """The weights for replies of one category."""
 
     def __init__(self) -> None:
-        self._weights: dict[Hashable, Weight] = {}
+        self._weights: dict[tuple[Source, Hashable], Weight] = {}
 
-    def forecast(self, guesses: list[Guess]) -> Forecast:
-        votes = []
-        for token, source, chance, kind in guesses:
-            weight = self._weights.get((source, kind)) or self._weights.setdefault((source, kind), Weight(chance))
-            votes.append((token, weight))
-        return Forecast(votes)
+    def weight(self, source: Source, kind: Hashable, chance: float) -> Weight:
+        """A new kind of guess starts from `chance`, the drafter's own estimate."""
+        weight = self._weights.get((source, kind))
+        if weight is None:
+            weight = Weight(float(chance))
+            if len(self._weights) < _MAX_KINDS:
+                self._weights[source, kind] = weight
+        return weight

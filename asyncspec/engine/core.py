@@ -7,7 +7,7 @@ from asyncspec.decoding.choice import Choice
 from asyncspec.drafters.draft import Draft
 from asyncspec.drafters.speculator import Speculator
 from asyncspec.engine.profiling import try_step
-from asyncspec.scheduling.costs import Shape
+from asyncspec.scheduling.costs import RunSize
 from asyncspec.scheduling.planner import Planner
 from asyncspec.scheduling.scheduler import Scheduler
 from asyncspec.scheduling.sequence import Sequence
@@ -41,7 +41,7 @@ class Core:
         self.speculator.forget(choice)
 
     def step(self) -> Outcomes:
-        """Raises only if the runner is beyond use."""
+        """Raises only if the runner cannot run any step."""
         started = time.perf_counter()
         chunks = self.scheduler.schedule(on_preempt=self.speculator.forget)
         drafts, planner = self._draft(chunks)
@@ -62,20 +62,20 @@ class Core:
                 self.scheduler.advance(choice, run.start + len(run.tokens))
 
         self.totals.steps += 1
-        shapes = [Shape.of(run) for run in plan.values()]
-        self.scheduler.costs.observe(shapes, time.perf_counter() - started - planner.spent)
+        sizes = [RunSize.of(run) for run in plan.values()]
+        self.scheduler.costs.observe(sizes, time.perf_counter() - started - planner.spent)
         return outcomes
 
     def _draft(self, chunks: dict[Choice, int]) -> tuple[dict[Choice, Draft], Planner]:
         """A draft, perhaps empty, for each choice that picks a token in this step."""
         scheduler = self.scheduler
         picking = [choice for choice, count in chunks.items() if count == choice.pending]
-        shapes = [Shape(count, count == choice.pending, choice.computed) for choice, count in chunks.items()]
+        sizes = [RunSize(count, count == choice.pending, choice.computed) for choice, count in chunks.items()]
         backlog = len(picking) < len(scheduler.running)
-        planner = Planner(scheduler.costs, shapes, scheduler.max_rows, backlog=backlog)
+        planner = Planner(scheduler.costs, sizes, scheduler.max_rows, backlog=backlog, fixed=self.speculator.fixed)
         drafts = self.speculator.draft(picking, planner)
 
-        for choice, draft in drafts.items():  # a draft gets only pages that nobody needs
+        for choice, draft in drafts.items():  # a draft gets only free pages, so it never causes a preemption
             room = scheduler.pool.grow(choice, draft.context + len(draft.tokens)) - draft.context
             while len(draft.tokens) > room:
                 draft.retract()
@@ -89,10 +89,10 @@ class Core:
         choice = draft.choice
         before = len(choice.tokens)
         try:
-            tokens = draft.sound(picks.tokens)
+            tokens = draft.picks_before_error(picks.tokens)
             choice.commit(tokens, [slot.guide for slot in draft.slots])
         except Exception as error:
-            if not isinstance(error, GuideError):  # whose message may quote the user's text
+            if not isinstance(error, GuideError):  # its message may quote the user's text, so it is not logged
                 logger.exception("A commit failed.")
             self.remove(choice)
             return error
@@ -106,7 +106,7 @@ class Core:
 
         self.scheduler.advance(choice, min(before + accepted, len(choice.tokens) - 1))
         self.speculator.learn(draft, committed)
-        if choice.ending:
+        if choice.finish_reason:
             self.remove(choice)
         return choice.event(sources, len(draft.tokens) - accepted, picks.logprobs)
 

@@ -77,7 +77,7 @@ class Engine:
         self._open += len(choices)
         self._note(stream)
         for choice in choices:
-            if choice.ending:  # its committed output had already ended
+            if choice.finish_reason:  # its committed output had already ended
                 stream.put(choice.event([], 0, []))
         return stream
 
@@ -135,7 +135,7 @@ class Engine:
                 if stream.ended or stream.paused:
                     if self._streams.pop(choice, None):
                         self._core.remove(choice)
-                elif choice not in self._streams and not choice.ending:
+                elif choice not in self._streams and not choice.finish_reason:
                     self._streams[choice] = stream
                     self._core.add(choice)
             if stream.ended:

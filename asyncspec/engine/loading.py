@@ -1,16 +1,19 @@
 """Loads the models, sizes the cache, and puts the core together."""
 
 from contextlib import ExitStack
+from typing import get_args
 
 from msgspec import Struct
 
 from asyncspec.decoding.choice import Choice
-from asyncspec.drafters.layout import LayoutDrafter
-from asyncspec.drafters.model import DraftModel, check_same_tokenizer
-from asyncspec.drafters.original import Spelling
-from asyncspec.drafters.prediction import PredictionDrafter
+from asyncspec.drafters.drafter import Drafter
+from asyncspec.drafters.sources.layout import LayoutDrafter
+from asyncspec.drafters.sources.model import ModelDrafter
+from asyncspec.drafters.sources.model_passes import DraftModel, check_same_tokenizer
+from asyncspec.drafters.sources.prediction import PredictionDrafter
+from asyncspec.drafters.sources.reference import TokenBytes
+from asyncspec.drafters.sources.suffix import SuffixDrafter
 from asyncspec.drafters.speculator import Speculator
-from asyncspec.drafters.suffix import SuffixDrafter
 from asyncspec.engine.core import Core
 from asyncspec.engine.profiling import measure_costs
 from asyncspec.models.checkpoint import Checkpoint
@@ -57,17 +60,24 @@ def load_core(config: EngineConfig, files: ModelFiles, cleanup: ExitStack) -> tu
         runner.allocate(pages)
     costs = [measure_costs(runner, pages, max_rows) for runner in runners]
 
-    draft_model = DraftModel(runners[1], PagePool(pages, keep_idle), costs[1], max_rows) if runners[1:] else None
-    suffix = SuffixDrafter(tokenizer.pieces, config.ngram_prompt_lookup_min, config.ngram_prompt_lookup_max)
-    spelling = Spelling(tokenizer.pieces)
-    speculator = Speculator(config, [PredictionDrafter(spelling), suffix, LayoutDrafter(spelling)], draft_model)
+    drafters = _lookup_drafters(config, tokenizer)
+    if runners[1:]:
+        drafters.append(ModelDrafter(DraftModel(runners[1], PagePool(pages, keep_idle), costs[1], max_rows)))
     scheduler = Scheduler[Choice](PagePool(pages, keep_idle), costs[0], config.max_num_seqs, max_rows)
 
-    drafters: list[Source] = ["forced", "suffix", "prediction"] if speculating else []
-    if draft_model:
-        drafters.append("draft_model")
-    info = EngineInfo(config.model, target.info, max_model_len, pages * PAGE_SIZE, drafters)
-    return Core(target, scheduler, speculator), info
+    in_use = {"forced", *(drafter.source for drafter in drafters)} if speculating else set()
+    sources = [source for source in get_args(Source) if source in in_use]
+    info = EngineInfo(config.model, target.info, max_model_len, pages * PAGE_SIZE, sources)
+    return Core(target, scheduler, Speculator(config, drafters)), info
+
+
+def _lookup_drafters(config: EngineConfig, tokenizer: Tokenizer) -> list[Drafter]:
+    token_bytes = TokenBytes(tokenizer.pieces)
+    return [
+        PredictionDrafter(token_bytes),
+        SuffixDrafter(tokenizer.pieces, config.ngram_prompt_lookup_min, config.ngram_prompt_lookup_max),
+        LayoutDrafter(token_bytes),
+    ]
 
 
 def _size_cache(config: EngineConfig, runners: list[Runner]) -> tuple[int, int]:

@@ -1,29 +1,29 @@
-"""Times a runner on steps of several shapes, for the first cost model."""
+"""Times a runner on steps of several sizes at start-up, for the first cost model."""
 
 import time
 
-from asyncspec.scheduling.costs import CostModel, Shape
+from asyncspec.scheduling.costs import CostModel, RunSize
 from asyncspec.types.plan import PAGE_SIZE, Plan, Row, Run, Sampling, pages_for
 from asyncspec.types.runner import Runner
 
 _LONG_CONTEXT = 1024
-_PASSES = 3  # over all the steps, so that one slow spell cannot spoil any of them
-_QUICK = 0.1  # seconds; a large step is tried only after a quick one, and the curve learns the rest when serving
+_PASSES = 3  # each step's best time counts, so that a slow spell of the machine does not bend the curve
+_QUICK = 0.1  # seconds; large steps are tried only while the last took less, and the rest is learnt when serving
 _LARGE = 32  # rows
 
 
 def measure_costs(runner: Runner, pages: int, max_rows: int) -> CostModel:
     """Overwrites pages, so it comes before any request."""
-    probes: list[tuple[Plan, float]] = []
-    for shapes in _steps(runner, pages, max_rows):
-        if sum(shape.rows for shape in shapes) > _LARGE and probes[-1][1] > _QUICK:
+    profile: list[tuple[Plan, float]] = []
+    for sizes in _steps(runner, pages, max_rows):
+        if sum(size.rows for size in sizes) > _LARGE and profile[-1][1] > _QUICK:
             break
-        plan = _plan(shapes)
-        probes.append((plan, _time(runner, plan)))
+        plan = _plan(sizes)
+        profile.append((plan, _time(runner, plan)))
     for _ in range(_PASSES - 1):
-        slow = max(_QUICK, 4 * min(best for _, best in probes))  # such steps are too long to repeat
-        probes = [(plan, min(best, _time(runner, plan)) if best < slow else best) for plan, best in probes]
-    return CostModel([([Shape.of(run) for run in plan], seconds) for plan, seconds in probes])
+        slow = max(_QUICK, 4 * min(best for _, best in profile))  # such steps are too long to repeat
+        profile = [(plan, min(best, _time(runner, plan)) if best < slow else best) for plan, best in profile]
+    return CostModel([([RunSize.of(run) for run in plan], seconds) for plan, seconds in profile])
 
 
 def try_step(runner: Runner, page: int) -> None:
@@ -31,26 +31,32 @@ def try_step(runner: Runner, page: int) -> None:
     _time(runner, [Run([0], 0, [page], [Row(0)], Sampling())])
 
 
-def _steps(runner: Runner, pages: int, max_rows: int) -> list[list[Shape]]:
+def _steps(runner: Runner, pages: int, max_rows: int) -> list[list[RunSize]]:
     """Those that fit, in rising order of cost."""
     positions = min(runner.info.max_positions, pages * PAGE_SIZE)
     context = max(0, min(_LONG_CONTEXT, positions) // PAGE_SIZE - 1) * PAGE_SIZE if max_rows >= PAGE_SIZE else 0
-    steps = [[Shape(rows, rows, 0)] for rows in (1, 2, 4, 8, 16)]
-    steps += [[Shape(1, 1, 0)] * 4, [Shape(1, 1, context)], [Shape(8, 8, context)], [Shape(16, 1, 0)]]
-    steps += [[Shape(4, 4, 0)] * 8, [Shape(64, 1, 0)], [Shape(128, 1, 0)], [Shape(4, 4, 0)] * 64, [Shape(512, 1, 0)]]
+    steps = [[RunSize(rows, rows, 0)] for rows in (1, 2, 4, 8, 16)]
+    steps += [[RunSize(1, 1, 0)] * 4, [RunSize(1, 1, context)], [RunSize(8, 8, context)], [RunSize(16, 1, 0)]]
+    steps += [
+        [RunSize(4, 4, 0)] * 8,
+        [RunSize(64, 1, 0)],
+        [RunSize(128, 1, 0)],
+        [RunSize(4, 4, 0)] * 64,
+        [RunSize(512, 1, 0)],
+    ]
     return [
-        shapes
-        for shapes in steps
-        if len(shapes) * shapes[0].rows <= max_rows
-        and len(shapes) * pages_for(shapes[0].context + shapes[0].rows) <= pages
-        and shapes[0].context + shapes[0].rows <= positions
+        sizes
+        for sizes in steps
+        if len(sizes) * sizes[0].rows <= max_rows
+        and len(sizes) * pages_for(sizes[0].context + sizes[0].rows) <= pages
+        and sizes[0].context + sizes[0].rows <= positions
     ]
 
 
-def _plan(shapes: list[Shape]) -> Plan:
+def _plan(sizes: list[RunSize]) -> Plan:
     """A context repeats page 0, which an earlier step has filled. A page that was never written may hold NaN."""
     plan = []
-    for index, (rows, logits, context) in enumerate(shapes):
+    for index, (rows, logits, context) in enumerate(sizes):
         each = pages_for(rows)
         first = index * each + bool(context)
         pages = [0] * pages_for(context) + list(range(first, first + each))

@@ -11,7 +11,7 @@ import numpy as np
 from asyncspec.types.plan import Run
 
 
-class Shape(NamedTuple):
+class RunSize(NamedTuple):
     """What the cost of one run depends on."""
 
     rows: int
@@ -19,12 +19,12 @@ class Shape(NamedTuple):
     context: int  # tokens before the first row
 
     @classmethod
-    def of(cls, run: Run) -> "Shape":
+    def of(cls, run: Run) -> "RunSize":
         logits = [row for row in run.rows if row.forced is None] if run.sampling.logprobs is None else run.rows
         return cls(len(run.tokens), len(logits), run.start)
 
 
-# The curve is linear between these row counts. Its shape is otherwise free, since matrix products have steps and
+# The curve is linear between these row counts. Its form is otherwise free, since matrix products have steps and
 # plateaus; it only never falls.
 KNOTS = (0, 1, 2, 4, 8, 16, 32, 64, 256, 1 << 30)
 _SPANS = [high - low for low, high in pairwise(KNOTS)]
@@ -43,18 +43,18 @@ class CostModel:
     counts happened to be in use, and the planner would avoid them for good.
     """
 
-    def __init__(self, probes: Sequence[tuple[Sequence[Shape], float]]) -> None:
-        """`probes` are steps and their seconds, measured at the start. Each counts as a live step, but for ever."""
+    def __init__(self, profile: Sequence[tuple[Sequence[RunSize], float]]) -> None:
+        """`profile` holds steps and their seconds from start-up. Unlike live steps, they are never forgotten."""
         self.pace = 1.0
-        self._probes = _moments([_relative(_features(shapes), seconds) for shapes, seconds in probes])
-        self._live = np.zeros_like(self._probes)
+        self._profile = _moments([_relative(_features(sizes), seconds) for sizes, seconds in profile])
+        self._live = np.zeros_like(self._profile)
         self._samples: list[list[float]] = []
         self._weights = [0.0] * _FEATURES
-        self._floors = [min(seconds for _, seconds in probes) / 10] + [0.0] * (_FEATURES - 1)  # no step is free
+        self._floors = [min(seconds for _, seconds in profile) / 10] + [0.0] * (_FEATURES - 1)  # no step is free
         self._fit(sweeps=200)
 
-    def seconds(self, shapes: Sequence[Shape]) -> float:
-        return self._forecast(_features(shapes))
+    def seconds(self, sizes: Sequence[RunSize]) -> float:
+        return self._forecast(_features(sizes))
 
     def curve(self, rows: int) -> float:
         """The part of a step's seconds that depends on its number of rows alone."""
@@ -71,8 +71,8 @@ class CostModel:
         per_row = self.pace * self._per_pair * context
         return bisect_right(range(1, 1 << 16), limit, key=lambda rows: self.curve(beside + rows) + rows * per_row)
 
-    def observe(self, shapes: Sequence[Shape], seconds: float) -> None:
-        features = _features(shapes)
+    def observe(self, sizes: Sequence[RunSize], seconds: float) -> None:
+        features = _features(sizes)
         forecast = self._forecast(features)
         surprise = min(max(seconds / forecast, 1 / _OUTLIER), _OUTLIER)
         self._samples.append(_relative(features, forecast / self.pace, surprise))
@@ -87,7 +87,7 @@ class CostModel:
 
     def _fit(self, sweeps: int) -> None:
         """Coordinate descent on the normal equations, from the last solution."""
-        equations = (self._probes + self._live)[:_FEATURES].tolist()
+        equations = (self._profile + self._live)[:_FEATURES].tolist()
         weights = self._weights
         for _ in range(sweeps):
             for index, (*row, target) in enumerate(equations):
@@ -101,17 +101,17 @@ class CostModel:
         self._per_logits, self._per_pair = weights[-2:]
 
 
-def _features(shapes: Sequence[Shape]) -> list[float]:
+def _features(sizes: Sequence[RunSize]) -> list[float]:
     """The rows that fall in each span of the curve; then runs, keys read, rows with logits, and query-key pairs."""
     total = keys = logit_rows = pairs = 0
-    for rows, logits, context in shapes:
+    for rows, logits, context in sizes:
         total += rows
         keys += context
         logit_rows += logits
         pairs += rows * (context + rows // 2)
     span = bisect_right(KNOTS, total) - 1
     ramps = [*_SPANS[:span], total - KNOTS[span], *[0] * (len(_SPANS) - span - 1)]
-    return [*ramps, len(shapes), keys, logit_rows, pairs]
+    return [*ramps, len(sizes), keys, logit_rows, pairs]
 
 
 def _relative(features: list[float], seconds: float, target: float = 1.0) -> list[float]:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from heapq import heapify, heappop, heappush
 from typing import Protocol
 
-from asyncspec.scheduling.costs import CostModel, Shape
+from asyncspec.scheduling.costs import CostModel, RunSize
 
 _LOOKAHEAD = (1, 3, 8)  # rows; a jump in the curve can be worth crossing for the plateau behind it
 _LEAST_GAIN = 0.03  # tokens; below this, finding the guess costs more than it brings
@@ -39,20 +39,26 @@ class Chain(Protocol):
 
 
 class Planner:
-    """For one step."""
+    """Plans one step."""
 
-    def __init__(self, costs: CostModel, shapes: Sequence[Shape], max_rows: int, *, backlog: bool) -> None:
-        """`shapes` are the step without drafts. `backlog` says that prompts will still be waiting after it."""
+    def __init__(
+        self, costs: CostModel, sizes: Sequence[RunSize], max_rows: int, *, backlog: bool, fixed: bool
+    ) -> None:
+        """`sizes` are the step without drafts. `backlog` says that prompts will still be waiting after it.
+
+        With `fixed`, every guess counts as paying.
+        """
+        self.fixed = fixed
         self._costs = costs
         self._max_rows = max_rows
-        self.spent = 0.0  # on the draft model
-        self._margin = _MARGIN * (1 - 1 / len(shapes))
-        self._rows = sum(shape.rows for shape in shapes)
+        self.spent = 0.0  # seconds, on drafters' forward passes
+        self._margin = _MARGIN * (1 - 1 / len(sizes))
+        self._rows = sum(size.rows for size in sizes)
         self._taken: list[tuple[float, float, Chain]] = []  # a guess's gain, and its seconds beside the curve
-        if backlog:  # every row could have gone to a prompt, where it is sure to count
-            self._tokens, self.seconds = float(self._rows), costs.seconds(shapes)
-        else:  # a token gained now shortens the decoding that follows, which is as this step without its prefill
-            decodes = [Shape(1, 1, shape.context + shape.rows) for shape in shapes]
+        if backlog:  # a guess competes with prompt tokens, each of which is certain to be useful
+            self._tokens, self.seconds = float(self._rows), costs.seconds(sizes)
+        else:  # a token gained now saves part of a later step, which will only decode
+            decodes = [RunSize(1, 1, size.context + size.rows) for size in sizes]
             self._tokens, self.seconds = float(len(decodes)), costs.seconds(decodes)
 
     @property
@@ -65,8 +71,8 @@ class Planner:
         curve, rows = self._costs.curve, self._rows
         here = curve(rows)
         slope = min((curve(rows + ahead) - here) / ahead for ahead in _LOOKAHEAD)
-        even = self.rate * (slope + self._costs.row_seconds(context))
-        return max(_LEAST_GAIN, even + self._margin * even * max(0.0, 1 - even))
+        break_even = self.rate * (slope + self._costs.row_seconds(context))
+        return max(_LEAST_GAIN, break_even + self._margin * break_even * max(0.0, 1 - break_even))
 
     def spend(self, seconds: float) -> None:
         """Counts time that went into drafting."""
@@ -76,15 +82,15 @@ class Planner:
     def pays(self, chain: Chain) -> bool:
         """Whether the chain's next guess is worth its row. A certain one needs a row sooner or later anyway."""
         gain = chain.survival * chain.next_chance()
-        return gain == 1 or gain > self.price(chain.context)
+        return self.fixed or gain == 1 or gain > self.price(chain.context)
 
-    def fill(self, chains: Iterable[Chain], least_chance: float = 0.0, *, free: bool = False) -> None:
-        """Takes guesses of at least `least_chance`, likeliest first, while they pay; or all of them, if `free`."""
+    def fill(self, chains: Iterable[Chain], least_chance: float = 0.0, *, paying_only: bool = True) -> None:
+        """Takes guesses of at least `least_chance`, likeliest first, while they pay."""
         heap = [(-chain.survival * chain.next_chance(), order, chain) for order, chain in enumerate(chains)]
         heapify(heap)
         while heap and self._rows < self._max_rows:
             loss, order, chain = heappop(heap)
-            if not loss or not (free or self.pays(chain)):
+            if not loss or (paying_only and not self.pays(chain)):
                 return
             if chain.next_chance() >= least_chance and self.take(chain):
                 heappush(heap, (-chain.survival * chain.next_chance(), order, chain))
@@ -100,11 +106,11 @@ class Planner:
         return True
 
     def explore(self, chains: Iterable[Chain]) -> None:
-        """Instead of `settle`: takes a few guesses too many, to measure the curve where it says not to go."""
+        """Instead of `trim`: takes a few guesses that do not pay, so that a curve which is too steep gets corrected."""
         self._max_rows = min(self._max_rows, self._rows + min(self._rows, max(_LOOKAHEAD)))
-        self.fill(chains, free=True)
+        self.fill(chains, paying_only=False)
 
-    def settle(self) -> None:
+    def trim(self) -> None:
         """Gives back the least likely guesses, as many as leaves the best rate. Certain ones always stay."""
         self._taken.sort(key=lambda taken: -taken[0])
         curve = self._costs.curve

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from asyncspec.scheduling.costs import CostModel, Shape
+from asyncspec.scheduling.costs import CostModel, RunSize
 from asyncspec.scheduling.pages import PagePool, next_digest
 from asyncspec.scheduling.sequence import Sequence
 from asyncspec.types.plan import pages_for
@@ -83,8 +83,8 @@ class Scheduler(Generic[S]):
         rows = self.max_rows - len(decoding)
         if not decoding:
             return rows
-        shapes = [Shape(1, 1, sequence.computed) for sequence in decoding]
-        seconds = self.costs.seconds(shapes) * (_PREFILL_STRETCH - 1)
+        sizes = [RunSize(1, 1, sequence.computed) for sequence in decoding]
+        seconds = self.costs.seconds(sizes) * (_PREFILL_STRETCH - 1)
         context = max(sequence.computed for sequence in self.running if sequence.pending > 1)
         return min(rows, max(_MIN_PREFILL_ROWS, self.costs.rows_within(seconds, len(decoding), context)))
 

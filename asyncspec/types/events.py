@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-Source = Literal["forced", "suffix", "draft_model", "prediction", "sampled"]
+Source = Literal["forced", "suffix", "prediction", "draft_model", "sampled"]
 
 
 class Logprob(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""Endings, inside accepted runs and against guides."""
+"""How a reply finishes, inside accepted runs and against guides."""
 
 import pytest
 
@@ -31,7 +31,7 @@ def commit(rig, text, *more, **params):
         ({"stop": ["b", "g"], "min_tokens": 3}, "abcdef", "stop", "g", 7),
     ],
 )
-def test_the_earliest_ending_in_a_run_wins(rig, params, text, reason, stop_reason, tokens):
+def test_the_earliest_finish_in_a_run_wins(rig, params, text, reason, stop_reason, tokens):
     event = commit(rig, "abcdefgh", **params)
     assert (event.text, event.finish.reason, event.finish.stop_reason) == (text, reason, stop_reason)
     assert len(event.tokens) == event.finish.completion_tokens == tokens
@@ -90,7 +90,7 @@ def test_min_tokens_holds_eos_back(rig):
 def test_a_reply_ends_with_the_context(rig):
     request = rig.request([70] * (rig.info.max_model_len - 3), max_tokens=None, ignore_eos=True)
     [reply] = rig.run(rig.core(), [request])
-    assert reply.ending == ("length", None, 3)
+    assert reply.outcome == ("length", None, 3)
 
 
 def test_prompt_logprobs_are_those_that_the_tokens_had_as_output(rig):

@@ -43,7 +43,7 @@ def test_only_requests_beyond_its_context_stop_using_it(rig):
 
 
 def test_its_failure_costs_only_the_drafts(rig, monkeypatch):
-    monkeypatch.setattr(rig.loaded.speculator.model.runner, "forward", lambda plan: 1 / 0)
+    monkeypatch.setattr(rig.model_drafters[0].model.runner, "forward", lambda plan: 1 / 0)
     request = rig.request()
     assert rig.run(rig.core([]), [request]) == rig.baseline(request)
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from asyncspec.drafters.followers import FollowerTable
-from asyncspec.drafters.layout import LayoutDrafter
-from asyncspec.drafters.original import Spelling
-from asyncspec.drafters.suffix import SuffixDrafter
+from asyncspec.drafters.sources.layout import LayoutDrafter
+from asyncspec.drafters.sources.ngrams import NgramTable
+from asyncspec.drafters.sources.reference import TokenBytes
+from asyncspec.drafters.sources.suffix import SuffixDrafter
 from asyncspec.scheduling.sequence import Sequence
 from asyncspec.types.request import Request, SamplingParams
 
@@ -44,7 +44,7 @@ def suffixes(smollm_tokenizer):
 
 @pytest.fixture
 def layouts(smollm_tokenizer):
-    return LayoutDrafter(Spelling(smollm_tokenizer.pieces))
+    return LayoutDrafter(TokenBytes(smollm_tokenizer.pieces))
 
 
 def test_a_quotation_from_the_prompt_is_guessed_after_its_first_word(write, suffixes):
@@ -85,7 +85,7 @@ def test_a_layout_is_learnt_from_replies_with_other_words(write, layouts):
 
 
 def test_the_shared_table_is_bounded_and_keeps_what_recurs():
-    table = FollowerTable(generation=100)
+    table = NgramTable(generation=100)
     for context in range(1, 10_000):
         table.add([0, context], 7)
     assert len(table) <= 202

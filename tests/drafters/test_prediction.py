@@ -1,7 +1,7 @@
 import pytest
 
-from asyncspec.drafters.original import Spelling
-from asyncspec.drafters.prediction import PredictionDrafter
+from asyncspec.drafters.sources.prediction import PredictionDrafter
+from asyncspec.drafters.sources.reference import TokenBytes
 from tests.cores import open_rig
 
 EDITS = {
@@ -25,6 +25,6 @@ def test_a_prediction_finds_its_place_again_after_an_edit(rig, edit):
     params = {"max_tokens": 120, "min_tokens": 120}
     [baseline] = rig.baseline(rig.request(**params))
     request = rig.request(prediction=EDITS[edit](baseline.tokens), **params)
-    [reply] = rig.run(rig.core([PredictionDrafter(Spelling(rig.tokenizer.pieces))], guesses=15), [request])
+    [reply] = rig.run(rig.core([PredictionDrafter(TokenBytes(rig.tokenizer.pieces))], guesses=15), [request])
     assert reply == baseline
     assert reply.finish.speculation.accepted["prediction"] >= 100

@@ -103,7 +103,7 @@ async def test_a_slow_but_steady_reader_is_kept(engine):
 async def test_committed_output_that_has_ended_gives_only_the_finish(engine):
     whole = await generate(engine, max_tokens=5)
     rest = await generate(engine, max_tokens=5, committed=[whole.tokens])
-    assert (rest.tokens, rest.ending) == ([], whole.ending)
+    assert (rest.tokens, rest.outcome) == ([], whole.outcome)
 
 
 @pytest.mark.parametrize(
@@ -141,16 +141,16 @@ async def test_a_failing_drafter_fails_nobody(engine):
 
 
 class FailingGuide:
-    """Fails in `method`, at any position after `sound` tokens."""
+    """Fails in `method`, at any position after `healthy_for` tokens."""
 
-    def __init__(self, guide, method, sound):
-        self.guide, self.method, self.sound = guide, method, sound
+    def __init__(self, guide, method, healthy_for):
+        self.guide, self.method, self.healthy_for = guide, method, healthy_for
 
     def __getattr__(self, name):
-        if name == self.method and self.sound <= 0:
+        if name == self.method and self.healthy_for <= 0:
             raise GuideError("The guide broke.")
         if name == "after":
-            return lambda token: FailingGuide(self.guide.after(token), self.method, self.sound - 1)
+            return lambda token: FailingGuide(self.guide.after(token), self.method, self.healthy_for - 1)
         return getattr(self.guide, name)
 
 

@@ -48,6 +48,12 @@ def test_a_good_cheap_draft_model_pays(simulate, curve):
     assert simulate(curve, model=(0.1, 0.8)).throughput(1) > 2 * simulate(curve, speculation="off").throughput(1)
 
 
+def test_a_draft_model_that_pays_only_for_a_whole_batch_is_run(simulate):
+    assert simulate("gpu", model=(0.2, 0.8)).throughput(32, 96) > 1.4 * simulate("gpu", speculation="off").throughput(
+        32, 96
+    )
+
+
 def test_a_draft_model_is_tried_again_after_doing_badly(simulate):
     simulation = simulate("cpu", model=(0.1, 0.0))
     useless = simulation.throughput(1)
@@ -96,5 +102,5 @@ def test_neither_long_nor_short_prompts_starve(simulate):
     for step in range(22):
         simulation.add(prompt=60, tokens=1)
         simulation.core.step()
-        assert first_short.ending or step < 2
+        assert first_short.finish_reason or step < 2
     assert long.written

@@ -8,7 +8,7 @@ _REMEMBERED = 8
 _SHARED_CONTEXTS = 50_000  # in each of two generations; about 15 MB in all
 
 
-class FollowerTable:
+class NgramTable:
     """Forgets the contexts that have gone unseen for longest, a generation at a time."""
 
     def __init__(self, generation: int = _SHARED_CONTEXTS) -> None:
@@ -19,9 +19,9 @@ class FollowerTable:
     def __len__(self) -> int:
         return len(self._young) + len(self._old)
 
-    def branch(self) -> "FollowerTable":
+    def branch(self) -> "NgramTable":
         """A table that starts with this one's latest contexts, without copying them. Add no more to this one."""
-        branch = FollowerTable(self._generation)
+        branch = NgramTable(self._generation)
         branch._old = self._young
         return branch
 
@@ -34,14 +34,15 @@ class FollowerTable:
             self._young, self._old = {}, young
 
     def likeliest(self, contexts: list[int], usable: Callable[[int], bool]) -> tuple[int, int, int] | None:
-        """After the last of the contexts that has a usable follower: its index, the follower, and the support.
+        """Finds the last of the contexts that has a usable follower. Returns its index, the follower and a support.
 
-        Among usable followers, support is 2 to 4 for the only one (seen once, twice or more), 1 for a majority, else 0.
+        The support says how sure the table is. It is 2, 3 or 4 if no other follower is usable and this one was seen
+        once, twice or more often. Otherwise it is 1 if this one has the majority, and 0 if not.
         """
         young, old = self._young, self._old
         for index in range(len(contexts) - 1, -1, -1):
             known = young.get(contexts[index]) or old.get(contexts[index])
-            if known and known.count(known[0]) == len(known):  # the usual case, and a step waits for this
+            if known and known.count(known[0]) == len(known):  # a shortcut for the usual case, one follower
                 if usable(known[0]):
                     return index, known[0], 1 + min(len(known), 3)
             elif known and (fit := set(filter(usable, set(known)))):
@@ -52,6 +53,6 @@ class FollowerTable:
         return None
 
 
-def rolled(contexts: list[int], root: int, token: int, longest: int) -> list[int]:
+def next_contexts(contexts: list[int], root: int, token: int, longest: int) -> list[int]:
     """Given the contexts of the last 1, 2, 3... tokens, those after one more token."""
     return [hash((context, token)) for context in (root, *contexts[: longest - 1])]

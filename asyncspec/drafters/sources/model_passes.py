@@ -1,4 +1,4 @@
-"""A small model that guesses with the target's guide, sampler and noise. It has pages of its own."""
+"""The forward passes of a draft model. It picks with the target's guide, sampler and noise, on pages of its own."""
 
 import math
 import time
@@ -7,10 +7,10 @@ from collections import abc
 from msgspec.structs import replace
 
 from asyncspec.decoding.choice import Choice
+from asyncspec.drafters.cursors import Guess
 from asyncspec.drafters.draft import Draft
-from asyncspec.drafters.protocol import Guess
 from asyncspec.models.tokenizer import Tokenizer
-from asyncspec.scheduling.costs import CostModel, Shape
+from asyncspec.scheduling.costs import CostModel, RunSize
 from asyncspec.scheduling.pages import PagePool
 from asyncspec.scheduling.sequence import Sequence
 from asyncspec.types.errors import StartupError
@@ -31,28 +31,31 @@ def check_same_tokenizer(target: Tokenizer, draft: Tokenizer, name: str) -> None
             )
 
 
-class DraftModel:
-    """Each choice has a shadow: the tokens that this model has seen of it. A shadow lags until a guess is wanted."""
+class _DraftSequence(Sequence):
+    """The tokens of a choice that the draft model has been given. It catches up only when a guess is wanted."""
 
+    committed = 0  # how many of the computed tokens are known to be the choice's own, not guesses
+
+
+class DraftModel:
     def __init__(self, runner: Runner, pool: PagePool, costs: CostModel, max_rows: int) -> None:
         self.runner = runner
         self.pool = pool
         self.costs = costs
         self._max_rows = max_rows
-        self._shadows: dict[Choice, Sequence] = {}
-        self._settled: dict[Choice, int] = {}  # how many of a shadow's tokens are known to be committed
+        self._sequences: dict[Choice, _DraftSequence] = {}
 
-    def lag(self, draft: Draft) -> Shape | None:
+    def next_run(self, draft: Draft) -> RunSize | None:
         """The run that a guess for this draft takes, or None if the sequence is too long for this model."""
         length = draft.context + len(draft.tokens)
         if length > self.runner.info.max_positions:
             return None
-        shadow = self._shadows.get(draft.choice)
-        computed = shadow.computed if shadow else 0
-        return Shape(length - computed, 1, computed)
+        sequence = self._sequences.get(draft.choice)
+        computed = sequence.computed if sequence else 0
+        return RunSize(length - computed, 1, computed)
 
     def guess(self, drafts: abc.Sequence[Draft]) -> dict[Draft, Guess]:
-        """One batched pass. A shadow that lags by more than a pass can hold catches up in part, and gives no guess."""
+        """One batched pass. A sequence with more unread tokens than fit reads some of them, and gives no guess."""
         started = time.perf_counter()
         runs: dict[Draft, Run] = {}
         rows = self._max_rows
@@ -67,45 +70,44 @@ class DraftModel:
         all_picks = self.runner.pick([[draft.mask(len(draft.tokens)) for _ in run.rows] for draft, run in runs.items()])
         guesses = {}
         for (draft, run), picks in zip(runs.items(), all_picks, strict=True):
-            self._shadows[draft.choice].computed += len(run.tokens)
+            self._sequences[draft.choice].computed += len(run.tokens)
             if picks.tokens:
                 confidence = math.exp(picks.logprobs[0].logprob)
-                guesses[draft] = Guess(picks.tokens[0], "draft_model", 0.3 + 0.65 * confidence, int(confidence * 7.99))
-        self.costs.observe([Shape.of(run) for run in runs.values()], time.perf_counter() - started)
+                guesses[draft] = Guess(picks.tokens[0], 0.3 + 0.65 * confidence, int(confidence * 7.99))
+        self.costs.observe([RunSize.of(run) for run in runs.values()], time.perf_counter() - started)
         return guesses
 
-    def learn(self, choice: Choice) -> None:
-        """Cuts the shadow back to what was committed."""
-        if not (shadow := self._shadows.get(choice)):
+    def rewind(self, choice: Choice) -> None:
+        """Drops the guesses that were not committed. Call it before a step's first pass."""
+        if not (sequence := self._sequences.get(choice)):
             return
-        since = agreed = self._settled[choice]
-        end = min(shadow.computed, len(choice.tokens) - 1)
-        while agreed < end and shadow.tokens[agreed] == choice.tokens[agreed]:
+        agreed = sequence.committed
+        end = min(sequence.computed, len(choice.tokens) - 1)
+        while agreed < end and sequence.tokens[agreed] == choice.tokens[agreed]:
             agreed += 1
-        del shadow.tokens[agreed:], shadow.digests[agreed // PAGE_SIZE :]
-        self.pool.shrink(shadow, agreed)
-        self.pool.publish(shadow, since)
-        self._settled[choice] = agreed
+        del sequence.tokens[agreed:], sequence.digests[agreed // PAGE_SIZE :]
+        self.pool.shrink(sequence, agreed)
+        self.pool.publish(sequence, sequence.committed)
+        sequence.committed = agreed
 
     def forget(self, choice: Choice) -> None:
-        if shadow := self._shadows.pop(choice, None):
-            self.pool.shrink(shadow, 0)
-            del self._settled[choice]
+        self.rewind(choice)  # which offers its last pages to the prefix cache
+        if sequence := self._sequences.pop(choice, None):
+            self.pool.shrink(sequence, 0)
 
     def _run(self, draft: Draft, max_rows: int) -> Run | None:
         choice = draft.choice
-        if choice not in self._shadows:
-            self._shadows[choice], self._settled[choice] = Sequence(list(choice.tokens), choice.salt), 0
-            self._settled[choice] = self.pool.reuse(self._shadows[choice])
-        shadow = self._shadows[choice]
-        shadow.tokens += choice.tokens[len(shadow.tokens) :]
-        shadow.tokens[draft.context :] = draft.tokens
+        if not (sequence := self._sequences.get(choice)):
+            sequence = self._sequences[choice] = _DraftSequence(list(choice.tokens), choice.salt)
+            sequence.committed = self.pool.reuse(sequence)
+        sequence.tokens += choice.tokens[len(sequence.tokens) :]
+        sequence.tokens[draft.context :] = draft.tokens
 
-        start = shadow.computed
-        end = self.pool.grow(shadow, min(len(shadow.tokens), start + max_rows))
+        start = sequence.computed
+        end = self.pool.grow(sequence, min(len(sequence.tokens), start + max_rows))
         if end <= start:
             return None
-        rows = [choice.row(len(draft.tokens), None)] if end == len(shadow.tokens) else []
+        rows = [choice.row(len(draft.tokens), None)] if end == len(sequence.tokens) else []
         sampling = replace(choice.rules.sampling, logprobs=0)  # its own logprob is the best sign of a good guess
         history = choice.history(draft.tokens)
-        return Run(shadow.tokens[start:end], start, shadow.pages[: pages_for(end)], rows, sampling, *history)
+        return Run(sequence.tokens[start:end], start, sequence.pages[: pages_for(end)], rows, sampling, *history)

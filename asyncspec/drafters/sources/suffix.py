@@ -6,18 +6,21 @@ from typing import NamedTuple
 
 from asyncspec.decoding.choice import Choice
 from asyncspec.decoding.rules import Rules
-from asyncspec.drafters.followers import FollowerTable, rolled
-from asyncspec.drafters.protocol import Allows, Guess
+from asyncspec.drafters.cursors import Allows, Guess
+from asyncspec.drafters.drafter import Drafter
+from asyncspec.drafters.sources.ngrams import NgramTable, next_contexts
 
 _READ = 8192  # the most tokens that are indexed at once, since a step waits for it
 
 
-class SuffixDrafter:
+class SuffixDrafter(Drafter):
+    source = "suffix"
+
     def __init__(self, pieces: list[bytes], shortest: int, longest: int) -> None:
         self.shortest, self.longest = shortest, longest
-        self.shared = FollowerTable()
+        self.shared = NgramTable()
         self._after_prompt = lru_cache(4)(self._read_prompt)  # for a request's other choices
-        # In a context, " The" and "the" are one word.
+        # Contexts ignore case and spaces, so " The" and "the" get one id here.
         first: dict[bytes, int] = {}
         self.words = [first.setdefault(piece.lower().strip() or piece, token) for token, piece in enumerate(pieces)]
 
@@ -26,12 +29,12 @@ class SuffixDrafter:
         return prompt._replace(own=prompt.own.branch()).read(choice.tokens[choice.prompt_length :])
 
     def _read_prompt(self, rules: Rules) -> "SuffixCursor":
-        return SuffixCursor(self, FollowerTable(), hash(rules.request.cache_salt), []).read(rules.request.prompt)
+        return SuffixCursor(self, NgramTable(), hash(rules.request.cache_salt), []).read(rules.request.prompt)
 
 
 class SuffixCursor(NamedTuple):
     drafter: SuffixDrafter
-    own: FollowerTable
+    own: NgramTable
     root: int
     contexts: list[int]  # of the last 1, 2, 3... tokens
 
@@ -41,11 +44,11 @@ class SuffixCursor(NamedTuple):
             if found := table.likeliest(contexts, allows):
                 index, token, support = found
                 length = index + self.drafter.shortest
-                yield Guess(token, "suffix", (length + support - 0.5) / (length + support + 6), (own, length, support))
+                yield Guess(token, (length + support - 0.5) / (length + support + 6), (own, length, support))
 
     def after(self, token: int) -> "SuffixCursor":
         drafter = self.drafter
-        contexts = rolled(self.contexts, self.root, drafter.words[token], drafter.longest)
+        contexts = next_contexts(self.contexts, self.root, drafter.words[token], drafter.longest)
         return SuffixCursor(drafter, self.own, self.root, contexts)
 
     def read(self, tokens: list[int]) -> "SuffixCursor":
@@ -53,7 +56,7 @@ class SuffixCursor(NamedTuple):
         drafter, own, root, contexts = self
         for token in tokens[-_READ:]:
             own.add(contexts, token)
-            contexts = rolled(contexts, root, drafter.words[token], drafter.longest)
+            contexts = next_contexts(contexts, root, drafter.words[token], drafter.longest)
         return SuffixCursor(drafter, own, root, contexts)
 
     def learn(self, token: int) -> None:

@@ -1,0 +1,35 @@
+"""A source of guesses. Whatever it returns or raises, the answer is the same."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from asyncspec.decoding.choice import Choice
+from asyncspec.drafters.cursors import Cursor
+from asyncspec.drafters.draft import Draft
+from asyncspec.scheduling.planner import Planner
+from asyncspec.types.events import Source
+
+
+class Drafter(ABC):
+    """Gives its guesses, and learns what was committed, through a cursor for each choice."""
+
+    source: Source  # the name under which its guesses are counted
+
+    @abstractmethod
+    def start(self, choice: Choice) -> Cursor | None:
+        """The position after the choice's tokens, or None if this drafter has nothing for it."""
+
+    def expected_chance(self, choice: Choice) -> float:
+        """How often its guesses should be right, if it can tell before `start`.
+
+        Under load a choice gets cursors only if this, or the record of replies like it, is worth a row.
+        """
+        return 0.0
+
+    def prepare(self, drafts: Sequence[Draft], planner: Planner) -> None:
+        """Called once a step, for work that is done for many drafts at once, such as a model's forward pass."""
+        return
+
+    def forget(self, choice: Choice) -> None:
+        """The choice has ended or been preempted."""
+        return

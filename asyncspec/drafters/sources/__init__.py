@@ -1,0 +1,1 @@
+"""The drafters themselves, and the indexes that they look guesses up in."""
