@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 
 import uvloop
 from msgspec.structs import replace
+from tqdm import tqdm
 
 from asyncspec.engine.driver import Engine
 from asyncspec.models.files import ModelFiles
@@ -28,6 +29,7 @@ def serve(engine: EngineConfig, gateway: GatewayConfig) -> None:
     """Returns after SIGTERM or SIGINT, once the requests have ended. Raises StartupError."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(logging.INFO)
+    tqdm.monitor_interval = 0  # or the first progress bar leaves a thread that wakes every ten seconds
     _raise_file_limit()
     with (
         bind(gateway) as listener,

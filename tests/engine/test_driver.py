@@ -90,14 +90,11 @@ async def test_a_reader_that_stays_away_is_dropped(engine):
 
 
 async def test_a_slow_but_steady_reader_is_kept(engine):
-    loop, deadlines = asyncio.get_running_loop(), []
     stream = await engine.submit(request(speculation="off"))
     await until(lambda: stream.paused)
-    for _ in range(2):
-        await asyncio.sleep(0.01)
-        await anext(stream)
-        deadlines.append(stream._deadline.when())
-    assert loop.time() < deadlines[0] < deadlines[1]
+    deadline = stream._deadline
+    await anext(stream)
+    assert deadline.cancelled() and stream.paused and not stream._deadline.cancelled()
 
 
 async def test_committed_output_that_has_ended_gives_only_the_finish(engine):

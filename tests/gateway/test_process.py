@@ -1,14 +1,13 @@
-"""`asyncspec serve` as a process, with a real model: starting, answering, idling and stopping."""
+"""`asyncspec serve` as a process: starting, answering, idling and stopping."""
 
 import json
+import platform
 import re
 import resource
-import select
 import shutil
 import signal
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -77,6 +76,7 @@ def process():
         yield process
 
 
+@pytest.mark.slow
 def test_start_up_prints_a_summary(process):
     summary = process.summary
     assert (summary["Model"], summary["Precision"]) == (SMOLLM, "int8")
@@ -85,6 +85,7 @@ def test_start_up_prints_a_summary(process):
     assert "suffix" in summary["Drafters"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["outlines", "llguidance"])
 def test_the_request_that_lost_its_closing_brace_keeps_it(process, backend):
     body = THE_BUG | {"guided_decoding_backend": backend}
@@ -105,30 +106,31 @@ def test_another_name_for_loopback_still_refuses_foreign_hosts(tiny_model):
         assert [process.http.get("/health", headers={"host": host}).status_code for host in hosts] == [200, 200, 403]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_an_idle_server_never_wakes(process):
-    def wakings():
-        texts = [status.read_text() for status in Path(f"/proc/{process.popen.pid}/task").glob("*/status")]
-        return sum(int(count) for text in texts for count in re.findall(r"ctxt_switches:\s+(\d+)", text))
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="reads system calls from /proc")
+def test_an_idle_server_sleeps_without_a_timer(tiny_model):
+    """Each thread waits in futex (202) or epoll (232, 281). The fourth argument is the timeout: null or -1 for none."""
+    endless = {("202", 0), ("232", 0xFFFFFFFF), ("281", 0xFFFFFFFF)}
 
-    def sleeps_for_a_second():
-        before = wakings()
-        time.sleep(1)
-        return wakings() == before > 0
+    def all_asleep():
+        calls = [path.read_text().split() for path in Path(f"/proc/{process.popen.pid}/task").glob("*/syscall")]
+        return calls and all(len(call) > 4 and (call[0], int(call[4], 16) & 0xFFFFFFFF) in endless for call in calls)
 
-    assert chat(process, guided_regex="[0-9]+").status_code == 200
-    wait_until(sleeps_for_a_second)
+    body = {"messages": HELLO, "max_tokens": 3, "guided_regex": "[0-9]+"}
+    with started(tiny_model, "--threads", "2") as process:
+        assert process.http.post(CHAT, json=body, headers={"connection": "close"}).status_code == 200
+        wait_until(all_asleep)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
-def test_running_out_of_files_only_delays_new_connections(process):
-    pid = process.popen.pid
-    limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
-    resource.prlimit(pid, resource.RLIMIT_NOFILE, (0, limits[1]))
-    with start_request(process, "/tokenize", prompt="a") as connection:
-        assert select.select([connection], [], [], 0.3) == ([], [], [])
-        resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
-        assert b" 200 " in read_until(connection, b"\r\n")
+def test_running_out_of_files_only_delays_new_connections(tiny_model, capfd):
+    with started(tiny_model) as process:
+        limits = resource.prlimit(process.popen.pid, resource.RLIMIT_NOFILE)
+        assert chat(process).status_code == 200  # so that the server has opened all that it needs for itself
+        resource.prlimit(process.popen.pid, resource.RLIMIT_NOFILE, (0, limits[1]))
+        with start_request(process, "/tokenize", prompt="a") as connection:
+            wait_until(lambda: "Too many open files" in capfd.readouterr().err)
+            resource.prlimit(process.popen.pid, resource.RLIMIT_NOFILE, limits)
+            assert b" 200 " in read_until(connection, b"\r\n")
 
 
 def test_sigterm_lets_requests_finish_and_then_exits(tiny_model):

@@ -1,7 +1,8 @@
-"""The checks, in miniature. Claims about time and memory depend on the machine, so only their presence is tested."""
+"""The checks, in miniature. Time and memory depend on the machine, so their verdicts are tested on given figures."""
 
 import pytest
 
+from loadtest.checks import scaling
 from loadtest.checks.__main__ import main
 from tests.server import running_server
 
@@ -36,10 +37,22 @@ def test_a_soak_that_never_preempts_proves_nothing_and_fails(check, long_context
     assert not holds["The cache is small enough to preempt"]
 
 
-def test_scaling_measures_ten_times_each_size(check, long_context_model):
+@pytest.mark.parametrize(("time_power", "memory_power"), [(1, 1), (2, 1), (1, 2)])
+def test_scaling_passes_linear_growth_and_fails_quadratic(
+    check, long_context_model, monkeypatch, time_power, memory_power
+):
+    measure = scaling._measure
+
+    async def with_given_figures(probe, request, size, repeats):
+        await measure(probe, request, size, repeats)
+        return size**time_power, size**memory_power
+
+    monkeypatch.setattr(scaling, "_measure", with_given_figures)
     with running_server(long_context_model) as server:
         holds = check("scaling", server.url, "--prompt-tokens", "30", "--output-tokens", "5", "--repeats", "1")
         stats = server.engine.stats()
     assert stats.prompt_tokens > 30 + 300
     assert stats.generation_tokens > 5 + 50
-    assert {"Schema, 20 to 200 properties: time", "Output, 5 to 50 tokens: memory"} < holds.keys()
+    sizes = "Prompt, 30 to 300 tokens", "Schema, 20 to 200 properties", "Output, 5 to 50 tokens"
+    verdicts = {"time": time_power == 1, "memory": memory_power == 1}
+    assert holds == {f"{size}: {figure}": verdict for size in sizes for figure, verdict in verdicts.items()}

@@ -118,9 +118,14 @@ async def test_a_replica_that_falls_silent_loses_its_requests(start, monkeypatch
         async def send_unless_frozen(writer, message):
             await (asyncio.Future() if writer.get_extra_info("sockname")[1] == port else send(writer, message))
 
-        monkeypatch.setattr(wire, "SILENCE", 1.5)
-        await asyncio.sleep(0.3)  # for a report, after which the shorter wait applies
         monkeypatch.setattr(wire, "send", send_unless_frozen)
+        (other,) = [link for link in cluster.fleet.live() if link.address.port != port]
+        loop = asyncio.get_running_loop()
+        for _ in range(4):  # the loop's clock jumps past the limit in parts, and the other replica reports after each
+            report = other.report
+            monkeypatch.setattr(loop, "time", lambda before=loop.time: before() + wire.SILENCE / 3)
+            await until(lambda report=report: other.report is not report)
+        assert cluster.fleet.live() == [other]
         events = [event async for event in stream]
     assert len(answer(events)[0]["tokens"]) == 1000
     assert all(replica.engine.stats().generation_tokens for replica in cluster.replicas.values())
