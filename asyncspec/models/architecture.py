@@ -35,11 +35,11 @@ class Architecture(Struct, frozen=True):
     head_dim: int
     max_positions: int
     norm_epsilon: float
-    windows: list[int]  # of each layer: how many positions a token sees, its own included
+    windows: list[int]  # for each layer, how many positions a token attends to, its own included
     frequencies: list[float]  # of the rotary embedding
     biased: list[str]  # the linear modules that have a bias
-    head_norms: bool
-    tied: bool
+    qk_norm: bool  # whether each head's queries and keys are normalised
+    tied: bool  # whether the output head shares the embedding's weights
 
     def layer_shapes(self) -> Shapes:
         hidden, inner = self.hidden_size, self.intermediate_size
@@ -54,12 +54,13 @@ class Architecture(Struct, frozen=True):
             "mlp.down_proj": (hidden, inner),
         }
         norms = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
-        if self.head_norms:
+        if self.qk_norm:
             norms |= {"self_attn.q_norm": (self.head_dim,), "self_attn.k_norm": (self.head_dim,)}
         shapes: Shapes = {f"{name}.weight": shape for name, shape in (linear | norms).items()}
         return shapes | {f"{name}.bias": linear[name][:1] for name in self.biased}
 
     def end_shapes(self) -> Shapes:
+        """The shapes of the tensors at the model's two ends, outside the layers."""
         table = (self.vocab_size, self.hidden_size)
         return {"embed_tokens.weight": table, "norm.weight": (self.hidden_size,), "lm_head.weight": table}
 
@@ -137,7 +138,7 @@ def _parse(raw: dict[str, Any]) -> Architecture:
         windows=_windows(config),
         frequencies=_frequencies(_read_rope(raw, config), head_dim),
         biased=_biased(config),
-        head_norms=config.model_type == "qwen3",
+        qk_norm=config.model_type == "qwen3",
         tied=bool(config.tie_word_embeddings),
     )
 
@@ -199,7 +200,7 @@ def _read_rope(raw: dict[str, Any], config: _Config) -> _Rope:
 def _frequencies(rope: _Rope, head_dim: int) -> list[float]:
     if rope.partial_rotary_factor not in (None, 1):
         raise _UnsupportedError(f"partial_rotary_factor {rope.partial_rotary_factor}")
-    # Rounded where transformers rounds, since a position multiplies any difference.
+    # Rounded to float32 at the same points as in transformers, because a position multiplies any difference.
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
     plain = [float(1 / np.float32(rope.rope_theta ** float(exponent))) for exponent in exponents]
     factor, low, high = rope.factor, rope.low_freq_factor, rope.high_freq_factor

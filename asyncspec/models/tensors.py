@@ -13,7 +13,7 @@ from asyncspec.models.architecture import Architecture, Shapes
 from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.types.errors import StartupError
 
-_DTYPES = {"BF16": ("bfloat16", 2), "F16": ("float16", 2), "F32": ("float32", 4)}  # our name, and bytes
+_DTYPES = {"BF16": ("bfloat16", 2), "F16": ("float16", 2), "F32": ("float32", 4)}  # our name, and item size
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _Count = Annotated[int, Meta(ge=0)]
 
@@ -84,7 +84,7 @@ def _read_header(file: BinaryIO) -> dict[str, Tensor]:
 
 
 def _arrange(found: dict[str, Tensor], architecture: Architecture) -> ModelTensors:
-    """Takes every tensor out of `found`."""
+    """Sorts the tensors into layers and ends, and empties `found`. Raises ValueError if they do not fit."""
 
     def take(prefix: str, shapes: Shapes) -> dict[str, Tensor]:
         for name, shape in shapes.items():

@@ -55,7 +55,7 @@ class NativeRunner:
     def allocate(self, pages: int) -> None:
         try:
             self._native.allocate(pages)
-        except (MemoryError, TypeError):  # the latter for a count that overflows
+        except (MemoryError, TypeError):  # TypeError means that the count overflows a C++ int
             raise StartupError(f"There is no room for a cache of {pages * self.info.page_bytes:,} bytes.") from None
         self.forward([Run(tokens=[0], start=0, pages=[0], rows=[Row(key=0)], sampling=Sampling())])
         self.pick([[None]])

@@ -29,16 +29,16 @@ void expect(bool condition, const char* what) {
   if (!condition) throw std::logic_error(what);
 }
 
-Shape random_shape() {
-  Shape shape{between(1, 200), between(1, 140), between(1, 140)};
-  shape.kv_heads = between(1, 2);
-  shape.heads = shape.kv_heads * between(1, 4);
-  shape.head_dim = 2 * between(1, 40);
-  shape.norm_epsilon = 1e-5f;
-  for (int layer = between(1, 2); layer; --layer) shape.windows.push_back(one_of({1, between(2, 40), 1 << 30}));
-  for (int i = 0; i < shape.head_dim / 2; ++i) shape.frequencies.push_back(1.f / (1 + i * i));
-  shape.dtype = one_of({Dtype::int8, Dtype::int8, Dtype::bfloat16, Dtype::float16, Dtype::float32});
-  return shape;
+Architecture random_architecture() {
+  Architecture arch{between(1, 200), between(1, 140), between(1, 140)};
+  arch.kv_heads = between(1, 2);
+  arch.heads = arch.kv_heads * between(1, 4);
+  arch.head_dim = 2 * between(1, 40);
+  arch.norm_epsilon = 1e-5f;
+  for (int layer = between(1, 2); layer; --layer) arch.windows.push_back(one_of({1, between(2, 40), 1 << 30}));
+  for (int i = 0; i < arch.head_dim / 2; ++i) arch.frequencies.push_back(1.f / (1 + i * i));
+  arch.dtype = one_of({Dtype::int8, Dtype::int8, Dtype::bfloat16, Dtype::float16, Dtype::float32});
+  return arch;
 }
 
 // Every tensor is some stretch of one file of random floats.
@@ -155,13 +155,13 @@ void expect_baseline_in_random_steps(Runner& runner, const std::vector<Sequence>
 }
 
 void try_random_model(const RandomFile& file) {
-  const Shape shape = random_shape();
+  const Architecture arch = random_architecture();
   const Tensors tensors = random_tensors(file);
-  const int tokenizer_size = std::max(1, shape.vocab_size + between(-40, 10));
+  const int tokenizer_size = std::max(1, arch.vocab_size + between(-40, 10));
   const auto load = [&](const Kernels& kernels, int threads) {
-    auto runner = std::make_unique<Runner>(shape, tokenizer_size, kernels, threads);
+    auto runner = std::make_unique<Runner>(arch, tokenizer_size, kernels, threads);
     runner->model.weights.load_ends(tensors);
-    for (int layer = 0; layer < shape.layers(); ++layer) runner->model.weights.load_layer(layer, tensors);
+    for (int layer = 0; layer < arch.layers(); ++layer) runner->model.weights.load_layer(layer, tensors);
     runner->model.cache.allocate(kSequences * kMaxPages);
     return runner;
   };
@@ -169,7 +169,7 @@ void try_random_model(const RandomFile& file) {
   std::vector<Sequence> sequences;
   const auto baseline = load(kPortable, 1);
   for (int i = 0; i < kSequences; ++i) {
-    record_baseline(*baseline, sequences.emplace_back(random_sequence(std::min(tokenizer_size, shape.vocab_size))));
+    record_baseline(*baseline, sequences.emplace_back(random_sequence(std::min(tokenizer_size, arch.vocab_size))));
   }
   for (const Kernels* kernels : runnable_kernels()) {
     expect_baseline_in_random_steps(*load(*kernels, between(1, 4)), sequences);

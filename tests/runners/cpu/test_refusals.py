@@ -123,12 +123,12 @@ def test_a_bad_step_raises_and_the_next_one_is_unharmed(changes, masks, cause, t
 def test_runners_share_their_threads_and_the_last_to_close_ends_them(tiny_model):
     before = set(os.listdir("/proc/self/task"))
     runners = [native_runner(tiny_model, threads=7) for _ in range(2)]
-    workers = set(os.listdir("/proc/self/task")) - before
-    assert len(workers) == 6
+    helpers = set(os.listdir("/proc/self/task")) - before
+    assert len(helpers) == 6
 
     for runner in runners:
         runner.close()
-    assert len(workers & set(os.listdir("/proc/self/task"))) <= 1  # a joined thread may stay listed for an instant
+    assert len(helpers & set(os.listdir("/proc/self/task"))) <= 1  # a joined thread may stay listed for an instant
 
 
 def test_the_native_runner_does_not_import_torch():

@@ -1,4 +1,4 @@
-"""The sampler against a plain reading of runners/protocol.py and decoding/noise.py."""
+"""The sampler against a plain reading of types/plan.py and decoding/noise.py."""
 
 import random
 

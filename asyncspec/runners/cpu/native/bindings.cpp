@@ -32,19 +32,19 @@ Dtype to_dtype(const std::string& name) {
   return dtypes.at(name);
 }
 
-Shape to_shape(nb::handle architecture, const std::string& dtype) {
-  Shape shape{};
-  read(architecture, "vocab_size", shape.vocab_size);
-  read(architecture, "hidden_size", shape.hidden_size);
-  read(architecture, "intermediate_size", shape.intermediate_size);
-  read(architecture, "heads", shape.heads);
-  read(architecture, "kv_heads", shape.kv_heads);
-  read(architecture, "head_dim", shape.head_dim);
-  read(architecture, "norm_epsilon", shape.norm_epsilon);
-  read(architecture, "windows", shape.windows);
-  read(architecture, "frequencies", shape.frequencies);
-  shape.dtype = to_dtype(dtype);
-  return shape;
+Architecture to_architecture(nb::handle architecture, const std::string& dtype) {
+  Architecture arch{};
+  read(architecture, "vocab_size", arch.vocab_size);
+  read(architecture, "hidden_size", arch.hidden_size);
+  read(architecture, "intermediate_size", arch.intermediate_size);
+  read(architecture, "heads", arch.heads);
+  read(architecture, "kv_heads", arch.kv_heads);
+  read(architecture, "head_dim", arch.head_dim);
+  read(architecture, "norm_epsilon", arch.norm_epsilon);
+  read(architecture, "windows", arch.windows);
+  read(architecture, "frequencies", arch.frequencies);
+  arch.dtype = to_dtype(dtype);
+  return arch;
 }
 
 Tensors to_tensors(const nb::dict& objects) {
@@ -98,7 +98,7 @@ void construct(Runner* runner, nb::handle architecture, const std::string& dtype
                const std::string& instruction_set, int threads) {
   for (const Kernels* kernels : runnable_kernels()) {
     if (kernels->name != instruction_set) continue;
-    new (runner) Runner(to_shape(architecture, dtype), tokenizer_size, *kernels, threads);
+    new (runner) Runner(to_architecture(architecture, dtype), tokenizer_size, *kernels, threads);
     return;
   }
   throw std::invalid_argument("This CPU cannot run " + instruction_set + ".");

@@ -4,8 +4,8 @@
 // the vector width. So every instruction set gives the same bits.
 #pragma once
 
-// The kernels' standard headers come here, ahead of any target pragma. The linker keeps one copy of each inline
-// function, and that copy must run on every CPU.
+// The kernels' standard headers are included here, before any target pragma. The linker keeps only one copy of each
+// inline function, so that copy must not use instructions that some CPUs lack.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -35,27 +35,27 @@ struct Kernels {
   void (*unpack)(const Matrix& matrix, int output, float* weights);
 
   // kernels/rows.h
-  void (*normalize)(const float* values, const float* weights, int count, float epsilon, float* normalized);
-  void (*rotate)(float* heads, int count, int head_dim, const float* rotation);
+  void (*rms_norm)(const float* values, const float* weights, int count, float epsilon, float* normalized);
+  void (*apply_rope)(float* heads, int count, int head_dim, const float* rotation);
   void (*set_input)(Activations& input, const Matrix& matrix, int row, const float* values, float* scratch);
 
   // kernels/product.h
   void (*multiply)(const Product& product, int block, const std::byte* upcoming);
 
   // kernels/attention.h
-  void (*remember)(const Attention& attention, int row);
+  void (*write_kv)(const Attention& attention, int row);
   void (*attend)(const Attention& attention, Queries queries, bool fetched, Queries upcoming, float* scores);
 
   // kernels/logits.h
-  void (*exclude)(float* logits, int count, Mask mask);
+  void (*apply_mask)(float* logits, int count, Mask mask);
   float (*log_sum_exp)(const float* logits, int count);
-  void (*largest)(const float* logits, int count, int wanted, std::vector<std::pair<int, float>>& found);
+  void (*top_logits)(const float* logits, int count, int wanted, std::vector<std::pair<int, float>>& found);
   int (*sample)(float* logits, int count, const Sampling& sampling, uint64_t key);
 };
 
 extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Vnni, kNeon;
 
-// Those that this CPU can run, fastest first.
+// The kernels that this CPU can run, fastest first.
 std::vector<const Kernels*> runnable_kernels();
 
 }  // namespace asyncspec

@@ -17,12 +17,12 @@ enum class Float16 : uint16_t {};
 constexpr size_t size_of(Dtype dtype) { return dtype == Dtype::int8 ? 1 : dtype == Dtype::float32 ? 4 : 2; }
 
 constexpr int kGroup = 64;  // inputs that share a weight scale
-constexpr int kBlock = 32;  // outputs that make one task, and one word of a token mask
+constexpr int kBlock = 32;  // outputs in one task of a product; also the tokens in one word of a mask
 
 // Weights, in blocks of outputs. A block is a row of panels, each two vectors wide, and a panel is a column of groups:
 //   int8:   [bfloat16 scale of each output] [pair of inputs][output][2]
 //   others: [input][output]
-// Each group of int8 weights, and of their inputs, has been through `spread` of kernels/vectors.h.
+// Each group of int8 weights, and of their inputs, has been transformed by `hadamard` of kernels/vectors.h.
 struct Matrix {
   Matrix() = default;
   Matrix(Dtype dtype, int inputs, int outputs)
@@ -75,7 +75,7 @@ struct Activations {
 };
 
 // What a product does with each block of its results.
-enum class Ending {
+enum class Epilogue {
   store,
   add,
   gate,  // stores silu(first half) * second half
@@ -84,7 +84,7 @@ enum class Ending {
 struct Product {
   const Activations& input;
   const Matrix& matrix;
-  Ending ending;
+  Epilogue epilogue;
   const Rows& output;
 };
 

@@ -10,8 +10,9 @@ namespace {
 // Longer than the engine's work between two steps, so that a busy server never pays for a wake-up.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
 
-// A worker is best interrupted while it holds no task, so it offers its core early. The caller is always needed.
-constexpr int kWorkerSpins = 32;
+// Spins between two yields. A helper yields often, so that the system deschedules it while it is idle and not in the
+// middle of a task. The calling thread yields seldom, because no job can finish without it.
+constexpr int kHelperSpins = 32;
 constexpr int kCallerSpins = 1024;
 
 void relax() {
@@ -22,7 +23,7 @@ void relax() {
 #endif
 }
 
-// Returns whether `ready` came true in time. After each round of `spins`, any thread that wants the core gets it.
+// Returns whether `ready` came true within kSpinTime. Yields the core after each round of `spins`.
 template <class Ready>
 bool spin_until(int spins, const Ready& ready) {
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
@@ -47,10 +48,10 @@ std::shared_ptr<Pool> Pool::shared(int threads) {
   return pool;
 }
 
-Pool::Pool(int threads) : stretches_(threads) {
+Pool::Pool(int threads) : shares_(threads) {
   if (threads < 1) throw std::invalid_argument("A pool needs at least one thread.");
   try {
-    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back(&Pool::serve, this, thread);
+    for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back(&Pool::serve, this, thread);
   } catch (...) {
     stop();
     throw;
@@ -62,11 +63,12 @@ Pool::~Pool() { stop(); }
 void Pool::stop() {
   stopping_ = true;
   announce();
-  for (auto& worker : workers_) worker.join();
+  for (auto& helper : helpers_) helper.join();
 }
 
-// A quarter of what is left: an atomic operation stalls the stream of weights, and the last claims are still small.
-Pool::Range Pool::Stretch::claim() {
+// Claims a quarter of the remaining tasks. Large claims mean few atomic operations, each of which stalls the reading of
+// weights. The last claims are still small, so the threads finish together.
+Pool::Range Pool::TaskShare::claim() {
   Range left = unclaimed.load();
   while (left.begin < left.end) {
     const int split = left.begin + (left.end - left.begin + 3) / 4;
@@ -81,8 +83,8 @@ void Pool::run(int count, const void* task, Call call) {
   call_ = call;
   unfinished_ = count;
   for (int thread = 0; thread < threads(); ++thread) {
-    const Range stretch{first_task(count, thread), first_task(count, thread + 1)};
-    stretches_[thread].unclaimed.store(stretch, std::memory_order_release);
+    const Range share{first_task(count, thread), first_task(count, thread + 1)};
+    shares_[thread].unclaimed.store(share, std::memory_order_release);
   }
   announce();
   drain(0);
@@ -99,8 +101,8 @@ void Pool::announce() {
 void Pool::drain(int thread) {
   int finished = 0;
   for (int offset = 0; offset < threads(); ++offset) {
-    Stretch& stretch = stretches_[(thread + offset) % threads()];
-    for (Range range; range = stretch.claim(), range.begin < range.end;) {
+    TaskShare& share = shares_[(thread + offset) % threads()];
+    for (Range range; range = share.claim(), range.begin < range.end;) {
       for (int index = range.begin; index < range.end; ++index, ++finished) call_(task_, index, thread);
     }
   }
@@ -110,7 +112,7 @@ void Pool::drain(int thread) {
 void Pool::serve(int thread) {
   for (uint64_t seen = 0; !stopping_;) {
     const auto announced = [&] { return jobs_ != seen; };
-    if (!spin_until(kWorkerSpins, announced)) {
+    if (!spin_until(kHelperSpins, announced)) {
       std::unique_lock lock(sleep_);
       ++sleepers_;
       wake_.wait(lock, announced);

@@ -10,21 +10,23 @@
 
 namespace asyncspec {
 
-// Runs numbered tasks on the calling thread and on workers, which spin briefly between jobs and then sleep.
+// Runs a job of numbered tasks on the calling thread and on helper threads. Between jobs, the helpers spin briefly and
+// then sleep.
 //
-// Each thread starts on its own stretch of the tasks, so that it streams consecutive memory, and then helps with the
-// others'. A job waits for its tasks, never for a thread, so one that loses its core delays little.
+// Each thread starts on its own contiguous share of the tasks, so that it reads consecutive memory, and then takes
+// tasks from the other shares. A job ends when its tasks are done, without waiting for every thread to join in, so an
+// idle helper that is descheduled delays nothing.
 class Pool {
  public:
-  // The process's one pool of this size. It ends with its last user.
+  // The process's one pool of this size. It is destroyed when its last user releases it.
   static std::shared_ptr<Pool> shared(int threads);
 
   explicit Pool(int threads);
   ~Pool();
 
-  int threads() const { return static_cast<int>(stretches_.size()); }
+  int threads() const { return static_cast<int>(shares_.size()); }
 
-  // Where a thread's stretch begins, which is where the one before it ends.
+  // The first task of a thread's share, which is also the end of the previous thread's share.
   int first_task(int count, int thread) const { return static_cast<int>(int64_t(thread) * count / threads()); }
 
   // Calls `task(index, thread)` for each index below `count`. Tasks must not throw.
@@ -41,7 +43,7 @@ class Pool {
   struct Range {
     int32_t begin, end;
   };
-  struct alignas(128) Stretch {
+  struct alignas(128) TaskShare {
     std::atomic<Range> unclaimed{Range{0, 0}};
     Range claim();  // empty if none is left
   };
@@ -52,10 +54,10 @@ class Pool {
   void announce();
   void stop();
 
-  std::vector<Stretch> stretches_;
-  std::vector<std::thread> workers_;
+  std::vector<TaskShare> shares_;
+  std::vector<std::thread> helpers_;
   std::mutex caller_;           // one job at a time
-  const void* task_ = nullptr;  // these two are read only by a thread that holds a claim
+  const void* task_ = nullptr;  // `task_` and `call_` are read only by a thread that has claimed a task
   Call call_ = nullptr;
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<uint64_t> jobs_{0};

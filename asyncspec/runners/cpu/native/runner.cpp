@@ -5,9 +5,10 @@
 namespace asyncspec {
 namespace {
 
-// Logits are computed in waves, each one pass over the head, so that rows behind a rejected guess cost nothing.
-constexpr int kWaveRows = 8;   // shared among the runs: enough for the pass to be bound by arithmetic
-constexpr int kWaveRuns = 64;  // bounds the memory for logits
+// Logits are computed in waves. A wave is one pass over the head's weights for a few rows, and the rows that follow a
+// rejected guess never enter one.
+constexpr int kWaveRows = 8;   // rows in a wave, split among its runs: enough to make the pass compute-bound
+constexpr int kWaveRuns = 64;  // the most runs in a wave, which bounds the memory for logits
 
 }  // namespace
 
@@ -16,25 +17,26 @@ struct Runner::Cursor {
   const Run* run;
   const std::vector<Mask>* masks;
   std::vector<Pick>* picks;  // one for each row, until the run ends
-  int state;                 // of the next row that needs logits
-  size_t begun = 0;          // rows
-  size_t checked = 0;
+  int state;                 // the final state of the next row that needs logits
+  size_t begun = 0;          // rows that have a pick or are in the wave
+  size_t checked = 0;        // rows whose pick has been compared with the draft
 
-  // Begins rows, up to `depth` of those that need logits.
-  void advance(int depth, std::vector<Job>& jobs) {
+  // Adds the run's next `depth` rows that need logits to the wave. Forced rows on the way get their pick at once.
+  void advance(int depth, std::vector<PendingRow>& wave) {
     for (; begun < run->rows.size(); ++begun) {
       if (!run->needs_logits(begun)) {
         (*picks)[begun].token = *run->rows[begun].forced;
       } else if (depth-- > 0) {
-        jobs.push_back({run, begun, (*masks)[begun], state++, &(*picks)[begun]});
+        wave.push_back({run, begun, (*masks)[begun], state++, &(*picks)[begun]});
       } else {
         return;
       }
     }
   }
 
-  // Returns whether the run has ended, at its last row or at a pick that differs from the draft.
-  bool settle() {
+  // Compares the new picks with the draft. Returns whether the run has ended, at its last row or at a pick that
+  // differs.
+  bool verify() {
     while (checked < begun) {
       const int token = (*picks)[checked++].token;
       if (token < 0)
@@ -45,11 +47,11 @@ struct Runner::Cursor {
   }
 };
 
-Runner::Runner(Shape shape, int tokenizer_size, const Kernels& kernels, int threads)
-    : model(std::move(shape), kernels, Pool::shared(threads)),
-      vocab_size_(std::min(tokenizer_size, model.shape.vocab_size)),
-      logits_(model.shape.vocab_size),
-      samplers_(threads, Sampler(kernels, model.shape.vocab_size, vocab_size_)) {
+Runner::Runner(Architecture arch, int tokenizer_size, const Kernels& kernels, int threads)
+    : model(std::move(arch), kernels, Pool::shared(threads)),
+      vocab_size_(std::min(tokenizer_size, model.arch.vocab_size)),
+      logits_(model.arch.vocab_size),
+      samplers_(threads, Sampler(kernels, model.arch.vocab_size, vocab_size_)) {
   if (vocab_size_ < 1) throw std::invalid_argument("The tokenizer has no tokens.");
 }
 
@@ -77,37 +79,37 @@ std::vector<std::vector<Pick>> Runner::pick(const Masks& masks) {
   }
   while (!cursors.empty()) {
     const int runs = std::min(int(cursors.size()), kWaveRuns);
-    std::vector<Job> jobs;
-    for (int i = 0; i < runs; ++i) cursors[i].advance(divide_up(kWaveRows, runs), jobs);
-    if (!jobs.empty()) run_wave(jobs);
+    std::vector<PendingRow> wave;
+    for (int i = 0; i < runs; ++i) cursors[i].advance(divide_up(kWaveRows, runs), wave);
+    if (!wave.empty()) run_wave(wave);
     std::vector<Cursor> unfinished;
     for (Cursor& cursor : cursors) {
-      if (!cursor.settle()) unfinished.push_back(cursor);
+      if (!cursor.verify()) unfinished.push_back(cursor);
     }
     cursors = std::move(unfinished);
   }
   return picks;
 }
 
-void Runner::run_wave(const std::vector<Job>& jobs) {
+void Runner::run_wave(const std::vector<PendingRow>& wave) {
   std::vector<int> states;
-  for (const Job& job : jobs) states.push_back(job.state);
-  logits_.reserve(jobs.size());
-  model.project(states, blocks_for(jobs), logits_);
-  model.pool->for_each(int(jobs.size()), [&](int i, int thread) {
-    *jobs[i].pick = samplers_[thread].pick(*jobs[i].run, jobs[i].row, jobs[i].mask, logits_[i]);
+  for (const PendingRow& pending : wave) states.push_back(pending.state);
+  logits_.reserve(wave.size());
+  model.project(states, blocks_for(wave), logits_);
+  model.pool->for_each(int(wave.size()), [&](int i, int thread) {
+    *wave[i].pick = samplers_[thread].pick(*wave[i].run, wave[i].row, wave[i].mask, logits_[i]);
   });
 }
 
 // The blocks of the head that some row can use. A guide often rules out nearly all of them.
-std::vector<int> Runner::blocks_for(const std::vector<Job>& jobs) const {
+std::vector<int> Runner::blocks_for(const std::vector<PendingRow>& wave) const {
   std::vector<int> blocks;
   const int words = int(mask_words());
   for (int block = 0; block < model.weights.head.blocks; ++block) {
-    const auto uses = [&](const Job& job) {
-      return job.run->sampling.logprobs || (block < words && (!job.mask || job.mask[block]));
+    const auto uses = [&](const PendingRow& pending) {
+      return pending.run->sampling.logprobs || (block < words && (!pending.mask || pending.mask[block]));
     };
-    if (std::any_of(jobs.begin(), jobs.end(), uses)) blocks.push_back(block);
+    if (std::any_of(wave.begin(), wave.end(), uses)) blocks.push_back(block);
   }
   return blocks;
 }

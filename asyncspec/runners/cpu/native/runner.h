@@ -10,7 +10,7 @@ namespace asyncspec {
 // The two halves of a step; see types/runner.py.
 class Runner {
  public:
-  Runner(Shape shape, int tokenizer_size, const Kernels& kernels, int threads);
+  Runner(Architecture arch, int tokenizer_size, const Kernels& kernels, int threads);
 
   void forward(Plan plan);
 
@@ -23,17 +23,17 @@ class Runner {
 
  private:
   // A row that needs logits.
-  struct Job {
+  struct PendingRow {
     const Run* run;
     size_t row;
     Mask mask;
-    int state;  // its final state in the model
+    int state;  // the index of its final state in the model
     Pick* pick;
   };
   struct Cursor;
 
-  void run_wave(const std::vector<Job>& jobs);
-  std::vector<int> blocks_for(const std::vector<Job>& jobs) const;
+  void run_wave(const std::vector<PendingRow>& wave);
+  std::vector<int> blocks_for(const std::vector<PendingRow>& wave) const;
 
   int vocab_size_;  // tokens that both the model and the tokenizer know
   Plan plan_;       // empty unless a forward pass awaits its picks

@@ -10,14 +10,14 @@ Pick Sampler::pick(const Run& run, size_t row, Mask mask, float* logits) {
     pick.token = choose(run, row, mask, logits);
     return pick;
   }
-  kernels_.exclude(logits, logit_count_, nullptr);
+  kernels_.apply_mask(logits, logit_count_, nullptr);
   processed_.assign(logits, logits + round_up(vocab_size_, kBlock));
   pick.token = choose(run, row, mask, processed_.data());
   if (pick.token < 0) return pick;
 
   const float normalizer = kernels_.log_sum_exp(logits, logit_count_);
   pick.logprob = logits[pick.token] - normalizer;
-  kernels_.largest(logits, vocab_size_, std::clamp(*run.sampling.logprobs, 0, vocab_size_), pick.top);
+  kernels_.top_logits(logits, vocab_size_, std::clamp(*run.sampling.logprobs, 0, vocab_size_), pick.top);
   for (auto& [token, value] : pick.top) value -= normalizer;
   return pick;
 }
@@ -31,7 +31,7 @@ int Sampler::choose(const Run& run, size_t row, Mask mask, float* logits) {
   if (sampling.presence_penalty || sampling.frequency_penalty || sampling.repetition_penalty != 1) {
     penalize(run, row, logits);
   }
-  kernels_.exclude(logits, vocab_size_, mask);
+  kernels_.apply_mask(logits, vocab_size_, mask);
   return kernels_.sample(logits, vocab_size_, sampling, run.rows[row].key);
 }
 

@@ -10,7 +10,8 @@ namespace asyncspec {
 // The one sampler of types/plan.py, with the working memory of one thread.
 class Sampler {
  public:
-  // Tokens from `vocab_size` to `logit_count` are padding: they count in the softmax of logprobs, and are never named.
+  // Tokens from `vocab_size` to `logit_count` are padding. They count in the softmax of logprobs, but are never picked
+  // or reported.
   Sampler(const Kernels& kernels, int logit_count, int vocab_size)
       : kernels_(kernels), logit_count_(logit_count), vocab_size_(vocab_size) {}
 
@@ -25,7 +26,7 @@ class Sampler {
   int logit_count_;
   int vocab_size_;
   std::vector<float> processed_;
-  std::vector<int> counts_;  // of each token in the output; all 0 between calls
+  std::vector<int> counts_;  // how often each token occurs in the output; all 0 between calls
 };
 
 }  // namespace asyncspec

@@ -25,31 +25,31 @@ bool read_bytes(const Tensor& tensor, size_t skip, size_t size, std::byte* targe
 
 }  // namespace
 
-// One linear module, as a matrix or a share of one.
+// One linear module of the checkpoint. It fills a whole matrix, or part of a fused one such as qkv.
 struct Weights::Part {
   std::string name;
   int outputs;
-  int first = 0;             // its first output's place in the matrix
-  bool interleaved = false;  // whether it takes every other half block
+  int first = 0;             // the index of its first output in the matrix
+  bool interleaved = false;  // gate_proj and up_proj alternate by half blocks, for Epilogue::gate
 
   int place_of(int output) const { return first + output + (interleaved ? output / (kBlock / 2) * (kBlock / 2) : 0); }
 };
 
-Weights::Weights(const Shape& shape, const Kernels& kernels, Pool& pool)
-    : layers(shape.layers()), shape_(shape), kernels_(kernels), pool_(pool) {
+Weights::Weights(const Architecture& arch, const Kernels& kernels, Pool& pool)
+    : layers(arch.layers()), arch_(arch), kernels_(kernels), pool_(pool) {
   std::vector<Matrix*> matrices;
   const auto add = [&](Matrix& matrix, int inputs, int outputs) {
-    matrix = Matrix(shape.dtype, inputs, outputs);
+    matrix = Matrix(arch.dtype, inputs, outputs);
     if (!matrices.empty()) matrices.back()->next = &matrix;
     matrices.push_back(&matrix);
   };
   for (Layer& layer : layers) {
-    add(layer.qkv, shape.hidden_size, shape.qkv_size());
-    add(layer.attention_output, shape.q_size(), shape.hidden_size);
-    add(layer.gate_up, shape.hidden_size, 2 * shape.intermediate_size);
-    add(layer.down, shape.intermediate_size, shape.hidden_size);
+    add(layer.qkv, arch.hidden_size, arch.qkv_size());
+    add(layer.attention_output, arch.q_size(), arch.hidden_size);
+    add(layer.gate_up, arch.hidden_size, 2 * arch.intermediate_size);
+    add(layer.down, arch.intermediate_size, arch.hidden_size);
   }
-  add(head, shape.hidden_size, shape.vocab_size);
+  add(head, arch.hidden_size, arch.vocab_size);
 
   size_t bytes = 0;
   for (const Matrix* matrix : matrices) bytes += matrix->bytes();
@@ -60,12 +60,12 @@ Weights::Weights(const Shape& shape, const Kernels& kernels, Pool& pool)
 
 void Weights::load_layer(int index, const Tensors& tensors) {
   Layer& layer = layers.at(index);
-  const int hidden = shape_.hidden_size, inner = shape_.intermediate_size, q = shape_.q_size(), kv = shape_.kv_size();
+  const int hidden = arch_.hidden_size, inner = arch_.intermediate_size, q = arch_.q_size(), kv = arch_.kv_size();
   layer.attention_norm = read_vector(tensors, "input_layernorm.weight", hidden);
   layer.mlp_norm = read_vector(tensors, "post_attention_layernorm.weight", hidden);
   if (tensors.contains("self_attn.q_norm.weight")) {
-    layer.q_norm = read_vector(tensors, "self_attn.q_norm.weight", shape_.head_dim);
-    layer.k_norm = read_vector(tensors, "self_attn.k_norm.weight", shape_.head_dim);
+    layer.q_norm = read_vector(tensors, "self_attn.q_norm.weight", arch_.head_dim);
+    layer.k_norm = read_vector(tensors, "self_attn.k_norm.weight", arch_.head_dim);
   }
   load_part(layer.qkv, tensors, {"self_attn.q_proj", q});
   load_part(layer.qkv, tensors, {"self_attn.k_proj", kv, q});
@@ -77,14 +77,14 @@ void Weights::load_layer(int index, const Tensors& tensors) {
 }
 
 void Weights::load_ends(const Tensors& tensors) {
-  final_norm = read_vector(tensors, "norm.weight", shape_.hidden_size);
+  final_norm = read_vector(tensors, "norm.weight", arch_.hidden_size);
   embedding = head;
   if (tensors.contains("lm_head.weight")) {
     embedding_memory_ = Buffer<std::byte>(embedding.bytes());
     embedding.data = embedding_memory_.data();
-    load_part(head, tensors, {"lm_head", shape_.vocab_size});
+    load_part(head, tensors, {"lm_head", arch_.vocab_size});
   }
-  load_part(embedding, tensors, {"embed_tokens", shape_.vocab_size});
+  load_part(embedding, tensors, {"embed_tokens", arch_.vocab_size});
 }
 
 bool Weights::loaded() const {

@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "architecture.h"
 #include "kernels.h"
 #include "pool.h"
-#include "shape.h"
 
 namespace asyncspec {
 
@@ -17,7 +17,7 @@ struct Tensor {
   Dtype dtype;
 };
 
-// By the checkpoint's names, less the prefix of the model or layer.
+// Keyed by the checkpoint's names, without the prefix of the model or the layer.
 using Tensors = std::map<std::string, Tensor>;
 
 struct Layer {
@@ -26,10 +26,10 @@ struct Layer {
   Matrix qkv, attention_output, gate_up, down;
 };
 
-// A model's packed weights. Tensors are read a few rows at a time, so loading takes no memory beyond these.
+// A model's packed weights. Tensors are read a few rows at a time, so loading needs almost no extra memory.
 class Weights {
  public:
-  Weights(const Shape& shape, const Kernels& kernels, Pool& pool);
+  Weights(const Architecture& arch, const Kernels& kernels, Pool& pool);
 
   void load_layer(int index, const Tensors& tensors);
   void load_ends(const Tensors& tensors);  // the embedding, the final norm and, unless it is tied, the head
@@ -45,7 +45,7 @@ class Weights {
   void load_part(Matrix& matrix, const Tensors& tensors, const Part& part);
   std::vector<float> read_vector(const Tensors& tensors, const std::string& name, int size) const;
 
-  const Shape& shape_;
+  const Architecture& arch_;
   const Kernels& kernels_;
   Pool& pool_;
   Buffer<std::byte> memory_;            // the layers and the head, in the order of use

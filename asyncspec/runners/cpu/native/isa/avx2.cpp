@@ -31,7 +31,7 @@ void store(Float16* target, Floats values) {
 }
 
 Pairs load_pairs(const int8_t* source) { return _mm256_cvtepi8_epi16(load_half_vector(source)); }
-// As a float, which every CPU broadcasts in its load unit.
+// Broadcasts the bits as a float, because every CPU can do that as part of the load.
 Pairs repeat_pair(int32_t pair) { return Pairs(_mm256_set1_ps(std::bit_cast<float>(pair))); }
 Ints total(Sums sums) { return sums; }
 

@@ -1,4 +1,5 @@
-// What the two AVX-512 layers share: everything but `add_products`. Included inside each one's namespace.
+// The vector operations that avx512.cpp and avx512vnni.cpp share, which is all but `add_products`. Each of them
+// includes this file inside its own namespace.
 
 constexpr int kLanes = 16;
 constexpr int kTileRows = 12;

@@ -15,7 +15,7 @@ using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
 using Pairs = int16x8_t;
 
-// The two products of a pair stay apart until the end of a group.
+// The two products of a pair are accumulated in separate lanes. `total` adds them at the end of a group.
 struct Sums {
   int32x4_t low, high;
 };

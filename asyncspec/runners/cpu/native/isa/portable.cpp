@@ -1,4 +1,4 @@
-// The layer that each instruction set supplies, here in plain C++ with the compiler's generic vectors.
+// The vector operations that each instruction set must supply, here in plain C++ with the compiler's generic vectors.
 
 #include "../kernels.h"
 
@@ -11,7 +11,7 @@ constexpr int kTileVectors = 4;  // attention keeps kTileQueries by this many ve
 
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
-using Sums = Ints;  // of each lane's products
+using Sums = Ints;  // each lane accumulates the products of its pairs
 
 // Two small integers in each lane.
 struct Pairs {

@@ -1,4 +1,4 @@
-// Included by each file of isa/, inside its namespace and after its vector layer.
+// Included by each file of isa/, inside its namespace and after its vector operations.
 
 // clang-format off: each builds on those before it.
 #include "vectors.h"
@@ -10,6 +10,6 @@
 // clang-format on
 
 constexpr Kernels kernels_named(const char* name) {
-  return {name,     kTileRows, widen,  pack,    unpack,      normalize, rotate, set_input,
-          multiply, remember,  attend, exclude, log_sum_exp, largest,   sample};
+  return {name,     kTileRows, widen,  pack,       unpack,      rms_norm,   apply_rope, set_input,
+          multiply, write_kv,  attend, apply_mask, log_sum_exp, top_logits, sample};
 }

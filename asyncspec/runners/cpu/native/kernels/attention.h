@@ -1,23 +1,24 @@
-// Paged attention. Positions that a query may not see get a weight of exactly 0, so its tile cannot change its result.
+// Paged attention. A position that a query may not see gets a weight of exactly 0, so a query's result does not depend
+// on the other queries in its tile.
 
 static_assert(kPageSize == kStripe && kSlice == kStripe);
 
 constexpr int kTileStripes = kTileVectors / kStripeVectors;  // pages of keys, or slices of values, in one tile
 
 template <class T>
-void remember_as(const Attention& attention, int row) {
-  const Shape& shape = attention.shape;
-  const Place place = attention.places[row];
-  const int token = place.position % kPageSize, dims = shape.head_dim;
+void write_kv_as(const Attention& attention, int row) {
+  const Architecture& arch = attention.arch;
+  const TokenLocation location = attention.locations[row];
+  const int token = location.position % kPageSize, dims = arch.head_dim;
   const auto bounded = [&](const float* source, int count) {
     const Floats limit = repeat(std::is_same_v<T, Float16> ? 65504 : std::numeric_limits<float>::max());
     return min(limit, max(-limit, load_first(source, count)));
   };
-  for (int h = 0; h < shape.kv_heads; ++h) {
-    T* keys = attention.cache.head<T>(place.pages[place.position / kPageSize], attention.layer, h);
+  for (int h = 0; h < arch.kv_heads; ++h) {
+    T* keys = attention.cache.head<T>(location.pages[location.position / kPageSize], attention.layer, h);
     T* values = keys + attention.cache.values_offset;
-    const float* key = attention.qkv[row] + shape.q_size() + h * dims;
-    const float* value = key + shape.kv_size();
+    const float* key = attention.qkv[row] + arch.q_size() + h * dims;
+    const float* value = key + arch.kv_size();
     for (int d = 0; d < dims; d += kLanes) {
       T narrow[kLanes];
       store(narrow, bounded(key + d, dims - d));
@@ -28,17 +29,17 @@ void remember_as(const Attention& attention, int row) {
 }
 
 // Writes a row's keys and values to its page.
-void remember(const Attention& attention, int row) {
-  attention.cache.dtype == Dtype::float16 ? remember_as<Float16>(attention, row) : remember_as<float>(attention, row);
+void write_kv(const Attention& attention, int row) {
+  attention.cache.dtype == Dtype::float16 ? write_kv_as<Float16>(attention, row) : write_kv_as<float>(attention, row);
 }
 
-// The pages that some queries see, for their kv head.
-struct Span {
-  Span(const Attention& attention, Queries queries) : attention(&attention), kv_head(queries.kv_head) {
-    const int group = attention.shape.heads_per_kv();
-    const Place first = attention.places[queries.begin / group];
-    const Place last = attention.places[(queries.begin + queries.count - 1) / group];
-    skipped = std::max(0, first.position + 1 - attention.shape.windows[attention.layer]) / kPageSize;
+// The pages that a range of queries attends to, for their kv head.
+struct PageSpan {
+  PageSpan(const Attention& attention, Queries queries) : attention(&attention), kv_head(queries.kv_head) {
+    const int group = attention.arch.heads_per_kv();
+    const TokenLocation first = attention.locations[queries.begin / group];
+    const TokenLocation last = attention.locations[(queries.begin + queries.count - 1) / group];
+    skipped = std::max(0, first.position + 1 - attention.arch.windows[attention.layer]) / kPageSize;
     count = last.position / kPageSize + 1 - skipped;
     pages = first.pages + skipped;
   }
@@ -56,12 +57,13 @@ struct Span {
   const int* pages;
 };
 
-// Fetches a span at an even pace while attention computes. The CPU cannot guess where the next page lies.
-class PageFetcher {
+// Prefetches a span's pages a little at a time while attention computes. Pages are scattered in memory, so the hardware
+// prefetcher cannot predict the next one.
+class PagePrefetcher {
  public:
-  static constexpr int kLines = kTileStripes;  // at most, in a step
+  static constexpr int kLines = kTileStripes;  // cache lines that one call of `step` prefetches
 
-  PageFetcher(const Span& span, size_t steps)
+  PagePrefetcher(const PageSpan& span, size_t steps)
       : span_(&span), stride_(std::min<size_t>(divide_up(span.bytes(), steps), kLines * kCacheLine)) {}
 
   INLINE void step() {
@@ -74,12 +76,12 @@ class PageFetcher {
 
  private:
   INLINE void turn_page() {
-    if (page_ == span_->count) stride_ = 0;  // rests on the last page
+    if (page_ == span_->count) stride_ = 0;  // every page is prefetched, so stay on the last one
     address_ = reinterpret_cast<uintptr_t>(span_->head<std::byte>(std::min(page_++, span_->count - 1)));
     end_ = address_ + span_->attention->cache.head_bytes;
   }
 
-  const Span* span_;
+  const PageSpan* span_;
   size_t stride_;
   uintptr_t address_ = 0, end_ = 0;
   int page_ = 0;
@@ -99,25 +101,25 @@ float exponentiate(float* scores, int count, int begin, int end, float scale) {
   });
 }
 
-// A few queries, from their scores to their outputs. Positions here count from the start of their span.
+// Computes attention for kQueries queries at once. Positions here count from the start of their span.
 template <class T, int kQueries>
 class QueryTile {
  public:
   QueryTile(const Attention& attention, Queries queries, float* scores)
-      : span_(attention, queries), dims_(attention.shape.head_dim) {
-    const int group = attention.shape.heads_per_kv();
+      : span_(attention, queries), dims_(attention.arch.head_dim) {
+    const int group = attention.arch.heads_per_kv();
     for (int q = 0; q < kQueries; ++q) {
       const int row = (queries.begin + q) / group, head = queries.kv_head * group + (queries.begin + q) % group;
       queries_[q] = attention.qkv[row] + head * dims_;
       outputs_[q] = attention.output[row] + head * dims_;
       scores_[q] = scores + size_t(q) * span_.count * kPageSize;
-      ends_[q] = attention.places[row].position + 1 - span_.skipped * kPageSize;
-      begins_[q] = std::max(0, ends_[q] - attention.shape.windows[attention.layer]);
+      ends_[q] = attention.locations[row].position + 1 - span_.skipped * kPageSize;
+      begins_[q] = std::max(0, ends_[q] - attention.arch.windows[attention.layer]);
     }
   }
 
-  // One fetcher steps while keys are read, and the other while values are.
-  void run(PageFetcher& with_keys, PageFetcher& with_values) {
+  // `with_keys` advances while the keys are read, and `with_values` while the values are.
+  void run(PagePrefetcher& with_keys, PagePrefetcher& with_values) {
     int page = 0;
     for (; page + kTileStripes <= span_.count; page += kTileStripes) score<kTileStripes>(page, with_keys);
     for (; page < span_.count; ++page) score<1>(page, with_keys);
@@ -126,13 +128,13 @@ class QueryTile {
     }
     int slice = 0;
     const int slices = divide_up(dims_, kSlice);
-    for (; slice + kTileStripes <= slices; slice += kTileStripes) mix<kTileStripes>(slice, with_values);
-    for (; slice < slices; ++slice) mix<1>(slice, with_values);
+    for (; slice + kTileStripes <= slices; slice += kTileStripes) sum_values<kTileStripes>(slice, with_values);
+    for (; slice < slices; ++slice) sum_values<1>(slice, with_values);
   }
 
  private:
   template <int kPages>
-  void score(int page, PageFetcher& fetcher) {
+  void score(int page, PagePrefetcher& fetcher) {
     constexpr int kVectors = kPages * kStripeVectors;
     const T* keys[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v)
@@ -147,7 +149,7 @@ class QueryTile {
   }
 
   template <int kSlices>
-  NOINLINE void mix(int slice, PageFetcher& fetcher) {
+  NOINLINE void sum_values(int slice, PagePrefetcher& fetcher) {
     constexpr int kVectors = kSlices * kStripeVectors;
     Floats sums[kQueries][kVectors] = {};
     for (int page = 0; page < span_.count; ++page) {
@@ -159,7 +161,8 @@ class QueryTile {
       const float* weights[kQueries];
       UNROLL for (int q = 0; q < kQueries; ++q)
         weights[q] = scores_[q] + page * kPageSize;
-      const int tokens = std::min(kPageSize, ends_[kQueries - 1] - page * kPageSize);  // later ones may be stale
+      // Slots past the last query's position may hold stale values, so they are not read.
+      const int tokens = std::min(kPageSize, ends_[kQueries - 1] - page * kPageSize);
       add_outer_products(sums, weights, values, kSlice, tokens, fetcher);
     }
     UNROLL for (int q = 0; q < kQueries; ++q) {
@@ -171,7 +174,7 @@ class QueryTile {
     }
   }
 
-  const Span span_;
+  const PageSpan span_;
   const int dims_;
   const float* queries_[kQueries];
   float* outputs_[kQueries];
@@ -183,11 +186,12 @@ class QueryTile {
 template <class T>
 void attend_as(const Attention& attention, Queries queries, bool fetched, Queries upcoming, float* scores) {
   const Tiling tiling(queries.count, kTileQueries);
-  const Span own(attention, queries), next(attention, upcoming);
-  const size_t steps =
-      divide_up(own.count * attention.shape.head_dim, kTileStripes);  // over a tile's keys, or its values
-  PageFetcher own_fetcher(own, 1), next_fetcher(next, steps * (2 * tiling.tiles - !fetched));
-  for (int step = 0; !fetched && step < attention.shape.head_dim; ++step) own_fetcher.step();  // a head start
+  const PageSpan own(attention, queries), next(attention, upcoming);
+  // About how often a prefetcher advances during one tile's pass over the keys, and again over the values.
+  const size_t steps = divide_up(own.count * attention.arch.head_dim, kTileStripes);
+  PagePrefetcher own_fetcher(own, 1), next_fetcher(next, steps * (2 * tiling.tiles - !fetched));
+  // If the previous task did not prefetch these pages, request the first of them before any is read.
+  for (int step = 0; !fetched && step < attention.arch.head_dim; ++step) own_fetcher.step();
   for (int tile = 0; tile < tiling.tiles; ++tile) {
     const Queries some{queries.kv_head, queries.begin + tiling.begin(tile), tiling.size(tile)};
     with_constant<kTileQueries>(some.count, [&]<int kQueries>() {
@@ -196,7 +200,8 @@ void attend_as(const Attention& attention, Queries queries, bool fetched, Querie
   }
 }
 
-// `upcoming` is what this thread expects to do next, and `fetched` says whether it expected `queries`.
+// `upcoming` is this thread's likely next task, whose pages are prefetched during this one. `fetched` says whether the
+// previous task did the same for `queries`.
 // `scores` has room for kTileQueries times the positions in the sequence's pages.
 void attend(const Attention& attention, Queries queries, bool fetched, Queries upcoming, float* scores) {
   const auto typed = attention.cache.dtype == Dtype::float16 ? attend_as<Float16> : attend_as<float>;

@@ -1,7 +1,7 @@
-// Passes over one row of logits. Each reads whole blocks, so `exclude` must first have padded the row.
+// Passes over one row of logits. Each reads whole blocks, so `apply_mask` must first have padded the row.
 
 // Sets to -infinity the logits outside the mask, and those from `count` to the end of its block.
-void exclude(float* logits, int count, Mask mask) {
+void apply_mask(float* logits, int count, Mask mask) {
   const int padded = round_up(count, kBlock);
   if (mask) {
     const Words bits = (Words{} + 1) << Words(lane_numbers());
@@ -35,7 +35,7 @@ bool ranks_before(const std::pair<int, float>& a, const std::pair<int, float>& b
 }
 
 // The `wanted` largest finite logits with their tokens, largest first; the lower token wins a tie.
-void largest(const float* logits, int count, int wanted, std::vector<std::pair<int, float>>& found) {
+void top_logits(const float* logits, int count, int wanted, std::vector<std::pair<int, float>>& found) {
   found.clear();
   float floor = wanted ? -kInfinity : kInfinity;
   const auto keep_wanted = [&] {
@@ -75,7 +75,7 @@ INLINE Floats uniform_noise(int first_token, uint64_t key) {
 }
 
 // The token with the largest logit plus Gumbel noise, among those whose logit is at least `floor`.
-int race(const float* logits, int count, float peak, float floor, uint64_t key) {
+int gumbel_argmax(const float* logits, int count, float peak, float floor, uint64_t key) {
   constexpr float kMostNoise = 23, kLeastNoise = -3;
   const float slack = 0.01f + std::abs(peak) * 1e-6f;  // covers rounding in the bounds below
   int winner = -1;
@@ -83,7 +83,7 @@ int race(const float* logits, int count, float peak, float floor, uint64_t key) 
   for (int i = 0; i < count; i += kLanes) {
     const Floats values = load(logits + i);
     if (!any(values >= std::max(floor, bar - kMostNoise))) continue;
-    // The noise is below -log(v), so few tokens need its two logarithms.
+    // The noise is less than -log(v). That bound rules out most tokens without computing the noise's two logarithms.
     const Floats uniform = uniform_noise(i, key);
     const Ints contends = (values >= floor) & (uniform <= exp(min(values - bar, Floats{})));
     if (!any(contends)) continue;
@@ -109,15 +109,16 @@ int sample(float* logits, int count, const Sampling& sampling, uint64_t key) {
   float floor = std::numeric_limits<float>::lowest();
   if (sampling.top_k > 0 && sampling.top_k < count) {
     std::vector<std::pair<int, float>> top;
-    largest(logits, count, int(sampling.top_k), top);
+    top_logits(logits, count, int(sampling.top_k), top);
     floor = top.back().second;
   }
   const float nucleus = sampling.top_p < 1 ? sampling.top_p * mass_from(logits, count, peak, floor) : kInfinity;
   if (sampling.min_p > 0) floor = std::max(floor, peak + std::log(std::min(sampling.min_p, 1.f)));
 
-  // Top-p needs no sort: a winner inside the nucleus is the nucleus's winner, and one outside rules out all below it.
+  // Top-p without sorting. If the winner among all candidates is inside the nucleus, it is also the winner of the
+  // nucleus. If it is outside, so is every token with a logit no larger, so raise the floor and pick again.
   while (true) {
-    const int winner = race(logits, count, peak, floor, key);
+    const int winner = gumbel_argmax(logits, count, peak, floor, key);
     if (nucleus == kInfinity || logits[winner] == peak) return winner;
     floor = std::nextafter(logits[winner], kInfinity);
     if (mass_from(logits, count, peak, floor) < nucleus) return winner;

@@ -18,22 +18,23 @@ PanelGroup<T>* panel_of(const Matrix& matrix, int output) {
   return reinterpret_cast<PanelGroup<T>*>(matrix.data) + size_t(output / kPanel) * matrix.groups;
 }
 
-// Returns whether every value is finite.
+// Converts the values to float. Returns whether every one is finite.
 bool widen(Dtype dtype, const void* source, int count, float* values) {
-  Ints damaged = {};
+  Ints not_finite = {};
   with_float_type(dtype, [&]<class T>() {
     for (int i = 0; i < count; i += kLanes) {
       const Floats wide = load_first(static_cast<const T*>(source) + i, count - i);
-      damaged |= ~(abs(wide) < kInfinity);
+      not_finite |= ~(abs(wide) < kInfinity);
       store_first(values + i, wide, count - i);
     }
   });
-  return !any(damaged);
+  return !any(not_finite);
 }
 
 float to_float(Bfloat16 value) { return std::bit_cast<float>(uint32_t(value) << 16); }
 
-// Of the first few scales under which the peak fits, the one that happens to round the weights best.
+// Tries the kTries smallest bfloat16 scales at which the largest weight fits in int8, and returns the one with the
+// least squared rounding error.
 INLINE Bfloat16 best_scale(const Group& weights) {
   constexpr uint32_t kTries = 6;
   const float peak = max_of(kGroup, [&](int i) { return abs(weights[i / kLanes]); });
@@ -56,7 +57,7 @@ INLINE Bfloat16 best_scale(const Group& weights) {
 void pack_group(PanelGroup<int8_t>& group, int column, const float* weights) {
   Group values;
   std::memcpy(values, weights, sizeof values);
-  spread(values);
+  hadamard(values);
   group.scales[column] = best_scale(values);
   const float inverse = 1 / to_float(group.scales[column]);
   int8_t levels[kGroup];
@@ -77,7 +78,7 @@ void unpack_group(const PanelGroup<int8_t>& group, int column, float* weights) {
   for (int i = 0; i < kGroup; ++i) weights[i] = group.weights[i / 2][column][i % 2] * scale;
   Group values;
   std::memcpy(values, weights, sizeof values);
-  spread(values);
+  hadamard(values);
   std::memcpy(weights, values, sizeof values);
 }
 

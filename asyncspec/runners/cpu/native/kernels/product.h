@@ -1,7 +1,7 @@
 // Matrix products. A block of weights comes from memory once, and from the CPU's cache for each further tile of rows.
 
-// Fetches the next block at an even pace while this one is multiplied, so that memory and arithmetic overlap.
-struct BlockFetcher {
+// Prefetches the next block a little at a time while this one is multiplied, so that memory and arithmetic overlap.
+struct BlockPrefetcher {
   INLINE void step() {
     prefetch(address);
     address += stride;
@@ -17,14 +17,14 @@ using BlockRow = Floats[kBlock / kLanes];
 
 template <int kRows>
 NOINLINE void multiply_integers(const Activations& input, int tile, const PanelGroup<int8_t>* panel,
-                                BlockFetcher& shared, BlockRow* results, int v) {
-  BlockFetcher fetcher = shared;  // a copy can stay in registers
+                                BlockPrefetcher& shared, BlockRow* results, int v) {
+  BlockPrefetcher fetcher = shared;  // a copy can stay in registers
   const int16_t* inputs = input.tile<int16_t>(tile);
   Floats totals[kRows][2] = {};
 
   for (const auto *group = panel, *end = panel + input.groups; group < end; ++group, inputs += kRows * kGroup) {
     Sums sums[kRows][2] = {};  // exact: 64 * 127 * 32767 < 2^31
-    // Two pairs a turn, written out: GCC's own unrolling of this loop spills the sums.
+    // Unrolled by two explicitly, because GCC's own unrolling of this loop spills the sums to memory.
     for (long first = 0; first < kGroup / 2; first += 2) {
       UNROLL for (long pair = first; pair < first + 2; ++pair) {
         fetcher.step();
@@ -54,7 +54,7 @@ NOINLINE void multiply_integers(const Activations& input, int tile, const PanelG
 }
 
 template <int kRows, class T>
-NOINLINE void multiply_floats(const Activations& input, int tile, const PanelGroup<T>* panel, BlockFetcher& fetcher,
+NOINLINE void multiply_floats(const Activations& input, int tile, const PanelGroup<T>* panel, BlockPrefetcher& fetcher,
                               BlockRow* results, int v) {
   const float* inputs = input.tile<float>(tile);
   Floats sums[kRows][2] = {};
@@ -78,7 +78,7 @@ INLINE void finish_row(const Product& product, int block, int row, BlockRow& res
     UNROLL for (int v = 0; v < kVectors; ++v)
       results[v] += load(bias + v * kLanes);
   }
-  if (product.ending == Ending::gate) {
+  if (product.epilogue == Epilogue::gate) {
     float* output = product.output[row] + block * kBlock / 2;
     UNROLL for (int v = 0; v < kVectors / 2; ++v)
       store(output + v * kLanes, silu(results[v]) * results[v + kVectors / 2]);
@@ -86,16 +86,16 @@ INLINE void finish_row(const Product& product, int block, int row, BlockRow& res
   }
   float* output = product.output[row] + block * kBlock;
   UNROLL for (int v = 0; v < kVectors; ++v, output += kLanes) {
-    store(output, product.ending == Ending::add ? load(output) + results[v] : results[v]);
+    store(output, product.epilogue == Epilogue::add ? load(output) + results[v] : results[v]);
   }
 }
 
-// `upcoming` is the block that this thread expects to multiply next.
+// `upcoming` is the block that this thread is likely to multiply next, which is prefetched meanwhile.
 void multiply(const Product& product, int block, const std::byte* upcoming) {
   const Tiling& tiling = product.input.tiling;
   with_weight_type(product.matrix, [&]<class T>() {
     constexpr size_t kStepBytes = kPanel * std::max<size_t>(sizeof(T), 2);
-    BlockFetcher fetcher{reinterpret_cast<uintptr_t>(upcoming), divide_up<size_t>(kStepBytes, tiling.tiles)};
+    BlockPrefetcher fetcher{reinterpret_cast<uintptr_t>(upcoming), divide_up<size_t>(kStepBytes, tiling.tiles)};
     for (int tile = 0; tile < tiling.tiles; ++tile) {
       const int first = tiling.begin(tile), rows = tiling.size(tile);
       BlockRow results[kTileRows];

@@ -1,7 +1,7 @@
 // Work on one row at a time.
 
-// RMS norm. `normalized` may be `values`.
-void normalize(const float* values, const float* weights, int count, float epsilon, float* normalized) {
+// `normalized` may be the same array as `values`.
+void rms_norm(const float* values, const float* weights, int count, float epsilon, float* normalized) {
   const float squares = sum_of(count, [&](int i) {
     const Floats value = load_first(values + i, count - i);
     return value * value;
@@ -11,7 +11,7 @@ void normalize(const float* values, const float* weights, int count, float epsil
 }
 
 // The rotary embedding of `count` heads. `rotation` holds head_dim / 2 cosines, then as many sines.
-void rotate(float* heads, int count, int head_dim, const float* rotation) {
+void apply_rope(float* heads, int count, int head_dim, const float* rotation) {
   const int half = head_dim / 2;
   for (float* head = heads; head < heads + count * head_dim; head += head_dim) {
     for (int i = 0; i < half; i += kLanes) {
@@ -34,7 +34,8 @@ INLINE void lay_out(const Activations& input, int row, const float* values, Conv
   }
 }
 
-// `values` and `scratch` span whole groups, and may be the same.
+// Copies one row into `input`. For int8 weights, it is first transformed by `hadamard` and quantized to int16.
+// `values` and `scratch` span whole groups, and may be the same array.
 void set_input(Activations& input, const Matrix& matrix, int row, const float* values, float* scratch) {
   if (matrix.dtype != Dtype::int8) return lay_out<float>(input, row, values, [&](Floats value) { return value; });
   Floats peaks = repeat(1e-30f);
@@ -42,7 +43,7 @@ void set_input(Activations& input, const Matrix& matrix, int row, const float* v
     Group group;
     UNROLL for (int i = 0; i < kGroup; i += kLanes)
       group[i / kLanes] = load(values + first + i);
-    spread(group);
+    hadamard(group);
     Floats peak = {};
     UNROLL for (int i = 0; i < kGroup; i += kLanes) {
       store(scratch + first + i, group[i / kLanes]);

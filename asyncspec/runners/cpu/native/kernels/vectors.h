@@ -87,7 +87,8 @@ INLINE float max_of(int count, Term term) {
   return max_lane(max(even, odd));
 }
 
-// The sum of `term(i)` for i = 0, kLanes, ... over whole stripes, in an order that ignores the vector width.
+// The sum of `term(i)` for i = 0, kLanes, ... over whole stripes. The order of the additions is the same for every
+// vector width, so the result is too.
 template <class Term>
 INLINE float sum_of(int count, Term term) {
   Floats sums[kStripeVectors] = {};
@@ -102,7 +103,7 @@ INLINE float sum_of(int count, Term term) {
   return sum_lanes(sums[0]);
 }
 
-// Adding this leaves a small float's nearest integer in the low bits.
+// Adding this to a float of small magnitude rounds it to an integer, which ends up in the low bits of the sum.
 constexpr float kRounder = 0x1.8p23f;
 
 INLINE Ints round_to_int(Floats values) { return Ints(Words(values + kRounder) - Words(repeat(kRounder))); }
@@ -123,7 +124,7 @@ using Group = Floats[kGroup / kLanes];
 // The orthonormal Walsh-Hadamard transform, which is its own inverse. Applied to both weights and inputs, it leaves
 // their product alone and spreads an outlier over its group, so that both round with less error.
 template <int kDistance = 1>
-INLINE void spread(Group& group) {
+INLINE void hadamard(Group& group) {
   UNROLL for (int v = 0; v < kGroup / kLanes; ++v) {
     if constexpr (kDistance == kGroup) {
       group[v] *= 0.125f;
@@ -135,10 +136,10 @@ INLINE void spread(Group& group) {
       group[v] = low + high, group[v + kDistance / kLanes] = low - high;
     }
   }
-  if constexpr (kDistance < kGroup) spread<2 * kDistance>(group);
+  if constexpr (kDistance < kGroup) hadamard<2 * kDistance>(group);
 }
 
-// Into the second-level cache. The address need not be valid.
+// Prefetches into the second-level cache. The address need not be valid.
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
 
 // sums[r][v] += scalars[r][i] * vectors[v][i * stride], for each i below `count` in turn.

@@ -6,8 +6,8 @@
 
 namespace asyncspec {
 
-// A Llama-family decoder; see models/architecture.py.
-struct Shape {
+// The dimensions of a Llama-family decoder, copied from the Architecture of models/architecture.py.
+struct Architecture {
   int vocab_size;
   int hidden_size;
   int intermediate_size;
@@ -15,7 +15,7 @@ struct Shape {
   int kv_heads;
   int head_dim;
   float norm_epsilon;
-  std::vector<int> windows;        // of each layer: how many positions a token sees, its own included
+  std::vector<int> windows;        // for each layer, how many positions a token attends to, its own included
   std::vector<float> frequencies;  // of the rotary embedding, head_dim / 2 of them
   Dtype dtype;                     // of the packed weights
 
