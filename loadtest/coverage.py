@@ -19,7 +19,7 @@ from msgspec import Struct
 from tqdm import tqdm
 
 from asyncspec.guides.compiler.cache import GuideCompiler
-from asyncspec.guides.compiler.compiled import Compiled
+from asyncspec.guides.compiler.compiled import CompiledConstraint
 from asyncspec.guides.positions.base import Position
 from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.models.tokenizer import Tokenizer
@@ -39,7 +39,9 @@ class Instance(Struct):
     data: Any
 
 
-class Case(Struct):
+class SchemaTests(Struct):
+    """One line of the file."""
+
     schema: Schema
     id: str | int = ""
     tests: list[Instance] = []
@@ -50,17 +52,17 @@ class Report(Struct):
     refusals: Counter[str] = msgspec.field(default_factory=Counter)  # by cause
     findings: list[tuple[str, str]] = []  # what happened, and the details
 
-    def add(self, what: str, case: Case, detail: object) -> None:
+    def add(self, what: str, entry: SchemaTests, detail: object) -> None:
         self.counts[what] += 1
-        self.findings.append((what, f"{case.id}: {detail!s:.300}"))
+        self.findings.append((what, f"{entry.id}: {detail!s:.300}"))
 
     @property
     def faults(self) -> list[tuple[str, str]]:
         return [finding for finding in self.findings if finding[0] in ("let through", "invalid sample")]
 
 
-class Walker:
-    """Writes random replies. Half of its picks are single bytes, or it would seldom leave a string."""
+class RandomWriter:
+    """Writes random replies. Half of its picks favour one-byte tokens, or it would seldom close a string."""
 
     def __init__(self, tokenizer: Tokenizer, seed: int) -> None:
         self.tokenizer = tokenizer
@@ -87,64 +89,64 @@ class Walker:
         return int(choices[self.random.randrange(len(choices))])
 
 
-async def measure(cases: list[Case], tokenizer: Tokenizer, samples: int, seed: int) -> Report:
-    report, walker = Report(), Walker(tokenizer, seed)
+async def measure(entries: list[SchemaTests], tokenizer: Tokenizer, samples: int, seed: int) -> Report:
+    report, writer = Report(), RandomWriter(tokenizer, seed)
     compiler = GuideCompiler(tokenizer, "auto")
     try:
-        for case in tqdm(cases, unit="schema", disable=None):
+        for entry in tqdm(entries, unit="schema", disable=None):
             report.counts["schemas"] += 1
             try:
-                compiled = await compiler.compile(Constraint(json=case.schema))
-                _try_instances(case, compiled, report)
+                compiled = await compiler.compile(Constraint(json=entry.schema))
+                _try_instances(entry, compiled, report)
             except RequestError as error:
-                report.add("refused", case, error)
+                report.add("refused", entry, error)
                 keyword = re.match(r'"(\S+)" at #', str(error))
                 report.refusals[keyword[1] if keyword else f"{error!s:.60}"] += 1
                 continue
             report.counts["served"] += 1
             report.counts["narrowed"] += bool(compiled.report.notes)
             if samples:
-                budgeted = await compiler.compile(Constraint(json=case.schema, finish_within_budget=True))
+                budgeted = await compiler.compile(Constraint(json=entry.schema, finish_within_budget=True))
                 for _ in range(samples):
-                    _try_sample(case, budgeted, walker, report)
+                    _try_sample(entry, budgeted, writer, report)
     finally:
         compiler.close()
     return report
 
 
-def _try_instances(case: Case, compiled: Compiled, report: Report) -> None:
+def _try_instances(entry: SchemaTests, compiled: CompiledConstraint, report: Report) -> None:
     def admits(value: Any) -> bool:
         assert isinstance(first, Position)
         end = first.read(json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace"))
         return end is not None and end.can_end
 
     first = compiled.start(sys.maxsize)
-    for test in case.tests:
+    for test in entry.tests:
         report.counts["valid" if test.valid else "invalid"] += 1
         if admits(test.data):
             if test.valid:
                 report.counts["admitted as written"] += 1
             else:
-                report.add("let through", case, json.dumps(test.data))
-        elif test.valid and not admits(as_offered(test.data, case.schema)):
-            report.add("blocked", case, json.dumps(test.data))
+                report.add("let through", entry, json.dumps(test.data))
+        elif test.valid and not admits(as_offered(test.data, entry.schema)):
+            report.add("blocked", entry, json.dumps(test.data))
 
 
-def _try_sample(case: Case, compiled: Compiled, walker: Walker, report: Report) -> None:
+def _try_sample(entry: SchemaTests, compiled: CompiledConstraint, writer: RandomWriter, report: Report) -> None:
     report.counts["samples"] += 1
     problem: Exception | None = None
     for budget in BUDGETS:
         try:
-            text = walker.write(compiled.start(budget))
+            text = writer.write(compiled.start(budget))
         except (RequestError, GuideError) as error:
             problem = error
             continue
         try:
             compiled.check(text)
         except GuideError as error:
-            report.add("invalid sample", case, f"{error} {text!r}")
+            report.add("invalid sample", entry, f"{error} {text!r}")
         return
-    report.add("unfinished sample", case, problem)
+    report.add("unfinished sample", entry, problem)
 
 
 def describe(report: Report) -> str:
@@ -166,18 +168,18 @@ def describe(report: Report) -> str:
     return table([["", "Count", "Share"], *rows])
 
 
-def read_cases(path: Path) -> list[Case]:
-    cases = []
+def read_schemas(path: Path) -> list[SchemaTests]:
+    entries = []
     for line, record in read_records(path):
         wrapped = record if isinstance(record, dict) and "schema" in record else {"schema": record}
         try:
             fields = {"id": f"line {line}"} | {key: value for key, value in wrapped.items() if value is not None}
-            cases.append(msgspec.convert(fields, Case, strict=False))
+            entries.append(msgspec.convert(fields, SchemaTests, strict=False))
         except msgspec.ValidationError as error:
             raise WorkloadError(f"{path}, line {line}: not a schema with its tests ({error}).") from None
-    if not cases:
+    if not entries:
         raise WorkloadError(f"{path} holds no schemas.")
-    return cases
+    return entries
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -189,8 +191,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--verbose", action="store_true", help="list each refusal and each blocked instance too")
     args = parser.parse_args(argv)
     try:
-        cases = read_cases(args.file)
-        report = uvloop.run(measure(cases, Tokenizer(Checkpoint(args.tokenizer)), args.samples, args.seed))
+        entries = read_schemas(args.file)
+        report = uvloop.run(measure(entries, Tokenizer(Checkpoint(args.tokenizer)), args.samples, args.seed))
     except (WorkloadError, StartupError) as error:
         sys.exit(str(error))
     except KeyboardInterrupt:

@@ -1,15 +1,15 @@
-"""Puts aside the two things that a guide decides on purpose: undeclared keys, and the order of keys."""
+"""Rewrites a valid instance as a guide would offer it: without undeclared keys, and with the keys in its order."""
 
 from contextlib import suppress
 from typing import Any
 
 from asyncspec.guides.schema import Validator, prepare
-from asyncspec.guides.schema.budget import Budget
 from asyncspec.guides.schema.document import Document
 from asyncspec.guides.schema.patterns import read_pattern
 from asyncspec.guides.schema.reader import Reader
-from asyncspec.guides.schema.solver import Inner
+from asyncspec.guides.schema.solver import SubsetSolver
 from asyncspec.guides.schema.terms import Array, Object, Term, clauses_within
+from asyncspec.guides.schema.work_limit import WorkLimit
 from asyncspec.types.constraint import Schema
 from asyncspec.types.errors import GuideError
 
@@ -18,24 +18,24 @@ def as_offered(value: Any, schema: Schema) -> Any:
     """The value without the keys that `schema` declares in none of its branches, in the order of the guide."""
     root = Reader(Document(schema), set(), lambda _: None).root()
     prepared = prepare(schema).schema
-    return _ordered(_declared(value, root, Inner(Budget())), prepared, prepared.get("$defs", {}))
+    return _ordered(_declared(value, root, SubsetSolver(WorkLimit())), prepared, prepared.get("$defs", {}))
 
 
-def _declared(value: Any, term: Term, solver: Inner) -> Any:
-    """`term` gathers the clauses of every branch. It is only searched, never solved."""
+def _declared(value: Any, term: Term, solver: SubsetSolver) -> Any:
+    """The value without undeclared keys. `term` mixes the clauses of all branches, so it is read, never solved."""
     if isinstance(value, list):
         arrays = [clause for clause in clauses_within(term) if isinstance(clause, Array)]
         return [_declared(item, sum((a.item(at) for a in arrays), ()), solver) for at, item in enumerate(value)]
     if not isinstance(value, dict):
         return value
     objects = [clause for clause in clauses_within(term) if isinstance(clause, Object)]
-    named = {name for shape in objects for name in (*shape.properties, *shape.required)}
-    rules = [rule for shape in objects for rule in shape.every]
-    closed = any(shape.declares for shape in objects)
+    named = {name for obj in objects for name in (*obj.properties, *obj.required)}
+    rules = [rule for obj in objects for rule in obj.every]
+    closed = any(obj.declares for obj in objects)
     return {
-        name: _declared(member, sum((solver.member(shape, name) for shape in objects), ()), solver)
+        name: _declared(member, sum((solver.member_term(obj, name) for obj in objects), ()), solver)
         for name, member in value.items()
-        if not closed or name in named or any(solver.names(rule, name) for rule in rules)
+        if not closed or name in named or any(solver.rule_applies(rule, name) for rule in rules)
     }
 
 

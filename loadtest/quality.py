@@ -17,38 +17,38 @@ import aiohttp
 import uvloop
 from tqdm.asyncio import tqdm
 
-from asyncspec.guides.schema.terms import key_of
+from asyncspec.guides.schema.terms import freeze
 from loadtest.client import DEFAULT_URL, Server, chat, open_session, served_model
 from loadtest.reply import ReplyError
 from loadtest.table import table
 from loadtest.workload import Body, WorkloadError, read_records, read_workload
 
-Place = tuple[str | int, ...]  # the keys and indices that lead to a value
+JsonPath = tuple[str | int, ...]  # the keys and indices that lead to a value
 
 
 def score(text: str, expected: Any) -> Counter[str]:
     """Numbers are equal by value, and true is not 1."""
     wanted = dict(_values(expected))
-    fields: list[Place] = [place for place in wanted if len(place) == 1] or list(wanted)
-    leaves = [place for place, value in wanted.items() if not (value and isinstance(value, dict | list))]
+    fields: list[JsonPath] = [path for path in wanted if len(path) == 1] or list(wanted)
+    leaves = [path for path, value in wanted.items() if not (value and isinstance(value, dict | list))]
     try:
         given = dict(_values(json.loads(text)))
     except (ValueError, RecursionError):
         given = {}
-    right = {place for place in given.keys() & wanted if _equal(given[place], wanted[place])}
+    right = {path for path in given.keys() & wanted if _equal(given[path], wanted[path])}
     totals = Counter(fields=len(fields), leaves=len(leaves), replies=1, parsed=int(bool(given)))
     return totals + Counter(right_fields=len(right.intersection(fields)), right_leaves=len(right.intersection(leaves)))
 
 
 def _equal(given: Any, wanted: Any) -> bool:
-    return bool(given == wanted) and key_of(given) == key_of(wanted)
+    return bool(given == wanted) and freeze(given) == freeze(wanted)
 
 
-def _values(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
-    yield place, value
+def _values(value: Any, path: JsonPath = ()) -> Iterator[tuple[JsonPath, Any]]:
+    yield path, value
     if isinstance(value, dict | list):
         for step, child in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _values(child, (*place, step))
+            yield from _values(child, (*path, step))
 
 
 async def measure(session: aiohttp.ClientSession, url: str, pairs: list[tuple[Body, Any]], clients: int) -> list[str]:

@@ -16,7 +16,7 @@ class Guide(Protocol):
     """
 
     def forced(self) -> int | None:
-        """The only token allowed here, if that is cheap to know. At a dead end this is an EOS id."""
+        """The only token allowed here, if that is cheap to know. Where no more text is allowed, it is an EOS id."""
 
     def allows(self, token: int) -> bool:
         """Whether `token` is in the mask, found without computing it. Asked only where nothing is forced."""
@@ -29,13 +29,13 @@ class Guide(Protocol):
 
     @property
     def steered(self) -> bool:
-        """Whether the budget has narrowed the choice here or earlier, so that a value may be cut short."""
+        """Whether the budget has restricted a token here or earlier, in which case a value may be cut short."""
 
     @property
     def retry(self) -> "Guide | None":
         """None, unless the token that led here leaves no room to finish within the budget.
 
-        Then drop that token and go on from this position instead, which forces one that does leave room.
+        In that case, drop the token and continue from the position returned, which forces one that leaves room.
         """
 
 

@@ -76,10 +76,10 @@ async def test_a_long_reply_may_use_more_lexer_fuel_than_one_token_is_given(writ
 async def test_a_reply_that_fits_is_unchanged(writer):
     schema = {"type": "array", "items": {"enum": ["red", 12, None, {"a": [True]}]}, "minItems": 2, "maxItems": 5}
     plain = await writer.compile(json=schema)
-    careful = await writer.compile(json=schema, finish_within_budget=True)
+    within_budget = await writer.compile(json=schema, finish_within_budget=True)
     for seed in range(10):
         reply = writer.write(plain, seed=seed, budget=2000)
-        assert writer.write(careful, seed=seed, budget=len(reply.tokens) + 20) == reply
+        assert writer.write(within_budget, seed=seed, budget=len(reply.tokens) + 20) == reply
 
 
 async def test_a_rambling_value_is_cut_and_the_rest_still_written(writer):
@@ -98,6 +98,6 @@ async def test_a_branch_too_long_for_the_budget_is_taken_back(writer):
     assert (reply.text, reply.steered) == ("b777", True)
 
 
-async def test_the_only_possible_reply_is_not_called_hurried(writer):
+async def test_the_only_possible_reply_is_not_called_steered(writer):
     compiled = await writer.compile(choice=["the fox"], finish_within_budget=True)
     assert not writer.write(compiled, budget=least_budget(compiled)).steered

@@ -28,14 +28,14 @@ def make_compiler(make_tokenizer):
         compiler.close()
 
 
-def workers_of(compiler):
-    pid = compiler._workers._parent.pid
+def children_of(compiler):
+    pid = compiler._sandbox._fork_server.pid
     return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
 
 
-async def wait_for_workers(compiler, count):
+async def wait_for_children(compiler, count):
     async with asyncio.timeout(30):
-        for _ in iter(lambda: len(workers_of(compiler)), count):
+        for _ in iter(lambda: len(children_of(compiler)), count):
             await asyncio.sleep(0.01)
 
 
@@ -81,37 +81,37 @@ async def test_the_work_stops_at_each_limit(make_compiler, limits):
     compiler = make_compiler(**limits)
     with pytest.raises(RequestError, match=r"too complex|did not compile"):
         await asyncio.wait_for(compiler.compile(EXPONENTIAL), 60)
-    await wait_for_workers(compiler, 0)
+    await wait_for_children(compiler, 0)
 
 
 @on_linux
 async def test_a_slow_compile_holds_up_no_other_and_stops_with_its_last_request(make_compiler):
     compiler = make_compiler(cpu_seconds=600, wall_seconds=600, memory_bytes=2 << 30)
     first, second = (asyncio.create_task(compiler.compile(EXPONENTIAL)) for _ in range(2))
-    await wait_for_workers(compiler, 1)
+    await wait_for_children(compiler, 1)
     first.cancel()
     await compiler.compile(Constraint(choice=["quick"]))
     assert not second.done()
     second.cancel()
-    await wait_for_workers(compiler, 0)
+    await wait_for_children(compiler, 0)
 
 
 @on_linux
 async def test_a_slow_compile_gives_way_to_running_replies(make_compiler):
     compiler = make_compiler(cpu_seconds=600, wall_seconds=600, memory_bytes=2 << 30)
     compiling = asyncio.create_task(compiler.compile(EXPONENTIAL))
-    await wait_for_workers(compiler, 1)
-    (worker,) = workers_of(compiler)
+    await wait_for_children(compiler, 1)
+    (child,) = children_of(compiler)
     async with asyncio.timeout(30):
-        for _ in iter(lambda: os.getpriority(os.PRIO_PROCESS, worker), min(os.nice(0) + 10, 19)):
+        for _ in iter(lambda: os.getpriority(os.PRIO_PROCESS, child), min(os.nice(0) + 10, 19)):
             await asyncio.sleep(0.01)
     assert not compiling.done()
     compiling.cancel()
-    await wait_for_workers(compiler, 0)
+    await wait_for_children(compiler, 0)
 
 
 async def test_compiling_goes_on_after_its_process_is_killed(make_compiler):
     compiler = make_compiler()
-    compiler._workers._parent.kill()
-    compiler._workers._parent.wait()
+    compiler._sandbox._fork_server.kill()
+    compiler._sandbox._fork_server.wait()
     assert (await compiler.compile(Constraint(regex="a"))).report.backend == "llguidance"

@@ -112,7 +112,7 @@ async def test_what_outlines_cannot_express_is_served_with_a_note(writer, fields
     assert writer.accepts(compiled, "{}")
 
 
-async def test_outlines_index_shapes_the_mask(writer):
+async def test_outlines_index_narrows_the_mask(writer):
     deep = '{"a":\n' + " " * 20 + "1}"
     assert writer.accepts(await writer.compile(json=ONE_INTEGER), deep)
     assert not writer.accepts(await writer.compile(json=ONE_INTEGER, backend="outlines"), deep)

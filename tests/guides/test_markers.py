@@ -55,7 +55,7 @@ async def test_a_newline_after_a_call_does_not_force_another(writer):
 
 
 @pytest.mark.parametrize("style", [SPELLED, SPECIAL])
-async def test_the_guide_wakes_however_the_marker_is_divided(writer, style):
+async def test_the_guide_starts_however_the_marker_is_divided(writer, style):
     compiled = await writer.compile(calls=ToolCalls(TOOLS, style))
     text = "Let me <<" + call(style, "add", 1)
     for cut in range(len("Let me <<" + style.opening) + 2):
@@ -85,7 +85,7 @@ async def test_without_a_marker_only_the_start_can_be_a_call(writer):
 
 
 @each_style
-async def test_with_a_format_the_reply_is_calls_or_a_value(writer, style):
+async def test_with_a_json_constraint_the_reply_is_calls_or_a_value(writer, style):
     compiled = await writer.compile(calls=ToolCalls(TOOLS, style), json_object=True)
     assert writer.accepts(compiled, call(style, "add", 1))
     assert writer.accepts(compiled, '{"name": "Ada", "note": "<tool_call>"}')

@@ -1,4 +1,4 @@
-"""Guides in the engine, with a real model and drafts that are right or junk."""
+"""Guides in the engine, with a tiny random model and drafts that are right or junk."""
 
 import json
 import random
@@ -38,13 +38,13 @@ def test_a_reply_within_budget_is_valid_and_the_same_under_any_draft(rig, seed):
 
 
 def test_a_cut_reply_says_length_unless_it_was_to_finish(rig):
-    def ending(finish_within_budget):
+    def outcome(finish_within_budget):
         constraint = Constraint(regex="[a-z]{20,}[.]", finish_within_budget=finish_within_budget)
         bias = {rig.tokenizer.pieces.index(b"x"): 100}
         return speculate(rig, rig.request(structured_outputs=constraint, max_tokens=30, logit_bias=bias)).ending
 
-    assert ending(False) == ("length", None, 30)
-    assert ending(True) == ("stop", "budget", 30)
+    assert outcome(False) == ("length", None, 30)
+    assert outcome(True) == ("stop", "budget", 30)
 
 
 def test_a_reply_continues_elsewhere_from_any_point_after_a_token_was_taken_back(rig):

@@ -1,99 +1,103 @@
-"""Makes a reply finish within its budget. The rule: every position knows an ending that still fits.
+"""Makes a reply finish within its budget, by keeping at every position an ending that still fits.
 
-A token after which none fits is taken back (`retry`), and once the ending needs every token left, it is forced.
-Until then the masks are the plain guide's, so a reply that fits is unchanged.
+A token after which no ending fits is taken back (`retry`). Once the ending needs every token that is left, it is
+forced. Until then the masks are the plain guide's, so a reply that fits is unchanged.
 """
 
 from dataclasses import dataclass, replace
 
-from asyncspec.guides.budget.search import Search, ends_with
+from asyncspec.guides.budget.search import EndingSearch, ends_with
 from asyncspec.guides.positions.base import Position
-from asyncspec.guides.positions.markers import CallsOrValue, Dormant
-from asyncspec.guides.positions.matcher import Matched
+from asyncspec.guides.positions.markers import BeforeMarker, CallsOrValue
+from asyncspec.guides.positions.matcher import MatcherPosition
 from asyncspec.guides.positions.vocabulary import Vocabulary
 from asyncspec.types.errors import GuideError, RequestError
 from asyncspec.types.mask import Mask
 
 _MAX_ENDING_BYTES = 8192
-_FIRST_STEPS = 20_000  # of search, before the reply starts
-_LATER_STEPS = 4_000  # for one token, which other replies wait for
+_FIRST_STEPS = 20_000  # search steps allowed before the reply starts
+_LATER_STEPS = 4_000  # search steps allowed after each token; fewer, because other replies wait meanwhile
 
 
 @dataclass(frozen=True, slots=True)
 class Ending:
+    """Text that validly closes the reply from some position."""
+
     text: bytes
-    tokens: list[int] | None = None  # worked out only once the budget is less than the text has bytes
+    tokens: list[int] | None = None  # None while the budget has room for a token for each byte
 
     @property
     def cost(self) -> int:
-        """At most this many tokens, with EOS."""
+        """An upper bound on the tokens that it takes, EOS included."""
         return 1 + len(self.text if self.tokens is None else self.tokens)
 
 
-class Endings:
+class EndingFinder:
     """Finds endings for one request, from positions in the byte vocabulary."""
 
-    def __init__(self, vocabulary: Vocabulary, phrases: list[bytes]) -> None:
+    def __init__(self, vocabulary: Vocabulary, samples: list[bytes]) -> None:
         self.vocabulary = vocabulary
-        self._phrases = phrases
+        self._samples = samples
         self._after_marker: dict[Position, bytes | None] = {}
 
-    def find(self, text: Position, hint: bytes, left: int, steps: int) -> Ending | None:
-        """One that costs less than `left` if it can be found, and otherwise the cheapest found."""
-        found = self._search(text, hint, Search(self._phrases, steps))
+    def find(self, in_bytes: Position, hint: bytes, left: int, steps: int) -> Ending | None:
+        """An ending that costs less than `left` tokens if one is found, and otherwise the cheapest found."""
+        found = self._search(in_bytes, hint, EndingSearch(self._samples, steps))
         if found is None or len(found) + 1 < left:
             return None if found is None else Ending(found)
-        ending = self._spelled(found)
-        if ending.cost >= left and isinstance(text, Matched):
-            shorter = self._spelled(Search(self._phrases, steps // 5).shorten(text.matcher, found))
+        ending = self._tokenized(found)
+        if ending.cost >= left and isinstance(in_bytes, MatcherPosition):
+            shorter = self._tokenized(EndingSearch(self._samples, steps // 5).shorten(in_bytes.matcher, found))
             return min(shorter, ending, key=lambda ending: ending.cost)
         return ending
 
-    def _spelled(self, text: bytes) -> Ending:
-        return Ending(text, self.vocabulary.spell(text))
+    def _tokenized(self, text: bytes) -> Ending:
+        return Ending(text, self.vocabulary.tokenize(text))
 
-    def _search(self, text: Position, hint: bytes, search: Search) -> bytes | None:
-        if text.can_end:
+    def _search(self, in_bytes: Position, hint: bytes, search: EndingSearch) -> bytes | None:
+        if in_bytes.can_end:
             return b""
-        if isinstance(text, Matched):
-            return search.find(text.matcher, hint, _MAX_ENDING_BYTES)
-        if isinstance(text, Dormant):
-            then = text.marker.then
+        if isinstance(in_bytes, MatcherPosition):
+            return search.find(in_bytes.matcher, hint, _MAX_ENDING_BYTES)
+        if isinstance(in_bytes, BeforeMarker):
+            then = in_bytes.marker.then
             if then not in self._after_marker:
                 self._after_marker[then] = self._shortest(then, b"", _FIRST_STEPS)
             rest = self._after_marker[then]
-            return None if rest is None else text.marker.text[len(text.seen) :] + rest
-        assert isinstance(text, CallsOrValue)
-        found = (self._shortest(branch, hint, _LATER_STEPS) for branch in (text.value, text.calls))
-        valid = [ending for ending in found if ending is not None and (end := text.read(ending)) and end.can_end]
+            return None if rest is None else in_bytes.marker.text[len(in_bytes.seen) :] + rest
+        assert isinstance(in_bytes, CallsOrValue)
+        found = (self._shortest(branch, hint, _LATER_STEPS) for branch in (in_bytes.value, in_bytes.calls))
+        valid = [ending for ending in found if ending is not None and (end := in_bytes.read(ending)) and end.can_end]
         return min(valid, key=len, default=None)
 
-    def _shortest(self, text: Position, hint: bytes, steps: int) -> bytes | None:
-        ending = self.find(text, hint, 0, steps)
+    def _shortest(self, in_bytes: Position, hint: bytes, steps: int) -> bytes | None:
+        ending = self.find(in_bytes, hint, 0, steps)
         return ending.text if ending else None
 
 
-def within_budget(guide: Position, text: Position, endings: Endings, budget: int) -> "Budgeted":
-    """`guide` and `text` are one constraint's first position, in the model's vocabulary and in bytes."""
-    ending = endings.find(text, b"", budget, _FIRST_STEPS)
+def within_budget(guide: Position, in_bytes: Position, finder: EndingFinder, budget: int) -> "BudgetPosition":
+    """`guide` and `in_bytes` are the same first position, in the model's vocabulary and in the byte vocabulary."""
+    ending = finder.find(in_bytes, b"", budget, _FIRST_STEPS)
     if ending is None:
         raise RequestError("No way to end a reply under this constraint was found.", "finish_within_budget")
     if ending.cost > budget:
         message = f"finish_within_budget needs at least {ending.cost} tokens for this constraint, but has {budget}."
         raise RequestError(message, "max_tokens")
-    return Budgeted(endings, guide, text, ending, budget)
+    return BudgetPosition(finder, guide, in_bytes, ending, budget)
 
 
 @dataclass(frozen=True, slots=True)
-class Budgeted:
-    endings: Endings
+class BudgetPosition:
+    """A guide's position, together with an ending that fits in the tokens that are left."""
+
+    finder: EndingFinder
     guide: Position
-    text: Position  # the same place, in bytes
+    in_bytes: Position  # the same position as `guide`, in the byte vocabulary
     ending: Ending
-    left: int  # tokens, with EOS
+    left: int  # tokens left in the budget, EOS included
     was_steered: bool = False
-    second_try: bool = False  # a token was taken back here
-    retry: "Budgeted | None" = None
+    second_try: bool = False  # a token was taken back here, so the ending's first token is forced
+    retry: "BudgetPosition | None" = None
 
     @property
     def steered(self) -> bool:
@@ -106,33 +110,36 @@ class Budgeted:
     def forced(self) -> int | None:
         if not self._forcing:
             return self.guide.forced()
-        vocabulary, ending = self.endings.vocabulary, self.ending
-        return [*(ending.tokens or vocabulary.spell(ending.text)), vocabulary.eos_token_id][0]
+        vocabulary, ending = self.finder.vocabulary, self.ending
+        return [*(ending.tokens or vocabulary.tokenize(ending.text)), vocabulary.eos_token_id][0]
 
     def allows(self, token: int) -> bool:
         return token == self.forced() if self._forcing else self.guide.allows(token)
 
     def mask(self) -> Mask | None:
         token = self.forced()
-        return self.guide.mask() if token is None else self.endings.vocabulary.forcing(token)
+        return self.guide.mask() if token is None else self.finder.vocabulary.mask_forcing(token)
 
-    def after(self, token: int) -> "Budgeted":
+    def after(self, token: int) -> "BudgetPosition":
         guide, left = self.guide.after(token), self.left - 1
-        piece = self.endings.vocabulary.tokens[token]
-        text = None if self.retry else self.text.read(piece)
-        ending = self._next_ending(token, piece, text) if text else None
-        if text is None or ending is None or ending.cost > left:
-            if self.second_try and not self.retry and token == self.forced():  # a third try would be the same, for ever
+        piece = self.finder.vocabulary.tokens[token]
+        in_bytes = None if self.retry else self.in_bytes.read(piece)
+        ending = self._next_ending(token, piece, in_bytes) if in_bytes else None
+        if in_bytes is None or ending is None or ending.cost > left:
+            # If even the forced token leaves no ending, another try would force it again, for ever.
+            if self.second_try and not self.retry and token == self.forced():
                 raise GuideError("The guide cannot continue: the ending that it had found does not hold.")
             return replace(self, guide=guide, retry=self.retry or replace(self, second_try=True))
-        return Budgeted(self.endings, guide, text, ending, left, self.steered)
+        return BudgetPosition(self.finder, guide, in_bytes, ending, left, self.steered)
 
-    def _next_ending(self, token: int, piece: bytes, text: Position) -> Ending | None:
+    def _next_ending(self, token: int, piece: bytes, in_bytes: Position) -> Ending | None:
         known, left = self.ending, self.left - 1
         hint = known.text.removeprefix(piece)
         if known.tokens and known.tokens[0] == token:
             return Ending(hint, known.tokens[1:])
-        still_valid = hint != known.text or (isinstance(text, Matched) and ends_with(text.matcher, hint))
+        still_valid = hint != known.text or (
+            isinstance(in_bytes, MatcherPosition) and ends_with(in_bytes.matcher, hint)
+        )
         if still_valid and len(hint) + 1 < left:
             return Ending(hint)
-        return self.endings.find(text, hint, left, _LATER_STEPS)
+        return self.finder.find(in_bytes, hint, left, _LATER_STEPS)

@@ -18,34 +18,37 @@ from asyncspec.types.errors import GuideError
 
 _END = 256  # the byte vocabulary's EOS
 _CLOSERS = b'"}])'
-_PUNCTUATION = _CLOSERS + b",:"  # nearly always the way forward, where it is allowed
+_PUNCTUATION = _CLOSERS + b",:"  # where these are allowed, they nearly always lead towards an ending
 _LIKELY = _PUNCTUATION + f"0a@{string.digits}{string.ascii_letters}{string.punctuation}".encode().replace(b"\\", b"")
-_OPEN_TEXT = 60  # this many options mean text, not syntax
-_RUNS = [char * 4096 for char in (b"a", b"0", b"A")]
-_JOIN_TRIES = 6
-_DETOURS = 12
+_OPEN_TEXT = 60  # with this many bytes allowed, the position is in free text and not in syntax
+_FILLERS = [char * 4096 for char in (b"a", b"0", b"A")]  # moves that meet a minimum length in one go
+_REJOIN_TRIES = 6  # tails of the hint that are tested at one position
+_DETOURS = 12  # other bytes that `shorten` tries at one position
 _MAX_SECONDS = 2  # of CPU time, for a grammar whose every step is slow
 
 
 @lru_cache(maxsize=1024)
-def _in_order(bitmask: bytes) -> bytes:
+def _ranked_bytes(bitmask: bytes) -> bytes:
     allowed = np.unpackbits(np.frombuffer(bitmask, np.uint8), bitorder="little").tobytes()
     first = b'"a0@' if sum(allowed) >= _OPEN_TEXT else b""
     return bytes(byte for byte in dict.fromkeys([*first, *_LIKELY, *b" \n", *range(256)]) if allowed[byte])
 
 
-class Search:
-    """Over matchers of the byte vocabulary, which it leaves as they are."""
+class EndingSearch:
+    """One search, with a limit on its steps. It reads matchers of the byte vocabulary and never changes them."""
 
-    def __init__(self, phrases: list[bytes], steps: int) -> None:
-        self._phrases = phrases + _RUNS
+    def __init__(self, samples: list[bytes], steps: int) -> None:
+        self._samples = samples + _FILLERS
         self._steps = steps
         self._deadline = time.thread_time() + _MAX_SECONDS
 
     def find(self, matcher: LLMatcher, hint: bytes, limit: int) -> bytes | None:
-        """An ending of at most `limit` bytes. It is quick if the ending is, or leads into, a tail of `hint`."""
-        ending = self._walk(matcher, hint, limit, trusting=True)
-        return self._walk(matcher, hint, limit, trusting=False) if ending is None else ending
+        """An ending of at most `limit` bytes, or None.
+
+        `hint` is the ending of an earlier position. The search is quick if it can rejoin a tail of that one.
+        """
+        ending = self._walk(matcher, hint, limit, optimistic=True)
+        return self._walk(matcher, hint, limit, optimistic=False) if ending is None else ending
 
     def shorten(self, matcher: LLMatcher, ending: bytes) -> bytes:
         """Goes along an ending, and at each choice looks for a part to skip or a shorter branch."""
@@ -65,76 +68,82 @@ class Search:
         ending = next((tail for tail in tails if self._ends(matcher, tail)), ending)
         for byte in options[:_DETOURS] if len(options) < _OPEN_TEXT else b"":
             if byte != ending[0] and len(ending) > 1:
-                rest = self._walk(_moved(matcher, bytes([byte])), ending[1:], len(ending) - 2, trusting=True)
+                rest = self._walk(_moved(matcher, bytes([byte])), ending[1:], len(ending) - 2, optimistic=True)
                 ending = ending if rest is None else bytes([byte]) + rest
         return ending
 
-    def _walk(self, matcher: LLMatcher, hint: bytes, limit: int, *, trusting: bool) -> bytes | None:
-        """Takes the most promising move at each choice, and one not yet tried when it meets that choice again."""
+    def _walk(self, matcher: LLMatcher, hint: bytes, limit: int, *, optimistic: bool) -> bytes | None:
+        """Takes the most promising move at each position, preferring those least tried with the same options.
+
+        An `optimistic` walk repeats punctuation freely, tries unlikely bytes only when no likely one makes progress,
+        and stops when half of the steps are spent.
+        """
         path = b""
         tried: Counter[tuple[bytes, int]] = Counter()
         options = self._options(matcher)
-        give_up = self._steps // 2 if trusting else 0
+        give_up = self._steps // 2 if optimistic else 0
         while len(path) <= limit and self._steps > give_up:
             if matcher.is_accepting():
                 return path
             if not options:
                 return None
-            tail = self._join(matcher, options, hint, limit - len(path))
+            tail = self._rejoin_hint(matcher, options, hint, limit - len(path))
             if tail is not None:
                 return path + tail
-            move, matcher, next_options = self._choose(matcher, options, self._moves(options, tried, trusting))
-            if not (trusting and move in _PUNCTUATION):
+            move, matcher, next_options = self._choose(matcher, options, self._moves(options, tried, optimistic))
+            if not (optimistic and move in _PUNCTUATION):
                 tried[options, move[0]] += 1
             path, options = path + move, next_options
         return None
 
-    def _join(self, matcher: LLMatcher, options: bytes, hint: bytes, limit: int) -> bytes | None:
+    def _rejoin_hint(self, matcher: LLMatcher, options: bytes, hint: bytes, limit: int) -> bytes | None:
+        """A tail of `hint` that is a valid ending from here, if one of the first few tested is."""
         entries = options if len(options) < _OPEN_TEXT else options[:1]
         first = max(len(hint) - limit, 0)
         starts = [start for start, byte in enumerate(hint[first : first + 64], first) if byte in entries]
-        return next((hint[start:] for start in starts[:_JOIN_TRIES] if ends_with(matcher, hint[start:])), None)
+        return next((hint[start:] for start in starts[:_REJOIN_TRIES] if ends_with(matcher, hint[start:])), None)
 
     def _choose(self, matcher: LLMatcher, options: bytes, moves: Iterator[bytes]) -> tuple[bytes, LLMatcher, bytes]:
-        """The first move that seems to get somewhere, with the matcher and the options after it."""
+        """The first move that seems to make progress, with the matcher and the options after it."""
         if len(options) == 1:
             move = matcher.deep_copy().compute_ff_bytes() or options
             moved = _moved(matcher, move)
             return move, moved, self._options(moved)
         fallback = None
-        for phrase in moves:
-            move = self._useful_part(matcher, options, phrase) if len(phrase) > 1 else phrase
+        for candidate in moves:
+            move = self._useful_part(matcher, options, candidate) if len(candidate) > 1 else candidate
             moved = _moved(matcher, move)
             choice = move, moved, self._options(moved)
-            closes = move in _CLOSERS and len(options) < _OPEN_TEXT  # one bracket looks like the next
+            # Closing a nested bracket is progress even though it leaves the options unchanged.
+            closes = move in _CLOSERS and len(options) < _OPEN_TEXT
             if choice[2] != options or closes or moved.is_accepting():
                 return choice
             fallback = fallback or choice
         assert fallback
         return fallback
 
-    def _moves(self, options: bytes, tried: Counter[tuple[bytes, int]], trusting: bool) -> Iterator[bytes]:
+    def _moves(self, options: bytes, tried: Counter[tuple[bytes, int]], optimistic: bool) -> Iterator[bytes]:
         """Spaces, escapes and wide characters come last, since they change the options whether or not they help."""
         plain = len(options) - len(options.translate(None, _LIKELY))
         singles = [options[at : at + 1] for at in range(len(options))]
-        likely, unlikely = singles[:plain] + [p for p in self._phrases if p[0] in options], singles[plain:]
-        for moves in (likely, unlikely) if trusting else (likely + unlikely,):
+        likely, unlikely = singles[:plain] + [p for p in self._samples if p[0] in options], singles[plain:]
+        for moves in (likely, unlikely) if optimistic else (likely + unlikely,):
             yield from sorted(moves, key=lambda move: tried.get((options, move[0]), 0))
 
-    def _useful_part(self, matcher: LLMatcher, options: bytes, phrase: bytes) -> bytes:
-        """The phrase up to where the options first change, found by bisection."""
+    def _useful_part(self, matcher: LLMatcher, options: bytes, candidate: bytes) -> bytes:
+        """The candidate up to where the options first change, found by bisection."""
 
         def changes(size: int) -> bool:
-            moved = _moved(matcher, phrase[:size])
+            moved = _moved(matcher, candidate[:size])
             return self._options(moved) != options or moved.is_accepting()
 
-        low, high = 0, matcher.validate_tokens(list(phrase))
+        low, high = 0, matcher.validate_tokens(list(candidate))
         if not changes(high):
-            return phrase[:1]
+            return candidate[:1]
         while high - low > 1:
             middle = (low + high) // 2
             low, high = (low, middle) if changes(middle) else (middle, high)
-        return phrase[:high]
+        return candidate[:high]
 
     def _options(self, matcher: LLMatcher) -> bytes:
         """The bytes that may come next, the most promising first."""
@@ -142,9 +151,9 @@ class Search:
         if time.thread_time() > self._deadline:
             raise GuideError("The guide cannot continue: its grammar is too slow to search for an ending.")
         bitmask = matcher.compute_bitmask()
-        if "NoExtension" not in matcher.get_error():  # a dead end is no failure
+        if "NoExtension" not in matcher.get_error():  # a dead end is an empty mask, not an error
             raise_if_failed(matcher)
-        return _in_order(bitmask[:32])
+        return _ranked_bytes(bitmask[:32])
 
     def _ends(self, matcher: LLMatcher, data: bytes) -> bool:
         self._steps -= 1

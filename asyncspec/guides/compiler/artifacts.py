@@ -1,11 +1,14 @@
-"""The costly, untrusted half of compiling, which runs in a worker process: from a constraint to proven grammars."""
+"""Turns a constraint into grammars that are known to compile.
+
+This is the costly half of compiling, and its input is untrusted, so it runs in the sandbox.
+"""
 
 import re
 from typing import Any
 
 from msgspec import Struct
 
-from asyncspec.guides.budget.phrases import phrases_of
+from asyncspec.guides.budget.samples import pattern_samples
 from asyncspec.guides.grammars import gbnf, lark
 from asyncspec.guides.positions.index import Index, build_index, schema_regex
 from asyncspec.guides.positions.matcher import new_matcher
@@ -18,27 +21,29 @@ _MAX_CAUSE_LENGTH = 400
 _MAX_FORCED_BYTES = 50_000  # llguidance holds the GIL while it works them out
 
 
-class Order(Struct, frozen=True):
+class BuildInput(Struct, frozen=True):
+    """What the server sends to the sandbox."""
+
     constraint: Constraint
-    leading_space: bool  # the tokenizer starts a text with one
-    outlines: tuple[list[bytes], list[int]] | None = None  # to use Outlines: the ordinary pieces, and the EOS ids
+    leading_space: bool  # whether the tokenizer puts a space at the start of a text
+    outlines: tuple[list[bytes], list[int]] | None = None  # only for Outlines: token bytes, and EOS ids
 
 
-class Blueprint(Struct):
-    """Everything from which a request's guide is made, quickly, as plain data."""
+class Artifacts(Struct):
+    """What the sandbox sends back: plain data from which a request's guide is quick to make."""
 
-    value: str | None = None  # a grammar for the format
-    calls: str | None = None  # a grammar for the calls, less its marker rules
-    index: Index | None = None  # Outlines' for the format
+    value_grammar: str | None = None  # for the JSON schema, regex, choice or grammar
+    calls_grammar: str | None = None  # for tool calls; `lark.marker_rules` completes it
+    index: Index | None = None  # the value's automaton, if Outlines serves it
     relaxed: dict[str, dict[str, Any]] = {}  # by tool name, the schema that stands in for one we cannot enforce
-    phrases: list[bytes] = []  # clues for the search for an ending
+    samples: list[bytes] = []  # moves for the search for an ending; see budget/samples.py
     notes: list[str] = []
 
 
-def draw_up(order: Order) -> Blueprint:
-    constraint = order.constraint
-    blueprint = Blueprint()
-    padded = order.leading_space or bool(constraint.after)
+def build_artifacts(build_input: BuildInput) -> Artifacts:
+    constraint = build_input.constraint
+    artifacts = Artifacts()
+    padded = build_input.leading_space or bool(constraint.after)
     whitespace = lark.whitespace_regex(constraint.whitespace_pattern)
     if constraint.whitespace_pattern is not None:
         _check_whitespace(whitespace)
@@ -46,30 +51,33 @@ def draw_up(order: Order) -> Blueprint:
     schema = None
     if constraint.json is not None or constraint.json_object:
         prepared = _prepare({"type": "object"} if constraint.json is None else constraint.json, "json")
-        schema, blueprint.notes = prepared.schema, list(prepared.notes)
-        blueprint.value = _proven(lark.json_grammar(schema, whitespace, padded=padded), "The schema", "json")
+        schema, artifacts.notes = prepared.schema, list(prepared.notes)
+        artifacts.value_grammar = _checked(lark.json_grammar(schema, whitespace, padded=padded), "The schema", "json")
     elif constraint.regex is not None:
-        blueprint.value = _proven(lark.regex_grammar(constraint.regex), "The regex", "regex")
+        artifacts.value_grammar = _checked(lark.regex_grammar(constraint.regex), "The regex", "regex")
     elif constraint.choice is not None:
-        blueprint.value = _proven(lark.choice_grammar(constraint.choice), "The choice", "choice")
+        artifacts.value_grammar = _checked(lark.choice_grammar(constraint.choice), "The choice", "choice")
     elif constraint.grammar is not None:
         text = constraint.grammar.removeprefix("\ufeff").replace("\r\n", "\n")
         grammar = gbnf.to_lark(text) if gbnf.is_gbnf(text) else lark.user_grammar(text)
-        blueprint.value = _proven(grammar, "The grammar", "grammar")
+        artifacts.value_grammar = _checked(grammar, "The grammar", "grammar")
 
     if constraint.calls:
-        schemas = _prepare_tools(constraint.calls, blueprint)
-        blueprint.calls = lark.calls_grammar(constraint.calls, schemas, constraint.whitespace_pattern, padded=padded)
-        _proven(blueprint.calls + lark.marker_rules(constraint.calls.style), "A tool's schema", "tools")
+        schemas = _prepare_tools(constraint.calls, artifacts)
+        artifacts.calls_grammar = lark.calls_grammar(
+            constraint.calls, schemas, constraint.whitespace_pattern, padded=padded
+        )
+        _checked(artifacts.calls_grammar + lark.marker_rules(constraint.calls.style), "A tool's schema", "tools")
 
     if constraint.finish_within_budget:
-        blueprint.phrases = phrases_of(blueprint.value or "") + phrases_of(blueprint.calls or "")
-    if order.outlines:
+        artifacts.samples = pattern_samples(artifacts.value_grammar or "")
+        artifacts.samples += pattern_samples(artifacts.calls_grammar or "")
+    if build_input.outlines:
         try:
-            blueprint.index = build_index(_outlines_regex(constraint, schema, padded), *order.outlines)
+            artifacts.index = build_index(_outlines_regex(constraint, schema, padded), *build_input.outlines)
         except (ValueError, TypeError) as error:
-            blueprint.notes.append(f"Served by llguidance, since Outlines cannot express this: {_cause(str(error))}.")
-    return blueprint
+            artifacts.notes.append(f"Served by llguidance, since Outlines cannot express this: {_cause(str(error))}.")
+    return artifacts
 
 
 def _prepare(schema: Schema, param: str, *, subject: str = "", relax: bool = False) -> Prepared:
@@ -79,7 +87,7 @@ def _prepare(schema: Schema, param: str, *, subject: str = "", relax: bool = Fal
         raise RequestError(f"{subject}{error}", param) from None
 
 
-def _prepare_tools(calls: ToolCalls, blueprint: Blueprint) -> list[dict[str, Any]]:
+def _prepare_tools(calls: ToolCalls, artifacts: Artifacts) -> list[dict[str, Any]]:
     if not calls.tools or len({tool.name for tool in calls.tools}) < len(calls.tools):
         raise RequestError("tools needs at least one tool, and no two with the same name.", "tools")
     schemas = []
@@ -88,8 +96,8 @@ def _prepare_tools(calls: ToolCalls, blueprint: Blueprint) -> list[dict[str, Any
         prepared = _prepare(tool.parameters, "tools", subject=subject, relax=not tool.strict)
         schemas.append(prepared.schema)
         if prepared.notes and not tool.strict:
-            blueprint.relaxed[tool.name] = prepared.schema
-        blueprint.notes += [subject + note for note in prepared.notes]
+            artifacts.relaxed[tool.name] = prepared.schema
+        artifacts.notes += [subject + note for note in prepared.notes]
     return schemas
 
 
@@ -106,8 +114,8 @@ def _outlines_regex(constraint: Constraint, schema: dict[str, Any] | None, padde
     raise ValueError("it is a grammar")
 
 
-def _proven(grammar: str, subject: str, param: str) -> str:
-    """Compiles the grammar here, under the worker's limits, so that the server knows it can afford to."""
+def _checked(grammar: str, subject: str, param: str) -> str:
+    """Returns the grammar, having compiled it under the sandbox's limits to show that the server can afford to."""
     matcher = new_matcher(grammar, byte_vocabulary())
     if matcher.is_error():
         raise RequestError(f"{subject} cannot be compiled: {_cause(matcher.get_error(), param == 'grammar')}.", param)
@@ -123,7 +131,7 @@ def _proven(grammar: str, subject: str, param: str) -> str:
 
 def _check_whitespace(regex: str) -> None:
     param = "whitespace_pattern"
-    _proven(f"start: /{regex}/\n", param, param)
+    _checked(f"start: /{regex}/\n", param, param)
     other = new_matcher(f"start: OTHER\nOTHER: /{regex}/ & /(?s:.*[^ \\t\\r\\n].*)/", byte_vocabulary())
     other.compute_bitmask()
     if not other.is_error():
@@ -131,7 +139,7 @@ def _check_whitespace(regex: str) -> None:
 
 
 def _cause(message: str, located: bool = False) -> str:
-    """One line of a library's message. Only in the user's own grammar does a place mean anything."""
+    """A library's error on one line. `located` keeps its line and column, for a grammar that the user wrote."""
     lines = [line.strip() for line in message.splitlines() if not re.match(r"\s*(\d*\s*\||\^|$)", line)]
     place = r"line \1, column \2: " if located else ""
     cause = re.sub(r"(?:at )?(\d+)\((\d+)\): ", place, " ".join(lines).replace("<non-verbose/>", ""))

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from asyncspec.guides.compiler.artifacts import Order
-from asyncspec.guides.compiler.compiled import Compiled
-from asyncspec.guides.compiler.sandbox import Limits, Workers
+from asyncspec.guides.compiler.artifacts import BuildInput
+from asyncspec.guides.compiler.compiled import CompiledConstraint
+from asyncspec.guides.compiler.sandbox import Limits, Sandbox
 from asyncspec.guides.positions.vocabulary import adds_leading_space, model_vocabulary
 from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.types.constraint import Backend, Constraint
@@ -21,15 +21,18 @@ class GuideCompiler:
         self._default_backend = default_backend
         self._limits = limits or Limits()
         self._leading_space = adds_leading_space(tokenizer)
-        self._workers = Workers(self._limits)
+        self._sandbox = Sandbox(self._limits)
         self._threads = ThreadPoolExecutor(2, "asyncspec-guides")
         self._vocabulary = self._threads.submit(model_vocabulary, tokenizer)  # while the model loads
-        # All three are keyed by the constraint as JSON.
-        self._cache: OrderedDict[bytes, tuple[Compiled, int]] = OrderedDict()  # with sizes, least recent first
-        self._compiling: dict[bytes, asyncio.Task[Compiled]] = {}
+        # All three are keyed by the constraint as JSON. The cache holds sizes in bytes too, least recently used first.
+        self._cache: OrderedDict[bytes, tuple[CompiledConstraint, int]] = (
+            OrderedDict()
+            # Each entry has its size in bytes, and the least recently used comes first.
+        )
+        self._compiling: dict[bytes, asyncio.Task[CompiledConstraint]] = {}
         self._waiters: Counter[bytes] = Counter()
 
-    async def compile(self, constraint: Constraint) -> Compiled:
+    async def compile(self, constraint: Constraint) -> CompiledConstraint:
         """Raises RequestError. The work stops when the last request that waits for it is cancelled."""
         key = self._encode(constraint)
         if key in self._cache:
@@ -47,7 +50,7 @@ class GuideCompiler:
                 self._compiling.pop(key).cancel()
 
     def close(self) -> None:
-        self._workers.close()
+        self._sandbox.close()
         self._threads.shutdown(wait=False)
 
     def _encode(self, constraint: Constraint) -> bytes:
@@ -63,12 +66,12 @@ class GuideCompiler:
             )
         return encoded
 
-    async def _compile(self, key: bytes) -> Compiled:
+    async def _compile(self, key: bytes) -> CompiledConstraint:
         loop = asyncio.get_running_loop()
-        constraint, order = await loop.run_in_executor(self._threads, self._order, key)
-        blueprint, size = await self._workers.draw_up(order)
+        constraint, build_input = await loop.run_in_executor(self._threads, self._build_input, key)
+        artifacts, size = await self._sandbox.build_artifacts(build_input)
         compiled = await loop.run_in_executor(
-            self._threads, lambda: Compiled(constraint, blueprint, self._vocabulary.result())
+            self._threads, lambda: CompiledConstraint(constraint, artifacts, self._vocabulary.result())
         )
         self._cache[key] = compiled, size + len(key)
         limits = self._limits
@@ -76,7 +79,7 @@ class GuideCompiler:
             self._cache.popitem(last=False)
         return compiled
 
-    def _order(self, key: bytes) -> tuple[Constraint, bytes]:
+    def _build_input(self, key: bytes) -> tuple[Constraint, bytes]:
         """The constraint is decoded anew, so that a caller who changes a schema later cannot change a cached guide."""
         try:
             constraint = msgspec.json.decode(key, type=Constraint)
@@ -87,4 +90,4 @@ class GuideCompiler:
             tokenizer = self._tokenizer
             pieces = [b"" if token in tokenizer.special_ids else piece for token, piece in enumerate(tokenizer.pieces)]
             outlines = pieces, tokenizer.eos_ids
-        return constraint, msgspec.json.encode(Order(constraint, self._leading_space, outlines))
+        return constraint, msgspec.json.encode(BuildInput(constraint, self._leading_space, outlines))

@@ -1,11 +1,11 @@
-"""The last word on a finished reply. It reads the text afresh, and trusts nothing that the guide did."""
+"""The final check of a finished reply. It parses the text again, and relies on nothing that the guide did."""
 
 import json
 from typing import Any, NoReturn
 
 from llguidance import LLMatcher
 
-from asyncspec.guides.compiler.artifacts import Blueprint
+from asyncspec.guides.compiler.artifacts import Artifacts
 from asyncspec.guides.positions.matcher import new_matcher
 from asyncspec.guides.positions.vocabulary import byte_vocabulary
 from asyncspec.guides.schema import Validator
@@ -17,18 +17,18 @@ CALL_START = '{"name"'  # how a call begins where no marker announces it
 
 def call_heads(calls: ToolCalls) -> list[str]:
     """Each tool's call from its opening marker up to its arguments, without whitespace."""
-    return [_squeezed(calls.style.opening + head) for head in calls.heads]
+    return [_without_whitespace(calls.style.opening + head) for head in calls.heads]
 
 
-class Checker:
-    def __init__(self, constraint: Constraint, blueprint: Blueprint) -> None:
+class ReplyChecker:
+    def __init__(self, constraint: Constraint, artifacts: Artifacts) -> None:
         self._constraint = constraint
-        self._grammar = blueprint.value
+        self._grammar = artifacts.value_grammar
         schema = {"type": "object"} if constraint.json_object else constraint.json
         self._validator = None if schema is None else Validator(schema)
         self._matcher = self._new_matcher() if schema is None and self._grammar else None
         tools = constraint.calls.tools if constraint.calls else []
-        self._tools = {tool.name: Validator(blueprint.relaxed.get(tool.name, tool.parameters)) for tool in tools}
+        self._tools = {tool.name: Validator(artifacts.relaxed.get(tool.name, tool.parameters)) for tool in tools}
 
     def check(self, text: str) -> None:
         constraint = self._constraint
@@ -50,10 +50,10 @@ class Checker:
         if calls.required:
             return 0
         if self._grammar:
-            return 0 if _squeezed(text).startswith(tuple(call_heads(calls))) else None
+            return 0 if _without_whitespace(text).startswith(tuple(call_heads(calls))) else None
         if calls.style.opening:
             return text.index(calls.style.opening) if calls.style.opening in text else None
-        return 0 if _squeezed(text).startswith(CALL_START) else None
+        return 0 if _without_whitespace(text).startswith(CALL_START) else None
 
     def _check_calls(self, text: str, calls: ToolCalls) -> None:
         style = calls.style
@@ -74,13 +74,14 @@ class Checker:
         if self._constraint.choice is not None:
             return text in self._constraint.choice
         data = list(text.encode())
-        for _ in range(2):  # many replies can fill the lexer that copies share; then one more try, with a new one
+        # Copies of a matcher share one lexer, which many replies can fill. If so, try once more with a new one.
+        for _ in range(2):
             assert self._matcher
             matcher = self._matcher.deep_copy()
             matches = matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
             if matches:
                 return True
-            matcher.compute_bitmask()  # only this reports a full lexer
+            matcher.compute_bitmask()  # a full lexer is reported only when a mask is computed
             if not matcher.is_error():
                 break
             self._matcher = self._new_matcher()
@@ -91,7 +92,7 @@ class Checker:
         return new_matcher(self._grammar, byte_vocabulary())
 
 
-def _squeezed(text: str) -> str:
+def _without_whitespace(text: str) -> str:
     return "".join(text.split())
 
 

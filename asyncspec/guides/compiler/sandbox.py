@@ -1,7 +1,7 @@
 """Compiles in short-lived processes, so that a limit really stops the work and nothing holds the server's GIL.
 
-One idle process has the libraries loaded. It forks a worker for each socket that the server passes it. The worker
-writes its process id, reads an order up to the end of the stream, writes the result and exits.
+One idle process, the fork server, has the libraries loaded. It forks a child for each socket that it is passed. The
+child writes its process id, reads a BuildInput up to the end of the stream, writes the result and exits.
 """
 
 import asyncio
@@ -17,90 +17,90 @@ import sys
 import msgspec
 from msgspec import Struct
 
-from asyncspec.guides.compiler.artifacts import Blueprint, Order, draw_up
+from asyncspec.guides.compiler.artifacts import Artifacts, BuildInput, build_artifacts
 from asyncspec.types.constraint import Constraint
 from asyncspec.types.errors import EngineError, RequestError
 
 _NICENESS = 5  # running replies come first
-_SLOW_SECONDS = 0.25  # a worker that takes longer is nicer still: beside a busy thread, it gets a tenth of a core
-_SLOW_NICENESS = 10
+_SLOW_SECONDS = 0.25  # a child that runs longer than this gets _SLOW_NICENESS
+_SLOW_NICENESS = 10  # leaves it a tenth of a core that it shares with a busy thread
 _PID_BYTES = 4
 
 
 class Limits(Struct, frozen=True):
     constraint_bytes: int = 1 << 20  # as JSON
     cpu_seconds: float = 3
-    wall_seconds: float = 20  # on a busy machine, and with the wait for a worker
+    wall_seconds: float = 20  # includes the wait for a turn to compile, and for the CPU
     memory_bytes: int = 512 << 20
-    workers: int = 8
+    concurrent_compiles: int = 8
     cached_guides: int = 512
     cached_bytes: int = 128 << 20
 
 
 class _Result(Struct):
-    blueprint: Blueprint | None = None
+    artifacts: Artifacts | None = None
     refusal: str = ""
     param: str | None = None
 
 
-class Workers:
+class Sandbox:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._slots = asyncio.Semaphore(limits.workers)
+        self._slots = asyncio.Semaphore(limits.concurrent_compiles)
         self._closed = False
-        self._start_parent()
+        self._start_fork_server()
 
-    async def draw_up(self, order: bytes) -> tuple[Blueprint, int]:
-        """The blueprint for an Order in JSON, and its size in bytes. Cancelling this ends the worker."""
+    async def build_artifacts(self, build_input: bytes) -> tuple[Artifacts, int]:
+        """The artifacts for a BuildInput in JSON, and their size in bytes. Cancelling this kills the child."""
         limits = self._limits
         try:
             async with asyncio.timeout(limits.wall_seconds), self._slots:
-                reply = await self._exchange(order)
+                reply = await self._exchange(build_input)
             result = msgspec.msgpack.decode(reply, type=_Result)
         except TimeoutError:
             raise RequestError(f"The constraint did not compile within {limits.wall_seconds:g} s.") from None
         except (ConnectionError, msgspec.DecodeError):
             cost = f"{limits.cpu_seconds:g} s or {limits.memory_bytes >> 20} MiB"
             raise RequestError(f"The constraint is too complex: compiling it takes more than {cost}.") from None
-        if result.blueprint is None:
+        if result.artifacts is None:
             raise RequestError(result.refusal, result.param)
-        return result.blueprint, len(reply)
+        return result.artifacts, len(reply)
 
     def close(self) -> None:
         self._closed = True
         self._control.close()
-        if self._parent.poll() is None:
-            os.killpg(self._parent.pid, signal.SIGKILL)
-            self._parent.wait()
+        if self._fork_server.poll() is None:
+            os.killpg(self._fork_server.pid, signal.SIGKILL)
+            self._fork_server.wait()
 
-    def _start_parent(self) -> None:
+    def _start_fork_server(self) -> None:
         self._control, theirs = socket.socketpair()
         limits = msgspec.json.encode(self._limits).decode()
         # Forking is safe only without threads.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
         with theirs:
-            self._parent = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", limits],
+            self._fork_server = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"from {__name__} import run_fork_server; run_fork_server()", limits],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=environment,
-                process_group=0,  # Ctrl-C is for the server
+                process_group=0,  # so that Ctrl-C reaches only the server
             )
 
-    async def _exchange(self, order: bytes) -> bytearray:
+    async def _exchange(self, build_input: bytes) -> bytearray:
         loop = asyncio.get_running_loop()
         connection, theirs = socket.socketpair()
         with connection:
             connection.setblocking(False)
             with theirs:
-                self._ask_for_worker(theirs)
+                self._ask_for_child(theirs)
             pid = int.from_bytes(await loop.sock_recv(connection, _PID_BYTES))
             if not pid:
                 raise EngineError("The process that compiles constraints has stopped.")
             reply = bytearray()
-            demotion = loop.call_later(_SLOW_SECONDS, _demote, pid)
+            demotion = loop.call_later(_SLOW_SECONDS, _lower_priority, pid)
             try:
-                await loop.sock_sendall(connection, order)
+                await loop.sock_sendall(connection, build_input)
                 connection.shutdown(socket.SHUT_WR)
                 while chunk := await loop.sock_recv(connection, 1 << 18):
                     reply += chunk
@@ -112,25 +112,28 @@ class Workers:
                 demotion.cancel()
             return reply
 
-    def _ask_for_worker(self, connection: socket.socket) -> None:
-        """If none can be had, the other end of the connection finds it closed."""
-        if not self._closed and self._parent.poll() is not None:
+    def _ask_for_child(self, connection: socket.socket) -> None:
+        """If no child can be started, the caller's end of the connection reads as closed."""
+        if not self._closed and self._fork_server.poll() is not None:
             self._control.close()
-            self._start_parent()
+            self._start_fork_server()
         with contextlib.suppress(OSError):
             socket.send_fds(self._control, [b"\0"], [connection.fileno()])
 
 
-def _demote(pid: int) -> None:
+def _lower_priority(pid: int) -> None:
     with contextlib.suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, pid, os.getpriority(os.PRIO_PROCESS, 0) + _SLOW_NICENESS)
 
 
-def serve() -> None:
-    """The idle process. It ends when the server closes its standard input, or dies."""
+def run_fork_server() -> None:
+    """The fork server's main loop. It ends when its standard input closes, as it does if the server dies."""
     limits = msgspec.json.decode(sys.argv[1], type=Limits)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies
-    _answer(msgspec.json.encode(Order(Constraint(json_object=True), leading_space=False)))  # warms every cache
+    _encoded_result(
+        msgspec.json.encode(BuildInput(Constraint(json_object=True), leading_space=False))
+        # One trial compile warms the caches that every child then inherits.
+    )
     gc.freeze()
     control = socket.socket(fileno=0)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
@@ -138,27 +141,27 @@ def serve() -> None:
             if os.fork() == 0:
                 try:
                     control.close()
-                    _work(connection, limits)
+                    _run_child(connection, limits)
                 finally:
                     os._exit(0)
 
 
-def _work(connection: socket.socket, limits: Limits) -> None:
+def _run_child(connection: socket.socket, limits: Limits) -> None:
     connection.sendall(os.getpid().to_bytes(_PID_BYTES))
     os.nice(_NICENESS)
-    os.dup2(1, 2)  # a library that runs out of memory says so at length
+    os.dup2(1, 2)  # discards stderr, where a library that runs out of memory writes a long report
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(OSError, ValueError), open("/proc/self/statm") as sizes:  # Linux alone enforces this
         ceiling = int(sizes.read().split()[0]) * resource.getpagesize() + limits.memory_bytes
         resource.setrlimit(resource.RLIMIT_AS, (ceiling, ceiling))
     signal.setitimer(signal.ITIMER_PROF, limits.cpu_seconds)  # the signal has no handler, so it stops native code too
-    connection.sendall(_answer(connection.makefile("rb").read()))
+    connection.sendall(_encoded_result(connection.makefile("rb").read()))
     connection.shutdown(socket.SHUT_WR)  # the server need not wait for the exit
 
 
-def _answer(order: bytes) -> bytes:
+def _encoded_result(build_input: bytes) -> bytes:
     try:
-        result = _Result(draw_up(msgspec.json.decode(order, type=Order)))
+        result = _Result(build_artifacts(msgspec.json.decode(build_input, type=BuildInput)))
     except RequestError as error:
         result = _Result(refusal=str(error), param=error.param)
     except RecursionError:

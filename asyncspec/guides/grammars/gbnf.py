@@ -24,12 +24,12 @@ from asyncspec.types.errors import RequestError
 
 Chars = frozenset[str]
 
-_EMPTY: Chars = frozenset([""])  # among a part's first characters, if it matches the empty text
+_EMPTY: Chars = frozenset([""])  # a part's first characters include this if it can match the empty text
 _RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 _WIDE_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|U0010[0-9a-fA-F]{4}|.)")
 _ESCAPE = re.compile(r"\\(x..|.)")
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
-_OPEN_TEXT = 100  # characters; so many are too slow to follow one at a time
+_OPEN_TEXT = 100  # a lexeme that this many characters can extend is open text, too slow to parse singly
 
 
 def is_gbnf(text: str) -> bool:
@@ -44,7 +44,8 @@ def to_lark(text: str) -> str:
         raise RequestError(f"The GBNF grammar is not valid: {error}.", "grammar") from None
     if missing := {"root"}.union(*map(_references, rules.values())) - rules.keys():
         raise RequestError(f"The GBNF grammar has no rule named {min(missing)!r}.", "grammar")
-    # Wherever two ranges overlap, one of them ends. So the characters of the text stand for all others.
+    # The alphabet need not be all of Unicode: two overlapping ranges always share an end of one of them, and every end
+    # is either below 256 or a character of the grammar's text.
     return _Writer(rules, frozenset([*map(chr, range(256)), *text])).write()
 
 
@@ -52,10 +53,12 @@ class _Writer:
     def __init__(self, rules: dict[str, ASTNode], alphabet: Chars) -> None:
         self._rules = rules
         self._alphabet = alphabet
-        self._numbers = {name: number for number, name in enumerate(rules)}  # Lark is stricter about names
-        self._lexemes: dict[str, str] = {}  # their names, by definition
+        # Rules are renamed by number, because Lark is stricter about names than GBNF.
+        self._numbers = {name: number for number, name in enumerate(rules)}
+        self._lexemes: dict[str, str] = {}  # each lexeme's name, by its definition
         self._classes: dict[str, Chars] = {}
-        # By rule. Only a rule that leads to no recursion has its extending characters.
+        # By rule name: the characters that can start a match, extend a whole match, and follow one. Only rules that
+        # lead to no recursion are in `_extending`.
         self._firsts: dict[str, Chars] = dict.fromkeys(rules, frozenset())
         self._extending: dict[str, Chars] = {}
         self._following: dict[str, Chars] = defaultdict(frozenset)
@@ -100,7 +103,10 @@ class _Writer:
         return f"R{self._numbers[node.name]}" if isinstance(node, RuleRefNode) else _written(node, self._lexed)
 
     def _can_be_lexeme(self, node: ASTNode, following: Chars) -> bool:
-        """Open text stays greedy wherever it can end at all."""
+        """Whether the node can be lexed greedily without taking characters that belong to what follows.
+
+        Open text is an exception, for speed: it is a lexeme as long as some following character cannot extend it.
+        """
         repeats = isinstance(node, RepetitionNode) and node.max_times != 1
         if not (repeats or isinstance(node, RuleRefNode)) or not self._is_regular(node):
             return False
@@ -183,7 +189,7 @@ def _unescaped(text: str) -> str:
 
 
 def _plain_character(escape: re.Match[str]) -> str:
-    r"""The parser drops the leading zeros of `\u` and `\U`, which could then not be read."""
+    """Replaces a Unicode escape by its character, because the parser would drop the escape's leading zeros."""
     if len(escape[1]) == 1:
         return escape[0]
     code = int(escape[1][1:], 16)

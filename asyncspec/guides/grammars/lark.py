@@ -9,14 +9,15 @@ from llguidance import regex_to_lark
 from asyncspec.types.constraint import CallStyle, ToolCalls
 from asyncspec.types.errors import RequestError
 
-# Room for any usual layout, since forcing one makes answers worse; bounded, so that a reply cannot idle in it.
+# Allows any usual layout, because forcing one makes answers worse. It is bounded so that a reply cannot go on writing
+# whitespace for ever.
 DEFAULT_WHITESPACE = r" |(\r?\n){1,2}[ \t]{0,40}"
 
 _LARK_QUOTED = re.compile(r'"(?:\\.|[^"\\])*"|(?:#|//).*|/(?:\\.|[^/\\])+/')
 
 
 def whitespace_regex(pattern: str | None) -> str:
-    r"""In it, `\s` means JSON's four whitespace characters."""
+    r"""The pattern as a Lark regex, in which `\s` means only JSON's four whitespace characters."""
     if pattern is None:
         return DEFAULT_WHITESPACE
     return regex_to_lark(pattern, "s").replace(r"\r\f\v]", r"\r]") or "()"
@@ -48,7 +49,8 @@ def calls_grammar(calls: ToolCalls, schemas: list[dict[str, Any]], whitespace: s
     """One call or more. It is complete with `marker_rules`, which depend on the vocabulary."""
     style = calls.style
     between = whitespace_regex(whitespace)
-    # Templates write a call's head in one way, so it can be forced. Without a marker, any layout must be recognised.
+    # A template always lays out the start of a call in the same way, so that text can be forced. Without an opening
+    # marker, the start is what identifies a call, so every layout must be recognised.
     fixed = whitespace is None and bool(style.opening)
 
     def head(name: str) -> str:

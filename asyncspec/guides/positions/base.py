@@ -6,7 +6,7 @@ from asyncspec.types.mask import Mask, contains
 
 
 class Position(ABC):
-    """A Guide that can also be moved by bytes, since a marker may end, and an ending begin, inside a token."""
+    """A Guide that can also advance by bytes, because a marker can end, or an ending begin, in mid-token."""
 
     steered = False
     retry = None
@@ -34,7 +34,7 @@ class Position(ABC):
         return mask is None or (0 <= token < 32 * len(mask) and contains(mask, token))
 
 
-class Free(Position):
+class Unconstrained(Position):
     """Text that nothing constrains any more."""
 
     can_end = True

@@ -12,12 +12,13 @@ from asyncspec.types.mask import Mask
 
 # Each character of whitespace is a state, and each state is a pass over the vocabulary, so indents are kept short.
 _WHITESPACE = r" |\n[ \t]{0,12}"
-# Counting costs Outlines dearly (a maxLength of 20 takes it over a minute), and it does not escape patterns for JSON.
+# Keywords that are hidden from Outlines and enforced by llguidance alone. Outlines is very slow with counts (a
+# maxLength of 20 takes over a minute), and it does not escape patterns for JSON.
 _LEFT_TO_THE_EXACT_GUIDE = {"minLength", "maxLength", "minItems", "maxItems", "pattern", "allOf", "$defs"}
 
 
 class Index(Struct, frozen=True):
-    """Outlines' index as flat int32 arrays, which cross from the worker without being parsed. State 0 is the start.
+    """Outlines' index as flat int32 arrays, which come from the sandbox without being parsed. State 0 is the start.
 
     State `s` allows the sorted `tokens[offsets[s]:offsets[s + 1]]`, and each leads to its entry in `targets`.
     """
@@ -35,8 +36,8 @@ def schema_regex(schema: dict[str, Any], whitespace: str | None, *, padded: bool
     """Raises ValueError if Outlines cannot express the schema."""
     from outlines_core.json_schema import build_regex_from_schema  # type: ignore[import-untyped]
 
-    outline = _outline(schema, schema.get("$defs", {}))
-    regex: str = build_regex_from_schema(json.dumps(outline), f"(?:{whitespace or _WHITESPACE})?")
+    simplified = _for_outlines(schema, schema.get("$defs", {}))
+    regex: str = build_regex_from_schema(json.dumps(simplified), f"(?:{whitespace or _WHITESPACE})?")
     return rf"[ \n]{{0,2}}(?:{regex})" if padded else regex
 
 
@@ -66,8 +67,11 @@ def build_index(regex: str, pieces: list[bytes], eos_ids: list[int]) -> Index:
     return Index(offsets, memoryview(tokens), memoryview(targets))
 
 
-def _outline(schema: Any, definitions: dict[str, Any], within: tuple[str, ...] = ()) -> Any:
-    """A prepared schema as Outlines should see it. It would meet what is refused here by leaving values out."""
+def _for_outlines(schema: Any, definitions: dict[str, Any], within: tuple[str, ...] = ()) -> Any:
+    """A prepared schema without references, and without the keywords that are left to llguidance.
+
+    Raises ValueError for a schema that Outlines would accept but serve with some valid values missing.
+    """
     if schema is False:
         return False
     if schema is True or not schema.keys() - {"$defs"}:
@@ -76,24 +80,24 @@ def _outline(schema: Any, definitions: dict[str, Any], within: tuple[str, ...] =
         name = schema["$ref"].rpartition("/")[2]
         if name in within:
             raise ValueError("the schema is recursive")
-        return _outline(definitions[name], definitions, (*within, name))
+        return _for_outlines(definitions[name], definitions, (*within, name))
     if "patternProperties" in schema or ("properties" in schema and schema.get("additionalProperties")):
         raise ValueError("an object has keys that the schema does not list")
     if "prefixItems" in schema and (schema.get("items") or schema.get("minItems") != len(schema["prefixItems"])):
         raise ValueError("a tuple may vary in length")
 
-    outline = {keyword: value for keyword, value in schema.items() if keyword not in _LEFT_TO_THE_EXACT_GUIDE}
-    for keyword, value in outline.items():
+    simplified = {keyword: value for keyword, value in schema.items() if keyword not in _LEFT_TO_THE_EXACT_GUIDE}
+    for keyword, value in simplified.items():
         if keyword == "properties":
-            outline[keyword] = {name: _outline(child, definitions, within) for name, child in value.items()}
+            simplified[keyword] = {name: _for_outlines(child, definitions, within) for name, child in value.items()}
         elif keyword in ("anyOf", "prefixItems"):
-            outline[keyword] = [_outline(child, definitions, within) for child in value]
+            simplified[keyword] = [_for_outlines(child, definitions, within) for child in value]
         elif keyword in ("items", "additionalProperties"):
-            outline[keyword] = _outline(value, definitions, within)
-    return outline
+            simplified[keyword] = _for_outlines(value, definitions, within)
+    return simplified
 
 
-class Indexed(Position):
+class IndexPosition(Position):
     """Allows what both the index and an exact guide allow, since Outlines ignores some keywords.
 
     Should they ever share no token, the exact guide goes on alone.
@@ -129,7 +133,7 @@ class Indexed(Position):
 
     def read(self, data: bytes) -> Position | None:
         exact = self._exact.read(data)
-        return exact and self._moved(exact, self._vocabulary.spell_by_byte(data))
+        return exact and self._moved(exact, self._vocabulary.tokenize_by_byte(data))
 
     def _moved(self, exact: Position, tokens: list[int]) -> Position:
         state = self._state
@@ -139,4 +143,4 @@ class Indexed(Position):
             if at == len(allowed) or allowed[at] != token:
                 return exact
             state = targets.item(at)
-        return Indexed(self._vocabulary, self._index, exact, state)
+        return IndexPosition(self._vocabulary, self._index, exact, state)

@@ -2,26 +2,26 @@
 
 import numpy as np
 
-from asyncspec.guides.positions.base import Free, Position
+from asyncspec.guides.positions.base import Position, Unconstrained
 from asyncspec.guides.positions.vocabulary import Vocabulary
 from asyncspec.types.errors import GuideError
 from asyncspec.types.mask import Mask, mask_of
 
 
 class Marker:
-    """Text that wakes a guide. It is found in the reply's bytes, however tokens divide or join it."""
+    """Text after which a guide starts to apply. It is found in the reply's bytes, wherever tokens begin and end."""
 
     def __init__(self, vocabulary: Vocabulary, text: bytes, then: Position, *, required: bool) -> None:
         self.vocabulary = vocabulary
         self.text = text
         self.then = then
         self.required = required  # the reply cannot end before it
-        self._waiting: dict[bytes, Dormant] = {}
+        self._waiting: dict[bytes, BeforeMarker] = {}
 
-    def waiting(self, seen: bytes = b"") -> "Dormant":
+    def waiting(self, seen: bytes = b"") -> "BeforeMarker":
         """The position where the text so far ends with `seen`, a start of the marker."""
         if seen not in self._waiting:
-            self._waiting[seen] = Dormant(self, seen)
+            self._waiting[seen] = BeforeMarker(self, seen)
         return self._waiting[seen]
 
     def read(self, seen: bytes, data: bytes) -> Position | None:
@@ -41,17 +41,21 @@ class LeadingMarker(Marker):
             if seen == self.text:
                 return self.then.read(data[end:])
             if not self.text.startswith(seen):
-                return Free()
+                return Unconstrained()
         return self.waiting(seen)
 
 
-class Dormant(Position):
-    """Allows any token but one that completes the marker and goes on with something that may not follow it."""
+class BeforeMarker(Position):
+    """Free text before a marker.
+
+    It forbids only the tokens that complete the marker and go on with bytes that may not follow it, and EOS if the
+    marker is required.
+    """
 
     def __init__(self, marker: Marker, seen: bytes) -> None:
         self.marker = marker
         self.seen = seen
-        self._barred: list[int] | None = None
+        self._forbidden: list[int] | None = None
         self._mask: Mask | None = None
 
     @property
@@ -59,13 +63,13 @@ class Dormant(Position):
         return not self.marker.required
 
     def mask(self) -> Mask | None:
-        if self._barred is None:
+        if self._forbidden is None:
             vocabulary = self.marker.vocabulary
-            overshooting = vocabulary.containing(self.marker.text[-1])
-            self._barred = [token for token in overshooting if self.read(vocabulary.tokens[token]) is None]
-            self._barred += [] if self.can_end else vocabulary.eos_ids
-            if self._barred:
-                self._mask = vocabulary.full_mask & ~mask_of(self._barred, vocabulary.size)
+            overshooting = vocabulary.tokens_running_past(self.marker.text[-1])
+            self._forbidden = [token for token in overshooting if self.read(vocabulary.tokens[token]) is None]
+            self._forbidden += [] if self.can_end else vocabulary.eos_ids
+            if self._forbidden:
+                self._mask = vocabulary.full_mask & ~mask_of(self._forbidden, vocabulary.size)
         return self._mask
 
     def after(self, token: int) -> Position:
@@ -79,7 +83,10 @@ class Dormant(Position):
 
 
 class CallsOrValue(Position):
-    """The start of a reply that may be either. It is calls once it has the head of one, up to the arguments."""
+    """The start of a reply that may be either tool calls or a value, with both followed at once.
+
+    It becomes calls as soon as the text has a call's head: everything before the arguments.
+    """
 
     def __init__(
         self, vocabulary: Vocabulary, calls: Position, value: Position, heads: tuple[bytes, ...], seen: bytes = b""

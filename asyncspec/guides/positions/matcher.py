@@ -21,15 +21,15 @@ _LIMITS = LLParserLimits(
     max_lexer_states=100_000,
     verbose_errors=False,
 )
-_SECONDS_PER_QUESTION = 0.005
+_SECONDS_PER_CALL = 0.005
 _RESERVE_SECONDS = 0.5
 
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
 
 def new_matcher(lark: str, vocabulary: Vocabulary) -> LLMatcher:
-    """Releases the GIL. Copies share one lexer, and fail together, so no two requests share a matcher."""
-    if vocabulary is byte_vocabulary():  # bytes can be spelled in one way only
+    """Releases the GIL. Each request needs its own matcher, because copies share a lexer and fail together."""
+    if vocabulary is byte_vocabulary():  # text has only one tokenization in bytes, so there is none to force
         lark += '\n%llguidance {"no_forcing": true}\n'
     grammar = json.dumps({"grammars": [{"lark_grammar": lark}]})
     return LLMatcher(vocabulary.llguidance, grammar, log_level=0, limits=_LIMITS)
@@ -41,49 +41,53 @@ def raise_if_failed(matcher: LLMatcher) -> None:
         raise GuideError(f"The guide cannot continue: {cause}.")
 
 
-class Allowance:
-    """CPU time for one request's grammar. Other replies wait for it, and an ambiguous one grows ever slower."""
+class CpuTimeLimit:
+    """Limits the CPU time of one request's calls to llguidance, which other replies have to wait for.
+
+    An ambiguous grammar gets slower with every token. Each call earns a little time, up to a reserve, and spends what
+    it takes. The guide fails when the reserve runs out.
+    """
 
     def __init__(self) -> None:
         self._seconds = _RESERVE_SECONDS
 
-    def spend(self, question: Callable[[], Answer]) -> Answer:
+    def timed(self, call: Callable[[], Result]) -> Result:
         started = time.thread_time()
-        answer = question()
-        self._seconds = min(self._seconds + _SECONDS_PER_QUESTION - (time.thread_time() - started), _RESERVE_SECONDS)
+        result = call()
+        self._seconds = min(self._seconds + _SECONDS_PER_CALL - (time.thread_time() - started), _RESERVE_SECONDS)
         if self._seconds < 0:
             raise GuideError("The guide cannot continue: its grammar is too slow to follow.")
-        return answer
+        return result
 
 
-class Matched(Position):
-    """Holds an earlier position's matcher and the tokens since, and copies it only when it has to be asked.
+class MatcherPosition(Position):
+    """Holds an earlier position's matcher and the tokens since, and copies the matcher only when it is needed.
 
-    So a run of forced tokens costs one copy, and the end of a rejected draft costs none.
+    So a stretch of forced tokens costs one copy, and the end of a rejected draft costs none.
     """
 
     def __init__(
         self,
         vocabulary: Vocabulary,
         matcher: LLMatcher,
-        allowance: Allowance,
-        unread: tuple[int, ...] = (),
-        run: list[int] | None = None,
+        time_limit: CpuTimeLimit,
+        unconsumed: tuple[int, ...] = (),
+        forced_tokens: list[int] | None = None,
     ) -> None:
         self._vocabulary = vocabulary
         self._matcher = matcher
-        self._allowance = allowance
-        self._unread = unread
-        self._run = run  # the tokens forced from here on; None until known
+        self._time_limit = time_limit
+        self._unconsumed = unconsumed
+        self._forced_tokens = forced_tokens  # the tokens forced from here on; None until known
         self._mask: Mask | None = None
 
     @property
     def matcher(self) -> LLMatcher:
-        """For questions only: other positions share it."""
-        if self._unread:
+        """The matcher at this position. Never advance it: other positions share it."""
+        if self._unconsumed:
             matcher = self._matcher.deep_copy()
-            matcher.consume_tokens(list(self._unread))
-            self._matcher, self._unread = matcher, ()
+            matcher.consume_tokens(list(self._unconsumed))
+            self._matcher, self._unconsumed = matcher, ()
         raise_if_failed(self._matcher)
         return self._matcher
 
@@ -92,12 +96,12 @@ class Matched(Position):
         return self.matcher.is_accepting()
 
     def forced(self) -> int | None:
-        if self._run is None:
+        if self._forced_tokens is None:
             matcher, eos = self.matcher, self._vocabulary.eos_token_id
-            run = [eos] if matcher.is_stopped() else self._allowance.spend(matcher.compute_ff_tokens)
+            forced_tokens = [eos] if matcher.is_stopped() else self._time_limit.timed(matcher.compute_ff_tokens)
             raise_if_failed(matcher)
-            self._run = run
-        return self._run[0] if self._run else None
+            self._forced_tokens = forced_tokens
+        return self._forced_tokens[0] if self._forced_tokens else None
 
     def allows(self, token: int) -> bool:
         vocabulary = self._vocabulary
@@ -113,24 +117,27 @@ class Matched(Position):
         if self._mask is None:
             forced = self.forced()
             if forced is None:
-                bitmask = self._allowance.spend(self.matcher.compute_bitmask)
+                bitmask = self._time_limit.timed(self.matcher.compute_bitmask)
                 raise_if_failed(self.matcher)
                 self._mask = np.frombuffer(bitmask, np.uint32, len(self._vocabulary.eos_mask))
             else:
-                self._mask = self._vocabulary.forcing(forced)
+                self._mask = self._vocabulary.mask_forcing(forced)
         return self._mask
 
-    def after(self, token: int) -> "Matched":
-        # Asking first makes the run that a position inherits independent of what its parent was asked.
-        rest = self._run[1:] if self.forced() == token and self._run else None
-        return Matched(self._vocabulary, self._matcher, self._allowance, (*self._unread, token), rest or None)
+    def after(self, token: int) -> "MatcherPosition":
+        # Calling `forced` here means that the next position inherits the same forced tokens whether or not a caller had
+        # already asked for them.
+        rest = self._forced_tokens[1:] if self.forced() == token and self._forced_tokens else None
+        return MatcherPosition(
+            self._vocabulary, self._matcher, self._time_limit, (*self._unconsumed, token), rest or None
+        )
 
-    def read(self, data: bytes) -> "Matched | None":
+    def read(self, data: bytes) -> "MatcherPosition | None":
         if not data:
             return self
         if self._vocabulary is byte_vocabulary():
             self.mask()  # only a mask refills the lexer's fuel, without which it silently refuses every byte
-        tokens = self._vocabulary.spell_by_byte(data)
+        tokens = self._vocabulary.tokenize_by_byte(data)
         if self.matcher.validate_tokens(tokens) < len(data):
             return None
-        return Matched(self._vocabulary, self.matcher, self._allowance, tuple(tokens))
+        return MatcherPosition(self._vocabulary, self.matcher, self._time_limit, tuple(tokens))

@@ -10,7 +10,7 @@ from asyncspec.types.mask import Mask, mask_of
 
 
 class Vocabulary:
-    """Its attributes and its call are also what llguidance asks of a tokenizer."""
+    """Tokens and their bytes. It also has the attributes and the `__call__` that llguidance wants of a tokenizer."""
 
     bos_token_id = None
 
@@ -33,43 +33,44 @@ class Vocabulary:
         self.eos_mask = mask_of(eos_ids, self.size)
         self.full_mask = mask_of(range(self.size), self.size)
         self.llguidance = LLTokenizer(TokenizerWrapper(self), eos_token=eos_ids, slices=slices)
-        self.containing = lru_cache(maxsize=16)(self._containing)
+        self.tokens_running_past = lru_cache(maxsize=16)(self._tokens_running_past)
 
     def __call__(self, data: bytes) -> list[int]:
-        return self.spell(data)
+        return self.tokenize(data)
 
-    def spell(self, data: bytes) -> list[int]:
+    def tokenize(self, data: bytes) -> list[int]:
         """Ordinary tokens whose bytes are exactly `data`: the tokenizer's own, unless it would alter the text."""
         tokens = self._encode(data.decode(errors="replace"))
         exact = b"".join([self.tokens[token] for token in tokens]) == data
         if exact and all(self.tokens[token] in self._text_ids for token in tokens):
             return tokens
-        return self.spell_by_byte(data)
+        return self.tokenize_by_byte(data)
 
-    def spell_by_byte(self, data: bytes) -> list[int]:
+    def tokenize_by_byte(self, data: bytes) -> list[int]:
         """A byte that has no token is left out."""
         return [token for byte in data if (token := self._byte_ids[byte]) is not None]
 
-    def forcing(self, token: int) -> Mask:
-        """The mask where `token` is forced. One EOS id stands for all."""
+    def mask_forcing(self, token: int) -> Mask:
+        """The mask that allows only `token`. Forcing the first EOS id allows every EOS id."""
         return self.eos_mask if token == self.eos_token_id else mask_of([token], self.size)
 
     def special_id(self, text: str) -> int | None:
         piece = text.encode()
         return next((t for t in self.special_token_ids if self.tokens[t] == piece and t not in self.eos_ids), None)
 
-    def _containing(self, byte: int) -> list[int]:
-        """The tokens that hold `byte` before their end."""
+    def _tokens_running_past(self, byte: int) -> list[int]:
+        """The tokens in which `byte` is followed by more bytes."""
         return [token for token, piece in enumerate(self.tokens) if byte in piece[:-1]]
 
 
 def model_vocabulary(tokenizer: Tokenizer) -> Vocabulary:
-    # A reply's text is mid-stream, where SentencePiece adds no space. So put a character first, to take that space.
-    decoy = "\x02" if adds_leading_space(tokenizer) else ""
-    skipped = len(tokenizer.encode(decoy))
+    # SentencePiece adds a space at the start of a text, but a guide encodes text from the middle of a reply. So encode
+    # a dummy character first, and drop its tokens together with that space.
+    dummy_char = "\x02" if adds_leading_space(tokenizer) else ""
+    skipped = len(tokenizer.encode(dummy_char))
 
     def encode(text: str) -> list[int]:
-        tokens: list[int] = tokenizer.backend.encode(decoy + text, add_special_tokens=False).ids
+        tokens: list[int] = tokenizer.backend.encode(dummy_char + text, add_special_tokens=False).ids
         return tokens[skipped:]
 
     return Vocabulary(tokenizer.pieces, tokenizer.eos_ids, tokenizer.special_ids, encode)
@@ -81,6 +82,6 @@ def adds_leading_space(tokenizer: Tokenizer) -> bool:
 
 @cache
 def byte_vocabulary() -> Vocabulary:
-    """Token `b` is byte `b`. For questions about text, which no model's tokens should affect."""
+    """Token `b` is byte `b`. It is for work on text alone, which must not depend on any model's tokens."""
     pieces = [*(bytes([byte]) for byte in range(256)), b"<end>"]
     return Vocabulary(pieces, [256], [256], lambda text: list(text.encode()), slices=[])

@@ -34,7 +34,7 @@ class Dialect(Struct, frozen=True):
         for bound, exclusive in ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"):
             if isinstance(found.get(exclusive), bool) and found.pop(exclusive) and bound in found:  # as in draft 4
                 found[exclusive] = found.pop(bound)
-        if isinstance(found.get("required"), bool):  # draft 3's, meant for the parent
+        if isinstance(found.get("required"), bool):  # draft 3's way to mark a required property; ignored
             del found["required"]
         return found
 
@@ -89,7 +89,7 @@ class Document:
             raise RequestError(f"The schema cannot be written as JSON: {error}.") from None
         if len(self.text) > MAX_CHARACTERS:
             raise RequestError(f"The schema has {len(self.text)} characters; the limit is {MAX_CHARACTERS}.")
-        self.schema: Schema = json.loads(self.text)  # a copy in which each object has one place
+        self.schema: Schema = json.loads(self.text)  # a copy with no shared objects, so `id` identifies a place
 
         name = str(schema.get("$schema") if isinstance(schema, dict) else "").partition("://")[2].rstrip("#")
         if name == "json-schema.org/draft-03/schema":

@@ -4,18 +4,29 @@ from typing import Any
 
 from msgspec import Struct
 
-from asyncspec.guides.schema.budget import MAX_STEPS, Budget, OverBudgetError
 from asyncspec.guides.schema.document import Document
 from asyncspec.guides.schema.emitter import MAX_DEPTH, Emitter
-from asyncspec.guides.schema.losses import LOGIC, Loss, blame
-from asyncspec.guides.schema.reader import Place, Reader
-from asyncspec.guides.schema.solver import EVERYTHING, Inner
+from asyncspec.guides.schema.problems import COMBINATORS, KeywordProblem, blame
+from asyncspec.guides.schema.reader import KeywordId, Reader
+from asyncspec.guides.schema.solver import EVERYTHING, SubsetSolver
 from asyncspec.guides.schema.terms import Kinds, Object, Term
+from asyncspec.guides.schema.work_limit import MAX_STEPS, WorkLimit, WorkLimitError
 from asyncspec.types.constraint import Schema
 from asyncspec.types.errors import RequestError
 
 MAX_NOTES = 20
-_DEMANDS = (*LOGIC, "enum", "const", "minimum", "minLength", "minItems", "minProperties", "$ref", "required", "type")
+_RESTRICTING_KEYWORDS = (
+    *COMBINATORS,
+    "enum",
+    "const",
+    "minimum",
+    "minLength",
+    "minItems",
+    "minProperties",
+    "$ref",
+    "required",
+    "type",
+)
 
 
 class Prepared(Struct, frozen=True):
@@ -41,74 +52,75 @@ class _Preparation:
     def __init__(self, document: Document, relax: bool) -> None:
         self.document = document
         self.relax = relax
-        self.budget = Budget()
-        self.refills = int(relax)  # a keyword that used up the budget may be dropped, once
-        self.dropped: dict[Place, Loss] = {}
+        self.work_limit = WorkLimit()
+        self.retries = int(relax)  # when relaxing, one keyword that reaches the work limit may be dropped
+        self.dropped: dict[KeywordId, KeywordProblem] = {}
 
     def run(self) -> Prepared:
         while True:
             dropped = len(self.dropped)
             result = self.attempt()
             if result is not None and len(self.dropped) == dropped:
-                schema, losses = result
-                notes = [self.describe(loss, ", so it is not enforced") for loss in self.dropped.values()]
-                notes += map(self.describe, losses)
+                schema, problems = result
+                notes = [self.describe(problem, ", so it is not enforced") for problem in self.dropped.values()]
+                notes += map(self.describe, problems)
                 return Prepared(schema, list(dict.fromkeys(notes))[:MAX_NOTES])
 
-    def attempt(self) -> tuple[dict[str, Any], list[Loss]] | None:
-        """None after giving up a keyword."""
-        self.budget.spend(len(self.dropped))
-        emitter = Emitter(Inner(self.budget))
+    def attempt(self) -> tuple[dict[str, Any], list[KeywordProblem]] | None:
+        """The prepared schema and what was narrowed, or None if a keyword was dropped and another attempt is due."""
+        self.work_limit.spend(len(self.dropped))
+        emitter = Emitter(SubsetSolver(self.work_limit))
         root = Reader(self.document, set(self.dropped), self.give_up).root()
         try:
             root = _assume_object(root, emitter.solver)
-            if not emitter.is_inhabited(root):
+            if not emitter.is_satisfiable(root):
                 self.give_up(_explain_emptiness(root, emitter), ", so no reply is possible")
                 return None
             schema = emitter.emit(root)
-        except OverBudgetError as error:
-            self.give_up_on_budget(error.term + root)
+        except WorkLimitError as error:
+            self.give_up_at_work_limit(error.term + root)
             return None
-        losses = []
+        problems = []
         for narrowing in emitter.narrowings:
-            loss = blame(narrowing.term, narrowing.keywords, narrowing.reason)
-            if loss and self.relax and loss.keyword in narrowing.keywords and loss.keyword not in LOGIC:
-                self.give_up(Loss(loss.schema, loss.keyword, "cannot be written as a grammar"))
-            elif loss:
-                losses.append(loss)
-        return schema, losses
+            problem = blame(narrowing.term, narrowing.keywords, narrowing.reason)
+            if problem and self.relax and problem.keyword in narrowing.keywords and problem.keyword not in COMBINATORS:
+                self.give_up(KeywordProblem(problem.schema, problem.keyword, "cannot be written as a grammar"))
+            elif problem:
+                problems.append(problem)
+        return schema, problems
 
-    def give_up(self, loss: Loss | None, outcome: str = "") -> None:
-        if loss is None:
+    def give_up(self, problem: KeywordProblem | None, outcome: str = "") -> None:
+        if problem is None:
             raise RequestError("No value satisfies the schema.")
         if not self.relax:
-            raise RequestError(self.describe(loss, outcome))
-        self.dropped.setdefault((id(loss.schema), loss.keyword), loss)
+            raise RequestError(self.describe(problem, outcome))
+        self.dropped.setdefault((id(problem.schema), problem.keyword), problem)
 
-    def give_up_on_budget(self, term: Term) -> None:
+    def give_up_at_work_limit(self, term: Term) -> None:
         reason = f"takes more than {MAX_STEPS} steps to prepare"
-        loss = blame(term, (*LOGIC, "pattern", "patternProperties", "enum"), reason)
-        if loss is None or not self.refills:
-            raise RequestError(self.describe(loss) if loss else f"The schema {reason}.")
-        self.refills -= 1
-        self.budget = Budget()
-        self.give_up(loss)
+        problem = blame(term, (*COMBINATORS, "pattern", "patternProperties", "enum"), reason)
+        if problem is None or not self.retries:
+            raise RequestError(self.describe(problem) if problem else f"The schema {reason}.")
+        self.retries -= 1
+        self.work_limit = WorkLimit()
+        self.give_up(problem)
 
-    def describe(self, loss: Loss, outcome: str = "") -> str:
-        return f'"{loss.keyword}" at {self.document.pointer(loss.schema, loss.keyword)} {loss.reason}{outcome}.'
+    def describe(self, problem: KeywordProblem, outcome: str = "") -> str:
+        pointer = self.document.pointer(problem.schema, problem.keyword)
+        return f'"{problem.keyword}" at {pointer} {problem.reason}{outcome}.'
 
 
-def _assume_object(root: Term, solver: Inner) -> Term:
+def _assume_object(root: Term, solver: SubsetSolver) -> Term:
     """A schema that lists properties and forgets `type` allows any string too, but its author wants an object."""
     cases = solver.cases(root)
     objects = [case for case in cases if isinstance(case, Object) and case.declares]
     return (*root, Kinds(frozenset(["object"]))) if objects and all(s in cases for s in EVERYTHING[1:]) else root
 
 
-def _explain_emptiness(root: Term, emitter: Emitter) -> Loss | None:
-    for term in reversed(emitter.culprits(root)):
+def _explain_emptiness(root: Term, emitter: Emitter) -> KeywordProblem | None:
+    for term in reversed(emitter.path_to_cause(root)):
         causes = [(n.keywords, n.reason) for n in emitter.narrowings if n.term == term]
-        for keywords, reason in [*causes, (_DEMANDS, "cannot be met")]:
-            if loss := blame(term, keywords, reason):
-                return loss
+        for keywords, reason in [*causes, (_RESTRICTING_KEYWORDS, "cannot be met")]:
+            if problem := blame(term, keywords, reason):
+                return problem
     return None

@@ -1,4 +1,4 @@
-"""Reads a document's keywords, of any draft, into terms. Nothing is lost here."""
+"""Reads a document's keywords, of any draft, into terms that mean exactly the same."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -10,8 +10,8 @@ from referencing.jsonschema import lookup_recursive_ref
 
 from asyncspec.guides.schema.document import Document
 from asyncspec.guides.schema.formats import FORMATS
-from asyncspec.guides.schema.losses import Loss
 from asyncspec.guides.schema.patterns import read_pattern
+from asyncspec.guides.schema.problems import KeywordProblem
 from asyncspec.guides.schema.terms import (
     ANY,
     NOTHING,
@@ -31,7 +31,7 @@ from asyncspec.guides.schema.terms import (
     both,
     either,
     exact,
-    key_of,
+    freeze,
     negated,
     only,
 )
@@ -45,14 +45,14 @@ REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _TYPES = {"null", "boolean", "integer", "number", "string", "array", "object"}
 _SIZES: dict[str, type[Text | Array | Object]] = {"Length": Text, "Items": Array, "Properties": Object}
 
-Place = tuple[int, str]  # a schema object's id, and a keyword of it
+KeywordId = tuple[int, str]  # a schema object's id, and a keyword of it
 Route = tuple[Term, tuple["_Scope", ...]]  # a condition, and the schema objects that then apply to the same value
 
 
 class Reader:
     """Leaves out the keywords in `dropped`, and reports the malformed ones to `refuse`, which may raise."""
 
-    def __init__(self, document: Document, dropped: set[Place], refuse: Callable[[Loss], None]) -> None:
+    def __init__(self, document: Document, dropped: set[KeywordId], refuse: Callable[[KeywordProblem], None]) -> None:
         self.document = document
         self.dropped = dropped
         self.refuse = refuse
@@ -90,7 +90,7 @@ class _Scope:
                 try:
                     term += self.read_keyword(keyword, value)
                 except ValueError as error:
-                    self.reader.refuse(Loss(self.schema, keyword, str(error)))
+                    self.reader.refuse(KeywordProblem(self.schema, keyword, str(error)))
         return term
 
     def read_keyword(self, keyword: str, value: Any) -> Term:
@@ -99,7 +99,7 @@ class _Scope:
                 return _read_type(value)
             case "enum" | "const":
                 values = _expect(value, list, "an array") if keyword == "enum" else [value]
-                return (Values(tuple(dict.fromkeys(map(key_of, values)))),)
+                return (Values(tuple(dict.fromkeys(map(freeze, values)))),)
             case "$ref" | "$dynamicRef" | "$recursiveRef":
                 return self.reader.read(*self.follow(keyword))
             case "allOf":
@@ -127,8 +127,8 @@ class _Scope:
         return ANY
 
     def read_size(self, keyword: str, value: Any) -> Term:
-        if shape := _SIZES.get(keyword[3:]):
-            return (shape(least=_count(value)) if keyword.startswith("min") else shape(most=_count(value)),)
+        if sized_type := _SIZES.get(keyword[3:]):
+            return (sized_type(least=_count(value)) if keyword.startswith("min") else sized_type(most=_count(value)),)
         return ANY
 
     def read_content(self, keyword: str, value: Any) -> Term:
@@ -171,7 +171,7 @@ class _Scope:
         return Either(((absent,), _having(name) + then))
 
     def undeclared_key(self) -> Term:
-        names = tuple(key_of(name) for name, _ in _entries(self.keywords.get("properties", {})))
+        names = tuple(freeze(name) for name, _ in _entries(self.keywords.get("properties", {})))
         sources = (source for source, _ in _entries(self.keywords.get("patternProperties", {})))
         return (*[Not((Values(names),))] * bool(names), *(Not((_matching(source),)) for source in sources))
 
@@ -191,6 +191,7 @@ class _Scope:
         return (Array(prefix=(ANY,) * max(len(prefix) for prefix, _ in items), rest=either(value, *found)),)
 
     def routes(self) -> list[Route]:
+        """Each combination of branches that can apply to the value. `unevaluated*` depends on which is taken."""
         routes: list[Route] = [(ANY, (self,))]
         for options in self.forks():
             if len(routes) * len(options) > MAX_ROUTES:
@@ -199,7 +200,10 @@ class _Scope:
         return routes
 
     def forks(self) -> Iterator[list[Route]]:
-        """For each applicator, the ways through it. A branch that may fail can also be passed by."""
+        """The alternative routes through each keyword that applies subschemas to the same value.
+
+        Where the value need not satisfy a subschema, one of the routes skips it.
+        """
         passed_by: Route = (ANY, ())
         for keyword, value in self.keywords.items():
             match keyword if self.dialect.knows(keyword) else None:
@@ -281,7 +285,7 @@ def _names(value: Any) -> tuple[str, ...]:
 
 
 def _number(value: Any) -> Fraction:
-    """A float's range is more than a reply can use, and Python writes an absent bound as infinity."""
+    """Clamps to a float's range, which is more than a reply can use. Python writes an absent bound as infinity."""
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ValueError("must hold a number")
     return exact(min(max(value, -sys.float_info.max), sys.float_info.max))

@@ -1,6 +1,9 @@
-"""The algebra's two forms. A term says what a schema says; a shape is one plain case of it, of one JSON type.
+"""The two forms that a schema takes on its way to a grammar.
 
-A shape's children are terms again, solved only when someone asks. So recursion needs no special care.
+A term means what the schema means, with its and, or and not. A case is one alternative of a term, with no such logic at
+its top: a list of values, or constraints on one JSON type.
+
+A case's children are terms again, and are solved only on demand, so recursion needs no special care.
 """
 
 import math
@@ -43,21 +46,23 @@ class Kinds(Struct, frozen=True):
 
 
 class Values(Struct, frozen=True, cache_hash=True, dict=True):
-    """Exactly these values: both a clause and a shape."""
+    """Exactly these values. It is both a clause and a case."""
 
-    keys: tuple["Key", ...]
+    allowed: tuple["FrozenValue", ...]
 
     @cached_property
-    def key_set(self) -> frozenset["Key"]:
-        return frozenset(self.keys)
+    def allowed_set(self) -> frozenset["FrozenValue"]:
+        return frozenset(self.allowed)
 
 
 class Number(Struct, frozen=True, kw_only=True):
-    low: tuple[Fraction | float, bool] = (-math.inf, False)  # and whether it is left out; so the greater is stricter
-    high: tuple[Fraction | float, bool] = (math.inf, True)  # and whether it is let in; so the lesser is stricter
-    step: Fraction | None = None
-    avoided_steps: tuple[Fraction, ...] = ()
-    never: tuple[Fraction, ...] = ()
+    # Each bound has a flag, chosen so that comparing tuples finds the stricter: `low` is (bound, exclusive), and `high`
+    # is (bound, inclusive).
+    low: tuple[Fraction | float, bool] = (-math.inf, False)
+    high: tuple[Fraction | float, bool] = (math.inf, True)
+    step: Fraction | None = None  # multipleOf
+    avoided_steps: tuple[Fraction, ...] = ()  # negated multipleOf
+    excluded: tuple[Fraction, ...] = ()
 
 
 class Sized(Struct, frozen=True, kw_only=True, cache_hash=True):
@@ -69,8 +74,8 @@ class Sized(Struct, frozen=True, kw_only=True, cache_hash=True):
 
 
 class Text(Sized, frozen=True, kw_only=True):
-    patterns: tuple[tuple[Pattern, bool], ...] = ()  # and whether a match is wanted
-    never: tuple[str, ...] = ()
+    patterns: tuple[tuple[Pattern, bool], ...] = ()  # each with True if it must match, False if it must not
+    excluded: tuple[str, ...] = ()
 
 
 class Contains(Sized, frozen=True, kw_only=True):
@@ -85,7 +90,7 @@ class Array(Sized, frozen=True, kw_only=True):
     rest: Term = ANY
     contains: tuple[Contains, ...] = ()
     unique: bool = False
-    repeats: bool = False
+    has_duplicates: bool = False  # negated uniqueItems
 
     def item(self, index: int) -> Term:
         return self.prefix[index] if index < len(self.prefix) else self.rest
@@ -108,21 +113,23 @@ class Properties(dict[str, Term]):
 class Object(Sized, frozen=True, kw_only=True):
     properties: Properties = Properties()
     required: tuple[str, ...] = ()
-    every: tuple[Members, ...] = ()  # patternProperties, additionalProperties and propertyNames alike
-    some: tuple[Members, ...] = ()  # their negations
+    # Rules that every member with a matching key obeys: patternProperties, additionalProperties and propertyNames.
+    every: tuple[Members, ...] = ()
+    some: tuple[Members, ...] = ()  # negated rules: for each, some member must satisfy both its key and its value
     declares: bool = False  # the schema lists properties, so a key that it does not mention is not offered
 
 
-Typed = Number | Text | Array | Object  # as a clause, it lets values of the other types pass
-Shape = Values | Typed
-Clause = Subschema | Either | Not | Kinds | Shape
-Key = tuple[str, Any]  # a value's JSON type and a hashable form of it; equal exactly where JSON Schema says so
+Typed = Number | Text | Array | Object  # as a clause, each accepts every value of the other JSON types
+Case = Values | Typed
+Clause = Subschema | Either | Not | Kinds | Case
+# A value's JSON type and a hashable form of it. Two are equal exactly when JSON Schema calls the values equal.
+FrozenValue = tuple[str, Any]
 
 NOTHING: Term = (Either(()),)
 KIND_OF: dict[type, str] = {Number: "number", Text: "string", Array: "array", Object: "object"}
 
 
-class _Pairs(tuple[tuple[str, Key], ...]):
+class _Pairs(tuple[tuple[str, FrozenValue], ...]):
     """An object's members, in order but compared without it."""
 
     def __eq__(self, other: object) -> bool:
@@ -132,7 +139,7 @@ class _Pairs(tuple[tuple[str, Key], ...]):
         return hash(frozenset(self))
 
 
-def key_of(value: Any) -> Key:
+def freeze(value: Any) -> FrozenValue:
     match value:
         case str():
             return "string", value
@@ -141,21 +148,21 @@ def key_of(value: Any) -> Key:
         case int() | float():
             return "number", exact(value)
         case list():
-            return "array", tuple(map(key_of, value))
+            return "array", tuple(map(freeze, value))
         case dict():
-            return "object", _Pairs((name, key_of(member)) for name, member in value.items())
+            return "object", _Pairs((name, freeze(member)) for name, member in value.items())
     return "null", None
 
 
-def value_of(key: Key) -> Any:
-    kind, content = key
+def thaw(frozen: FrozenValue) -> Any:
+    kind, content = frozen
     match kind:
         case "number":
             return int(content) if content.denominator == 1 else float(content)
         case "array":
-            return list(map(value_of, content))
+            return list(map(thaw, content))
         case "object":
-            return {name: value_of(member) for name, member in content}
+            return {name: thaw(member) for name, member in content}
     return content
 
 
@@ -180,12 +187,13 @@ def negated(term: Term) -> Term:
     return ANY if term == NOTHING else (Not(term),) if term else NOTHING
 
 
-def only(shape: Typed) -> Term:
-    return Kinds(frozenset([KIND_OF[type(shape)]])), shape
+def only(case: Typed) -> Term:
+    """The term for exactly this case's values, which excludes the other JSON types."""
+    return Kinds(frozenset([KIND_OF[type(case)]])), case
 
 
 def clauses_within(term: Term) -> list[Clause]:
-    """Every clause that speaks of the term's own value, under whatever logic, outermost first."""
+    """Every clause about the term's own value, not its children's, under any and, or or not; outermost first."""
     found = list(term)
     seen = set(found)
     for clause in found:

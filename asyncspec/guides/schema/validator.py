@@ -1,7 +1,7 @@
 """The final check of a value: the jsonschema library, on the schema as the user wrote it.
 
-Its keywords are replaced where they would call a correct reply invalid or never return: it reads patterns as Python
-does, with backtracking, and divides floats.
+Some of the library's keywords are replaced, because they would reject a correct reply or never return. It matches
+patterns with Python's backtracking engine and syntax, and it tests `multipleOf` by dividing floats.
 """
 
 import math
@@ -58,7 +58,7 @@ class Validator:
 @cache
 def _validator_class(dialect: Dialect) -> Any:
     def applicable(schema: Any) -> Iterable[tuple[str, Any]]:
-        _watch_clock()
+        _check_deadline()
         return dialect.keywords(schema).items()
 
     def items(validator: Any, _: Any, value: Any, schema: Json) -> Errors:
@@ -86,17 +86,17 @@ def _validator_class(dialect: Dialect) -> Any:
         id_of=base.ID_OF,
         applicable_validators=applicable,
     )
-    made.evolve = attrs.evolve  # the library's own would return to its stock keywords at every "$schema"
+    made.evolve = attrs.evolve  # the library's `evolve` goes back to its stock keywords at every "$schema"
     return made
 
 
-def _watch_clock(_steps: int = 0) -> None:
+def _check_deadline(_steps: int = 0) -> None:
     if time.thread_time() > _deadline.get(math.inf):
         raise TimeoutError
 
 
 def _search(source: str, text: str) -> bool:
-    return read_pattern(source).search(text, _watch_clock)
+    return read_pattern(source).search(text, _check_deadline)
 
 
 def _has_format(name: str, text: str) -> bool:

@@ -240,8 +240,8 @@ def test_sixteen_nested_one_ofs_are_served():
     assert [number for number in range(-1, 17) if grammar.admits(number)] == [-1, *range(1, 17, 2), 16]
 
 
-def test_work_stops_at_the_budget(monkeypatch):
-    monkeypatch.setattr("asyncspec.guides.schema.budget.MAX_STEPS", 20_000)
+def test_preparation_stops_at_the_work_limit(monkeypatch):
+    monkeypatch.setattr("asyncspec.guides.schema.work_limit.MAX_STEPS", 20_000)
     schema = nested(16, lambda inner, level: {"oneOf": [inner, record(**{f"k{level}": INTEGER})]}, record(a=STRING))
     with pytest.raises(RequestError, match=r'"oneOf" at #/oneOf takes more than \d+ steps'):
         prepare(schema)

@@ -81,7 +81,7 @@ def passes(validator, value):
     return True
 
 
-def judge(seed):
+def check_random_schema(seed):
     """How many of some random values are valid, and how many of those the grammar admits."""
     random = Random(seed)
     schema = random_schema(random)
@@ -101,5 +101,5 @@ def judge(seed):
 
 @pytest.mark.parametrize("first_seed", [0, 100])
 def test_every_value_of_a_prepared_schema_is_valid_and_most_valid_ones_remain(first_seed):
-    valid, admitted = map(sum, zip(*map(judge, range(first_seed, first_seed + 50)), strict=True))
+    valid, admitted = map(sum, zip(*map(check_random_schema, range(first_seed, first_seed + 50)), strict=True))
     assert admitted > 0.7 * valid

@@ -9,7 +9,7 @@ from asyncspec.guides.schema.patterns import automaton
 from asyncspec.guides.schema.patterns.parser import parse
 from asyncspec.guides.schema.patterns.tree import (
     ANY_TEXT,
-    Ahead,
+    Lookahead,
     Node,
     TooComplexError,
     chain,
@@ -26,13 +26,17 @@ BACKTRACKING_SECONDS = 0.25
 
 
 class Pattern(Struct, frozen=True, eq=False):
-    """`whole` matches the same strings from end to end. With a backreference, a lookbehind or a flag it is None."""
+    """A parsed pattern.
+
+    `whole` is a tree that fully matches the strings in which the pattern is found. It is None if the pattern has a
+    backreference, a lookbehind or a flag.
+    """
 
     source: str
     whole: Node | None
 
     def search(self, text: str, spend: automaton.Spend) -> bool:
-        """Raises TimeoutError only without a tree, since then the search backtracks."""
+        """If `whole` is None, the search backtracks and may raise TimeoutError."""
         if self.whole is None:
             return _backtracking(self.source).search(text, timeout=BACKTRACKING_SECONDS) is not None
         return automaton.matches(self.whole, text, spend)
@@ -51,7 +55,7 @@ def read_pattern(source: str) -> Pattern:
 
 
 def enforceable(node: Node, spend: automaton.Spend) -> tuple[str, float]:
-    """A pattern without lookaheads or inner edges for what `node` matches from end to end, and its `longest`."""
+    """A pattern with no lookahead or inner assertion that matches what `node` does, and its `longest` match."""
     try:
         text = render(node)
     except TooComplexError:
@@ -61,9 +65,9 @@ def enforceable(node: Node, spend: automaton.Spend) -> tuple[str, float]:
 
 
 def conjuncts(node: Node) -> list[Node]:
-    """Nodes that all match where `node` does. Leading lookaheads stand apart, since their product is large."""
+    """Splits `node` into nodes that must all match. Leading lookaheads are split off, as their product is large."""
     parts = parts_of(node)
-    if not parts or not isinstance(parts[0], Ahead):
+    if not parts or not isinstance(parts[0], Lookahead):
         return [node]
     head, rest = parts[0], chain(*parts[1:])
     first = conjuncts(choice(*(chain(*thread) for thread in head.threads))) if head.wanted else [chain(head, ANY_TEXT)]

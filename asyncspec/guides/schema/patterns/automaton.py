@@ -14,11 +14,11 @@ from asyncspec.guides.schema.patterns.tree import (
     LAST,
     SURROGATES,
     WORD,
-    Ahead,
+    Assertion,
     Chain,
     Chars,
     Choice,
-    Edge,
+    Lookahead,
     Node,
     Repeat,
     Thread,
@@ -33,8 +33,8 @@ MAX_NODES = 4000  # in an expression made from an automaton
 MAX_NESTING = 100
 
 State = frozenset[Thread]
-Fits = Callable[[Chars], bool]  # a character, known only by the classes that it is in
-Spend = Callable[[int], None]  # told of the work done; raises to stop it
+Fits = Callable[[Chars], bool]  # stands for one character: says whether it is in a given class
+Spend = Callable[[int], None]  # is called with the work done, and raises to stop it
 
 
 def matches(node: Node, text: str, spend: Spend) -> bool:
@@ -52,7 +52,7 @@ def _step(state: State, after_word: bool | None, fits: Fits | None, spend: Spend
     """The state after one character. `after_word` is None at the start of the text, and `fits` at its end."""
     found: set[Thread] = set()
     seen = set()
-    work: list[tuple[frozenset[Ahead], Thread]] = [(frozenset(), thread) for thread in state]
+    work: list[tuple[frozenset[Lookahead], Thread]] = [(frozenset(), thread) for thread in state]
     while work:
         undecided, thread = item = work.pop()
         if item in seen:
@@ -74,18 +74,18 @@ def _step(state: State, after_word: bool | None, fits: Fits | None, spend: Spend
                     work.append((undecided, tail))
                 if most != 0:
                     work.append((undecided, (body, Repeat(body, max(least - 1, 0), most and most - 1), *tail)))
-            case Edge(kind) if _at_edge(kind, after_word, fits):
+            case Assertion(kind) if _assertion_holds(kind, after_word, fits):
                 work.append((undecided, tail))
-            case Ahead(threads, wanted):
+            case Lookahead(threads, wanted):
                 ahead = _step(threads, after_word, fits, spend)
                 if ahead and fits and (ANY_TEXT,) not in ahead:
-                    work.append((undecided | {Ahead(ahead, wanted)}, tail))
+                    work.append((undecided | {Lookahead(ahead, wanted)}, tail))
                 elif bool(ahead) == wanted:
                     work.append((undecided, tail))
     return frozenset([(ANY_TEXT,)] if (ANY_TEXT,) in found else found)
 
 
-def _at_edge(kind: str, after_word: bool | None, fits: Fits | None) -> bool:
+def _assertion_holds(kind: str, after_word: bool | None, fits: Fits | None) -> bool:
     if kind in "^$":
         return (after_word if kind == "^" else fits) is None
     return (bool(after_word) != (fits is not None and fits(WORD))) == (kind == "b")
@@ -126,7 +126,7 @@ class Automaton:
         return None
 
     def expression(self) -> Node:
-        """The same language without edges or lookaheads, by eliminating the cheapest state again and again."""
+        """The same language without assertions or lookaheads, by eliminating the cheapest state again and again."""
         first, last = -1, -2
         paths: dict[tuple[int, int], tuple[Node, int, int]] = {(first, 0): (EMPTY, 0, 0)}  # node, size, nesting
         paths |= {(state, last): (EMPTY, 0, 0) for state in self.final}
@@ -156,7 +156,7 @@ class Automaton:
         return paths[first, last][0] if self.moves else Chars(())
 
     def _explore(self, node: Node, alphabet: "_Alphabet") -> tuple[list[list[int]], set[int]]:
-        sees_words = any(isinstance(leaf, Edge) and leaf.kind in "bB" for leaf in _leaves(node))
+        sees_words = any(isinstance(leaf, Assertion) and leaf.kind in "bB" for leaf in _leaves(node))
         states: list[tuple[State, bool | None]] = [(frozenset([(node,)]), None)]
         numbers = {states[0]: 0}
         table: list[list[int]] = []
@@ -164,11 +164,11 @@ class Automaton:
             row: dict[int, int] = {}
             for letter in range(len(alphabet.letters)):
                 if letter not in row:
-                    probe = _Probe(alphabet, letter)
-                    target = _step(state, after_word, probe.fits, self._count), sees_words and probe.fits(WORD)
+                    test = _LetterTest(alphabet, letter)
+                    target = _step(state, after_word, test.fits, self._count), sees_words and test.fits(WORD)
                     if numbers.setdefault(target, len(states)) == len(states):
                         states.append(target)
-                    row |= dict.fromkeys(probe.alike, numbers[target])
+                    row |= dict.fromkeys(test.alike, numbers[target])
             self._count(len(row) // 8)
             table.append([row[letter] for letter in range(len(row))])
         return table, {number for state, number in numbers.items() if _step(*state, None, self._count)}
@@ -192,14 +192,14 @@ class Automaton:
             raise TooComplexError
 
 
-def _leaves(node: Node) -> Iterator[Chars | Edge]:
+def _leaves(node: Node) -> Iterator[Chars | Assertion]:
     match node:
         case Chain(children) | Choice(children):
             for child in children:
                 yield from _leaves(child)
         case Repeat(body):
             yield from _leaves(body)
-        case Ahead(threads):
+        case Lookahead(threads):
             yield from _leaves(Choice(tuple(map(Chain, threads))))
         case _:
             yield node
@@ -223,8 +223,11 @@ class _Alphabet:
         }
 
 
-class _Probe:
-    """Answers for one letter, and keeps the letters that would have answered alike: one step serves them all."""
+class _LetterTest:
+    """Tests one letter against classes, and tracks the other letters that pass and fail the same tests.
+
+    Those letters lead to the same state, so one step serves them all.
+    """
 
     def __init__(self, alphabet: _Alphabet, letter: int) -> None:
         self.alphabet = alphabet

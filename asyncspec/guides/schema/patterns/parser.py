@@ -10,9 +10,9 @@ from asyncspec.guides.schema.patterns.tree import (
     LAST,
     START,
     WORD,
-    Ahead,
+    Assertion,
     Chars,
-    Edge,
+    Lookahead,
     Node,
     Repeat,
     TooComplexError,
@@ -27,10 +27,10 @@ _LINE_ENDS = "\n\r\u2028\u2029"
 _SPACE = chars([*one_of(_LINE_ENDS + "\t\v\f \xa0\u1680\u202f\u205f\u3000\ufeff").ranges, (0x2000, 0x200A)])
 _CLASSES = {"d": chars([(48, 57)]), "w": WORD, "s": _SPACE}
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "b": "\b", "0": "\0"}
-_EDGES = {"^": START, "$": END, r"\A": START, r"\Z": END, r"\z": END, r"\b": Edge("b"), r"\B": Edge("B")}
+_ASSERTIONS = {"^": START, "$": END, r"\A": START, r"\Z": END, r"\z": END, r"\b": Assertion("b"), r"\B": Assertion("B")}
 _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
-_EDGE = re.compile(r"[$^]|\\[AZzbB]")
+_ASSERTION = re.compile(r"[$^]|\\[AZzbB]")
 _COUNT = re.compile(r"(?:([*+?])|\{([0-9]+)(,?)([0-9]*)\})\??")
 _GROUP = re.compile(r"\((?:\?(?:[:=!]|P?<\w+>)|(?!\?))")
 _IRREGULAR = re.compile(r"\(\?|\\[1-9k]")  # lookbehind, flags, backreferences
@@ -80,13 +80,13 @@ class _Parser:
         return Repeat(body, int(least), None if comma and not most else int(most or least))
 
     def atom(self) -> Node:
-        if edge := self.take(_EDGE):
-            return _EDGES[edge[0]]
+        if assertion := self.take(_ASSERTION):
+            return _ASSERTIONS[assertion[0]]
         if group := self.take(_GROUP):
             body = self.options()
             if not self.skip(")"):
                 raise ValueError("a parenthesis is not closed")
-            return Ahead(frozenset([(unanchor(body, -1),)]), group[0] == "(?=") if group[0][-1] in "=!" else body
+            return Lookahead(frozenset([(unanchor(body, -1),)]), group[0] == "(?=") if group[0][-1] in "=!" else body
         if self.take(_IRREGULAR):
             raise TooComplexError
         if self.take(_COUNT):

@@ -43,24 +43,24 @@ class Repeat(Struct, frozen=True, cache_hash=True):
     most: int | None = None
 
 
-class Edge(Struct, frozen=True):
+class Assertion(Struct, frozen=True):
     kind: str  # ^ $ b B
 
 
-class Ahead(Struct, frozen=True, cache_hash=True):
-    """Consumes nothing. The whole rest of the text matches one of the threads or, if not `wanted`, none."""
+class Lookahead(Struct, frozen=True, cache_hash=True):
+    """Consumes nothing. The rest of the text must match one of the threads or, if not `wanted`, none of them."""
 
     threads: frozenset["Thread"]
     wanted: bool
 
 
-Node = Chars | Chain | Choice | Repeat | Edge | Ahead
+Node = Chars | Chain | Choice | Repeat | Assertion | Lookahead
 Thread = tuple[Node, ...]  # what is left to match
 
 EMPTY = Chain(())
 ANY_CHAR = Chars(((0, LAST),))
 ANY_TEXT = Repeat(ANY_CHAR)
-START, END = Edge("^"), Edge("$")
+START, END = Assertion("^"), Assertion("$")
 WORD = Chars(((48, 57), (65, 90), (95, 95), (97, 122)))
 SURROGATES = (0xD800, 0xDFFF)
 
@@ -112,7 +112,7 @@ def _is_anchored(node: Node, side: int) -> bool:
 
 
 def any_text_but(words: Iterable[str], depth: int = 0) -> Node:
-    """Leaves out, too, whatever shares a very long prefix with one of the words."""
+    """Any text except the words. It also excludes texts that share a very long prefix with one of them."""
     groups = {char: list(group) for char, group in groupby(sorted(words), lambda word: word[depth : depth + 1])}
     options = [chain(one_of(char for char in groups if char).inverse(), ANY_TEXT)]
     if groups.pop("", None) is None:
@@ -123,7 +123,7 @@ def any_text_but(words: Iterable[str], depth: int = 0) -> Node:
 
 
 def longest(node: Node) -> float:
-    """The length of the longest text that a node without edges or lookaheads matches; -inf if there is none."""
+    """The length of the longest text that a node without assertions or lookaheads matches; -inf if there is none."""
     match node:
         case Chain(parts):
             lengths = list(map(longest, parts))
@@ -137,7 +137,7 @@ def longest(node: Node) -> float:
 
 
 def render(node: Node) -> str:
-    """Raises TooComplexError at an edge or a lookahead, which the back ends lack."""
+    """Raises TooComplexError at an assertion or a lookahead, which the back ends lack."""
     match node:
         case Chars():
             return _render_chars(node)
@@ -154,8 +154,8 @@ def render(node: Node) -> str:
 
 @lru_cache(maxsize=1024)
 def _render_chars(node: Chars) -> str:
-    """No text holds a surrogate, and the back ends cannot name one."""
-    node = chars([*node.inverse().ranges, *_doubtful(node)]).inverse()
+    """Leaves out surrogates: no text holds one, and the back ends cannot name one."""
+    node = chars([*node.inverse().ranges, *_disputed_chars(node)]).inverse()
     outside = chars([*node.inverse().ranges, SURROGATES])
     inside = outside.inverse()
     if len(inside.ranges) == 1 and inside.ranges[0][0] == inside.ranges[0][1]:
@@ -166,14 +166,14 @@ def _render_chars(node: Chars) -> str:
     return f"[^{_render_ranges(excluded)}]" if excluded.ranges else r"[\s\S]"
 
 
-def _doubtful(node: Chars) -> Iterator[tuple[int, int]]:
-    """Invisible characters that are better left out of the class."""
+def _disputed_chars(node: Chars) -> Iterator[tuple[int, int]]:
+    """Invisible characters to leave out of the class, because llguidance or a client would mishandle them."""
     if not (node.holds(ord('"')) and node.holds(ord("\\"))):
-        yield 0x1F, 0x1F  # llguidance lets both into any class that has every control character
+        yield 0x1F, 0x1F  # llguidance admits a quote and a backslash to any class with all control characters
     if not node.holds(ord(" ")) and node.holds(0x1B):
-        yield from [(0x1C, 0x1F), (0x85, 0x85)]  # \S, except to a client in Python
+        yield from [(0x1C, 0x1F), (0x85, 0x85)]  # \S in ECMAScript, but whitespace in Python
     if node.holds(ord(" ")) and not node.holds(0xFEFE):
-        yield 0xFEFF, 0xFEFF  # \s, likewise
+        yield 0xFEFF, 0xFEFF  # \s in ECMAScript, but not in Python
 
 
 def _render_ranges(node: Chars) -> str:

@@ -1,4 +1,4 @@
-"""Intersection and complement of shapes of one type. Both are exact, and neither looks into a child."""
+"""Intersection and complement of cases of one type. Both are exact, and neither solves a child's term."""
 
 import math
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from asyncspec.guides.schema.terms import (
     NOTHING,
     Array,
     Contains,
-    Key,
+    FrozenValue,
     Members,
     Number,
     Object,
@@ -25,20 +25,22 @@ from asyncspec.guides.schema.terms import (
 T = TypeVar("T")
 
 
-def meet(a: Typed, b: Typed) -> Typed:
+def intersect(a: Typed, b: Typed) -> Typed:
     if isinstance(a, Number) and isinstance(b, Number):
         return Number(
             low=max(a.low, b.low),
             high=min(a.high, b.high),
             step=common_multiple(a.step, b.step) if a.step and b.step else a.step or b.step,
             avoided_steps=_union(a.avoided_steps, b.avoided_steps),
-            never=_union(a.never, b.never),
+            excluded=_union(a.excluded, b.excluded),
         )
     assert isinstance(a, Sized) and isinstance(b, Sized)
     least = max(a.least, b.least)
     most = b.most if a.most is None else a.most if b.most is None else min(a.most, b.most)
     if isinstance(a, Text) and isinstance(b, Text):
-        return Text(least=least, most=most, patterns=_union(a.patterns, b.patterns), never=_union(a.never, b.never))
+        return Text(
+            least=least, most=most, patterns=_union(a.patterns, b.patterns), excluded=_union(a.excluded, b.excluded)
+        )
     if isinstance(a, Array) and isinstance(b, Array):
         return Array(
             least=least,
@@ -47,7 +49,7 @@ def meet(a: Typed, b: Typed) -> Typed:
             rest=both(a.rest, b.rest),
             contains=_union(a.contains, b.contains),
             unique=a.unique or b.unique,
-            repeats=a.repeats or b.repeats,
+            has_duplicates=a.has_duplicates or b.has_duplicates,
         )
     assert isinstance(a, Object) and isinstance(b, Object)
     merged = {name: both(a.properties.get(name, ()), term) for name, term in b.properties.items()}
@@ -62,41 +64,41 @@ def meet(a: Typed, b: Typed) -> Typed:
     )
 
 
-def complement(shape: Typed) -> Iterator[Typed]:
-    """A shape of the same type for each way to break this one."""
-    if isinstance(shape, Sized):
-        yield from (type(shape)(least=least, most=most) for least, most in _other_sizes(shape))
-    match shape:
+def complement(case: Typed) -> Iterator[Typed]:
+    """A case of the same type for each way to violate this one."""
+    if isinstance(case, Sized):
+        yield from (type(case)(least=least, most=most) for least, most in _other_sizes(case))
+    match case:
         case Number():
-            if shape.low[0] > -math.inf:
-                yield Number(high=shape.low)
-            if shape.high[0] < math.inf:
-                yield Number(low=shape.high)
-            if shape.step:
-                yield Number(avoided_steps=(shape.step,))
+            if case.low[0] > -math.inf:
+                yield Number(high=case.low)
+            if case.high[0] < math.inf:
+                yield Number(low=case.high)
+            if case.step:
+                yield Number(avoided_steps=(case.step,))
         case Text():
-            yield from (Text(patterns=((pattern, not wanted),)) for pattern, wanted in shape.patterns)
+            yield from (Text(patterns=((pattern, not wanted),)) for pattern, wanted in case.patterns)
         case Array():
-            for index, term in enumerate(shape.prefix):
+            for index, term in enumerate(case.prefix):
                 yield Array(least=index + 1, prefix=((),) * index + (negated(term),))
-            if shape.rest:
-                start = len(shape.prefix)
-                yield Array(least=start + 1, contains=(Contains(term=negated(shape.rest), start=start, least=1),))
-            for count in shape.contains:
+            if case.rest:
+                start = len(case.prefix)
+                yield Array(least=start + 1, contains=(Contains(term=negated(case.rest), start=start, least=1),))
+            for count in case.contains:
                 for least, most in _other_sizes(count):
                     yield Array(contains=(Contains(term=count.term, least=least, most=most),))
-            if shape.unique:
-                yield Array(least=2, repeats=True)
+            if case.unique:
+                yield Array(least=2, has_duplicates=True)
         case Object():
-            yield from (Object(properties=Properties({name: NOTHING})) for name in shape.required)
-            for name, term in shape.properties.items():
+            yield from (Object(properties=Properties({name: NOTHING})) for name in case.required)
+            for name, term in case.properties.items():
                 yield Object(properties=Properties({name: negated(term)}), required=(name,))
-            yield from (Object(some=(Members(rule.key, negated(rule.value)),)) for rule in shape.every)
+            yield from (Object(some=(Members(rule.key, negated(rule.value)),)) for rule in case.every)
 
 
-def shape_of(key: Key) -> Array | Object:
-    """The shape of one array or object and of no other."""
-    kind, content = key
+def case_of(frozen: FrozenValue) -> Array | Object:
+    """The case that holds this array or object and no other value."""
+    kind, content = frozen
     if kind == "array":
         return Array(least=len(content), most=len(content), prefix=tuple((Values((item,)),) for item in content))
     properties = Properties({name: (Values((member,)),) for name, member in content})
