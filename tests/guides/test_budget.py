@@ -9,6 +9,7 @@ from asyncspec.guides.budget.position import Ending
 from asyncspec.guides.positions import matcher
 from asyncspec.types.constraint import CallStyle, Tool, ToolCalls
 from asyncspec.types.errors import GuideError, RequestError
+from tests.guides.marks import slow_with_sentencepiece
 
 PERSON = {
     "type": "object",
@@ -46,6 +47,7 @@ def least_budget(compiled):
     return int(re.search(r"at least (\d+)", str(refusal.value))[1])
 
 
+@slow_with_sentencepiece
 @pytest.mark.parametrize("kind", CONSTRAINTS)
 async def test_every_budget_from_the_stated_least_gives_a_valid_reply(writer, kind):
     compiled = await writer.compile(**CONSTRAINTS[kind], finish_within_budget=True)

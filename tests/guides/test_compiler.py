@@ -12,6 +12,7 @@ from asyncspec.types.errors import RequestError
 from tests.models import byte_level_tokenizer
 
 EXPONENTIAL = Constraint(regex="[ab]*a[ab]{40}", backend="outlines")  # its automaton has 2**41 states
+GENEROUS = {"cpu_seconds": 600, "wall_seconds": 600, "memory_bytes": 2 << 30}
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 
@@ -69,24 +70,24 @@ async def test_a_constraint_too_large_or_deep_is_refused(writer):
 
 @on_linux
 @pytest.mark.parametrize(
-    "limits",
+    ("limit", "cause"),
     [
-        {"cpu_seconds": 0.2},
-        {"memory_bytes": 8 << 20, "cpu_seconds": 600, "wall_seconds": 600},
-        {"wall_seconds": 1, "cpu_seconds": 600},
+        ({"cpu_seconds": 0.2}, "too complex"),
+        ({"memory_bytes": 8 << 20}, "too complex"),
+        ({"wall_seconds": 1}, "did not compile within 1 s"),
     ],
     ids=["cpu", "memory", "wall"],
 )
-async def test_the_work_stops_at_each_limit(make_compiler, limits):
-    compiler = make_compiler(**limits)
-    with pytest.raises(RequestError, match=r"too complex|did not compile"):
+async def test_the_work_stops_at_each_limit(make_compiler, limit, cause):
+    compiler = make_compiler(**GENEROUS | limit)
+    with pytest.raises(RequestError, match=cause):
         await asyncio.wait_for(compiler.compile(EXPONENTIAL), 60)
     await wait_for_children(compiler, 0)
 
 
 @on_linux
 async def test_a_slow_compile_holds_up_no_other_and_stops_with_its_last_request(make_compiler):
-    compiler = make_compiler(cpu_seconds=600, wall_seconds=600, memory_bytes=2 << 30)
+    compiler = make_compiler(**GENEROUS)
     first, second = (asyncio.create_task(compiler.compile(EXPONENTIAL)) for _ in range(2))
     await wait_for_children(compiler, 1)
     first.cancel()
@@ -98,7 +99,7 @@ async def test_a_slow_compile_holds_up_no_other_and_stops_with_its_last_request(
 
 @on_linux
 async def test_a_slow_compile_gives_way_to_running_replies(make_compiler):
-    compiler = make_compiler(cpu_seconds=600, wall_seconds=600, memory_bytes=2 << 30)
+    compiler = make_compiler(**GENEROUS)
     compiling = asyncio.create_task(compiler.compile(EXPONENTIAL))
     await wait_for_children(compiler, 1)
     (child,) = children_of(compiler)

@@ -6,6 +6,7 @@ import pytest
 from asyncspec.guides.compiler.cache import GuideCompiler
 from asyncspec.types.constraint import Constraint
 from asyncspec.types.errors import GuideError, RequestError
+from tests.guides.marks import slow_with_sentencepiece
 from tests.guides.writer import passes_check
 from tests.models import EOS_IDS, RECORD
 
@@ -175,6 +176,7 @@ async def test_the_final_check_rejects_what_is_not_a_valid_value(writer, text):
     assert not passes_check(await writer.compile(json=ONE_INTEGER), text)
 
 
+@slow_with_sentencepiece
 async def test_a_guide_that_fails_leaves_other_replies_alone(writer):
     compiled = await writer.compile(grammar='start: "ok" | "x" tree\ntree: tree tree tree | tree tree | /[a-z]/')
     other = compiled.start(10)

@@ -9,10 +9,11 @@ import pytest
 
 from asyncspec.types.constraint import CallStyle, Tool, ToolCalls
 from asyncspec.types.errors import RequestError
+from tests.guides.marks import seeds
 from tests.guides.schemas import random_schema
 
 
-@pytest.mark.parametrize("seed", range(40))
+@seeds(40, fast=12)
 async def test_a_reply_is_valid_whatever_the_schema_logits_budget_and_drafts(writer, seed):
     choose = random.Random(seed)
     schema = random_schema(choose)

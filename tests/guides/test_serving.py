@@ -8,6 +8,7 @@ import pytest
 
 from asyncspec.types.constraint import CallStyle, Constraint, Tool, ToolCalls
 from tests.cores import Junk, Oracle, open_rig
+from tests.guides.marks import seeds
 from tests.guides.schemas import random_schema
 
 
@@ -25,7 +26,7 @@ def speculate(rig, request):
     return baseline
 
 
-@pytest.mark.parametrize("seed", range(10))
+@seeds(10, fast=2)
 def test_a_reply_within_budget_is_valid_and_the_same_under_any_draft(rig, seed):
     choose = random.Random(seed)
     schema = random_schema(choose)

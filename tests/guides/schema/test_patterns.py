@@ -30,6 +30,7 @@ def random_pattern(random, depth=3):
     return form.format(*(random_pattern(random, random.randrange(depth)) for _ in range(2)))
 
 
+@pytest.mark.slow
 def test_random_patterns_and_their_negations_agree_with_python():
     random = Random(0)
     for _ in range(50):
