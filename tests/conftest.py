@@ -17,8 +17,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_itemcollected(item):
-    """`make test-fast` downloads no model."""
-    if "smollm_tokenizer" in item.fixturenames:
+    """`make test-fast` downloads no model and starts no browser."""
+    if {"smollm_tokenizer", "browser"} & {*item.fixturenames}:
         item.add_marker(pytest.mark.slow)
 
 

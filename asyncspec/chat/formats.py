@@ -7,12 +7,13 @@ from typing import Any
 
 from asyncspec.chat.messages import Function, FunctionCall, Message, ToolCall
 from asyncspec.chat.template import Template, TemplateMessage
-from asyncspec.types.constraint import CallStyle
+from asyncspec.types.constraint import CallFormat
 from asyncspec.types.errors import RequestError
 
-TAGGED = CallStyle("<tool_call>", "</tool_call>", "arguments")  # Hermes, Qwen and others
-LLAMA_JSON = CallStyle("", "", "parameters")
-BUILT_IN = CallStyle("", "", "arguments")
+TAGGED = CallFormat("<tool_call>", "</tool_call>", "arguments")  # Hermes, Qwen and others
+LLAMA_JSON = CallFormat("", "", "parameters")
+BUILT_IN = CallFormat("", "", "arguments")
+_TEMPLATE_FORMATS = (TAGGED, LLAMA_JSON)  # those that a template may use itself
 
 # The wording matters to a small model. Without the examples it seldom chooses to call; with examples as earlier turns
 # it calls for everything; and without the line after the results it repeats its call.
@@ -32,7 +33,7 @@ class TemplateAdapter:
 
     def __init__(self, template: Template) -> None:
         self.template = template
-        self.style = _find_style(template)
+        self.call_format = _find_format(template)
         system = [{"role": "system", "content": "sample rules"}, {"role": "user", "content": "Hello."}]
         self._has_system_role = "sample rules" in _try_render(template, system)
 
@@ -41,10 +42,10 @@ class TemplateAdapter:
     ) -> tuple[list[TemplateMessage], list[dict[str, Any]]]:
         """The messages and tools to give the template."""
         tools = [function.for_template() for function in functions]
-        if self.style == TAGGED:
-            return messages, tools
-        if self.style == LLAMA_JSON:
+        if self.call_format == LLAMA_JSON:
             return [single for message in messages for single in _one_call_each(message)], tools
+        if self.call_format != BUILT_IN:
+            return messages, tools
         messages = _as_plain_messages(messages)
         return self._with_instructions(messages, _instructions(tools, must_call)) if tools else messages, []
 
@@ -63,16 +64,16 @@ def _instructions(tools: list[dict[str, Any]], must_call: bool) -> str:
     return "\n\n".join([listing, _HOW_TO_CALL] if must_call else [listing, _EXAMPLES, _HOW_TO_CALL])
 
 
-def _find_style(template: Template) -> CallStyle:
+def _find_format(template: Template) -> CallFormat:
     function = Function("sample", "A sample tool.")
     call = ToolCall(id="123456789", function=FunctionCall("sample", {"key": "value"}))
     messages = [Message("user", "Hello."), Message("assistant", tool_calls=[call])]
     text = _try_render(template, [message.for_template() for message in messages], [function.for_template()])
     if "A sample tool." in text:
         squeezed = re.sub(r"\s", "", text)
-        for style in TAGGED, LLAMA_JSON:
-            if f'{style.opening}{{"name":"sample","{style.arguments_key}":{{"key":"value"}}}}' in squeezed:
-                return style
+        for call_format in _TEMPLATE_FORMATS:
+            if f'{call_format.opening}{{"name":"sample","{call_format.arguments_key}":{{"key":"value"}}}}' in squeezed:
+                return call_format
     return BUILT_IN
 
 

@@ -40,7 +40,7 @@ class ReplyParser:
         self.content_end = 0  # where `content` ends in all the text fed, in characters
 
         calls = constraint.calls if constraint else None
-        self._opening = calls.style.opening if calls else ""
+        self._opening = calls.call_format.opening if calls else ""
         self._heads = calls.heads if calls else {}
         self._must_call = bool(calls and calls.required)
         # Whitespace is part of the value under a regex, a choice or a grammar, so it must not be trimmed there.

@@ -44,7 +44,7 @@ class Chat:
         adapter = self._adapter(with_tools=bool(functions))
         if functions:
             parallel = options.parallel_tool_calls is not False and not isinstance(options.tool_choice, NamedTool)
-            calls = ToolCalls([function.for_guide() for function in functions], adapter.style, required, parallel)
+            calls = ToolCalls([function.for_guide() for function in functions], adapter.call_format, required, parallel)
             params = self._with_calls(params, calls)
 
         messages = [message.for_template() for message in conversation.messages]
@@ -82,7 +82,7 @@ class Chat:
         answer = params.structured_outputs
         constraint = replace(answer, calls=calls) if answer else Constraint(calls=calls)
         # Llama 3 may put this tag before a call, where it would hide the call's start from the guide.
-        if calls.style == LLAMA_JSON and (tag := self._token("<|python_tag|>")) is not None:
+        if calls.call_format == LLAMA_JSON and (tag := self._token("<|python_tag|>")) is not None:
             params = replace(params, logit_bias=(params.logit_bias or {}) | {tag: -100})
         return replace(params, structured_outputs=constraint, skip_special_tokens=False)
 

@@ -102,5 +102,5 @@ def _hidden_tokens(request: Request, tokenizer: Tokenizer) -> frozenset[int]:
         return tokenizer.special_ids
     markers = constraint.after or ""
     if constraint.calls:
-        markers += constraint.calls.style.opening + constraint.calls.style.closing
+        markers += constraint.calls.call_format.opening + constraint.calls.call_format.closing
     return frozenset(token for token in tokenizer.special_ids if tokenizer.pieces[token] not in markers.encode())

@@ -105,8 +105,8 @@ def _size_cache(config: EngineConfig, runners: list[Runner]) -> tuple[int, int]:
 def _idle_pages(config: EngineConfig, runners: list[Runner], max_model_len: int) -> int | None:
     """How far the prefix cache may grow beyond what live sequences have needed.
 
-    Host memory is taken as it is touched, and is shared with everything else, so a quiet server should not creep
-    through all of it. A cache that was sized by the user, or lives on a GPU, is there to be filled.
+    A page takes host memory only once it is written, and other programs need that memory too, so idle pages are
+    limited. There is no limit on a GPU, or where the user has set the cache's size.
     """
     if config.kv_cache_tokens or runners[0].info.on_gpu:
         return None

@@ -14,7 +14,7 @@ from asyncspec.types.plan import PAGE_SIZE, pages_for
 
 class PagePool:
     def __init__(self, total: int, keep_idle: int | None = None) -> None:
-        """A page costs memory once it is touched, so with `keep_idle` pages idle, one is evicted before that."""
+        """A page takes memory once it is used. So beyond `keep_idle` idle pages, those are reused before fresh ones."""
         self.total = total
         self._keep_idle = total if keep_idle is None else keep_idle
         self._touched = 0  # pages from this one up have never been used

@@ -13,8 +13,8 @@ from asyncspec.scheduling.costs import CostModel, RunSize
 
 _LOOKAHEAD = (1, 3, 8)  # rows; a jump in the curve can be worth crossing for the plateau behind it
 _LEAST_GAIN = 0.03  # tokens; below this, finding the guess costs more than it brings
-# In a batch, a rejected guess delays every sequence, while an accepted one saves the others a step only if the batch
-# is refilled. So there a guess must do better than break even. This is the margin for a large batch.
+# In a batch, every guess delays all the sequences, while an accepted one mostly helps only its own. So there a guess
+# must do better than break even. This is the margin for a large batch; a single sequence has none.
 _MARGIN = 1.0
 
 

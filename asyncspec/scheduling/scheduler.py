@@ -57,7 +57,7 @@ class Scheduler(Generic[S]):
 
     def _make_room(self, on_preempt: Callable[[S], None]) -> None:
         """Preempts the youngest sequences until the others have pages for their newest token."""
-        for sequence in self.running:  # may lose its tail on the way
+        for sequence in self.running:  # preemption shortens this list from its end meanwhile
             while self.pool.grow(sequence, len(sequence.tokens)) < len(sequence.tokens):
                 youngest = self.running.pop()
                 self.pool.shrink(youngest, 0)
@@ -112,6 +112,6 @@ class Scheduler(Generic[S]):
 
 
 def _count_hits(sequence: Sequence) -> None:
-    """Its own pages, found again after a preemption, are no hit."""
+    """Pages that it computed itself, and finds again after a preemption, do not count as hits."""
     sequence.cached_tokens += max(0, sequence.computed - sequence.reached)
     sequence.reached = max(sequence.reached, sequence.computed)

@@ -27,7 +27,7 @@ class Tool(Struct, frozen=True):
     strict: bool = False  # refuse a keyword that cannot be enforced, instead of relaxing it
 
 
-class CallStyle(Struct, frozen=True):
+class CallFormat(Struct, frozen=True):
     """How a model writes a call: `opening {"name": NAME, "<arguments_key>": {...}} closing`, in that key order.
 
     Whitespace may surround the object and separate calls. With an opening marker, free text may come before the
@@ -42,18 +42,18 @@ class CallStyle(Struct, frozen=True):
 
 class ToolCalls(Struct, frozen=True):
     tools: list[Tool]
-    style: CallStyle
+    call_format: CallFormat
     required: bool = False  # the reply is calls alone
     parallel: bool = True  # it may hold more than one
 
     @property
     def heads(self) -> dict[str, str]:
         """Each tool's name, by the text of its call's object up to the arguments, without whitespace."""
-        return {f'{{"name":"{tool.name}","{self.style.arguments_key}":': tool.name for tool in self.tools}
+        return {f'{{"name":"{tool.name}","{self.call_format.arguments_key}":': tool.name for tool in self.tools}
 
 
 class Constraint(Struct, frozen=True, kw_only=True):
-    """At most one format, tool calls, or both: then the reply is either calls or a value in the format."""
+    """At most one rule for the answer, or tool calls, or both: then the reply is either calls or such an answer."""
 
     json: Schema | None = None
     json_object: bool = False
@@ -65,14 +65,14 @@ class Constraint(Struct, frozen=True, kw_only=True):
     whitespace_pattern: str | None = None  # between JSON tokens
     backend: Backend | None = None  # None: the engine's default
     finish_within_budget: bool = False
-    after: str | None = None  # the guide is dormant, and the reply cannot end, until this marker has been written
+    after: str | None = None  # until this marker has been written, any text is allowed and the reply cannot end
 
     def __post_init__(self) -> None:
-        formats = [name for name in ("json", "regex", "choice", "grammar") if getattr(self, name) is not None]
-        formats += ["json_object"] * self.json_object
-        if len(formats) > 1:
-            raise RequestError(f"Give one constraint, not {' and '.join(formats)}.", formats[1])
-        if not formats and self.calls is None:
+        rules = [name for name in ("json", "regex", "choice", "grammar") if getattr(self, name) is not None]
+        rules += ["json_object"] * self.json_object
+        if len(rules) > 1:
+            raise RequestError(f"Give one constraint, not {' and '.join(rules)}.", rules[1])
+        if not rules and self.calls is None:
             raise RequestError("A constraint needs one of json, json_object, regex, choice and grammar.")
 
 

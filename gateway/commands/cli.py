@@ -40,7 +40,7 @@ def read_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> t
         raise StartupError("--served-model-name takes every word after it, so give MODEL before it.")
     if "api_key" in options:
         options["api_key"], *others = options["api_key"]
-        if others:  # vLLM takes several; here the second would become the model's name, and be sent to the hub
+        if others:  # vLLM takes several keys
             raise StartupError("--api-key takes one key, so give MODEL before it.")
 
     model = options.pop("positional_model", options.get("model", DEFAULT_MODEL))

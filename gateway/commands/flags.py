@@ -85,17 +85,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             kind, default = settings[name]
             if default not in (None, NODEFAULT) and kind is not bool:
                 text += f" (default: {default})"
-            shape = {"nargs": "+", "metavar": "KEY"} if name == "api_key" else _shape(kind)  # to refuse a second
-            group.add_argument(*_ALIASES.get(name, []), flag(name), dest=name, help=text, **shape)
+            # --api-key reads every word that follows, so that a second key is refused and not taken for the model.
+            options = {"nargs": "+", "metavar": "KEY"} if name == "api_key" else _argparse_options(kind)
+            group.add_argument(*_ALIASES.get(name, []), flag(name), dest=name, help=text, **options)
     for name, kind in NOT_NEEDED.items():
-        parser.add_argument(flag(name), help=argparse.SUPPRESS, **_shape(kind))
+        parser.add_argument(flag(name), help=argparse.SUPPRESS, **_argparse_options(kind))
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _shape(kind: Any) -> dict[str, Any]:
+def _argparse_options(kind: Any) -> dict[str, Any]:
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
     if get_origin(kind) is list:
@@ -103,5 +104,5 @@ def _shape(kind: Any) -> dict[str, Any]:
     if get_origin(kind) is Literal:
         return {"metavar": "|".join(get_args(kind))}
     if get_args(kind):  # an optional value
-        return _shape(get_args(kind)[0])
+        return _argparse_options(get_args(kind)[0])
     return {"metavar": _METAVARS.get(kind, "TEXT")}

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from gateway.http.errors import REQUEST_ID, ApiError, logger
 from gateway.settings import GatewayConfig
 
-# A browser cannot set a WebSocket's headers, so it offers two subprotocols: this one, and its key after the prefix.
+# A browser cannot set a WebSocket's headers, so it offers two subprotocols: this one, and the prefix with its key.
 SUBPROTOCOL = "asyncspec"
 _KEY_PREFIX = "bearer."
 
@@ -36,7 +36,7 @@ def is_loopback(host: str) -> bool:
 
 
 class _SiteGuard:
-    """Keeps out other sites' pages. One that rebinds its own name to 127.0.0.1 is given away by its Host header."""
+    """Refuses requests from other sites' pages. The Host header is checked too, against DNS rebinding."""
 
     def __init__(self, app: ASGIApp, config: GatewayConfig, origins: list[str]) -> None:
         self._app = app

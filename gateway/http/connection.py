@@ -54,7 +54,7 @@ def protocols(stall_seconds: float) -> tuple[type[HttpToolsProtocol], type[WebSo
     """For HTTP and for WebSocket. uvicorn takes classes, so the setting has to be part of them."""
 
     class DropsStalledReader(asyncio.Protocol):
-        """A full write buffer blocks the handler, which pauses its request. This ends the wait."""
+        """Closes a connection whose write buffer stays full. Until then its handler waits, and its request pauses."""
 
         transport: asyncio.Transport
         _unread: asyncio.TimerHandle | None = None
@@ -88,7 +88,9 @@ def protocols(stall_seconds: float) -> tuple[type[HttpToolsProtocol], type[WebSo
         def data_received(self, data: bytes) -> None:
             in_headers = self._awaited
             super().data_received(data)
-            if in_headers and in_headers is self._awaited:  # so all of the data belongs to them
+            if (
+                in_headers and in_headers is self._awaited
+            ):  # the same headers are still being read, so all the data was theirs
                 self._header_bytes += len(data)
                 if self._header_bytes > MAX_HEADER_BYTES:
                     self.send_400_response(f"The headers are larger than {MAX_HEADER_BYTES} bytes.")

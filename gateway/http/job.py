@@ -93,7 +93,7 @@ class Job:
 
     @property
     def cached_tokens(self) -> int:
-        """Of each prompt's first choice: the others share its pages."""
+        """Counts each prompt's first choice alone, since the others find its pages in the cache."""
         return sum(finish.cached_tokens for choice, finish in self.finishes.items() if choice % self._n == 0)
 
     def speculation(self) -> Speculation:
@@ -128,7 +128,7 @@ def admit(service: Service, route: str) -> Iterator[Job]:
 
 
 def _record(job: Job, route: str, status: int) -> None:
-    """The line holds nothing that the client wrote, so no error message either."""
+    """Logs nothing that the client wrote. That rules out error messages, which may quote it."""
     now, metrics = time.monotonic(), job.service.prometheus
     metrics.count(route, status)
     line = f"id={job.id} route={route} status={status} seconds={now - job.started:.3f}"

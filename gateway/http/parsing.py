@@ -14,7 +14,7 @@ Body = TypeVar("Body", bound=Struct)
 MAX_BRACKETS = 2**17  # parsing blocks the loop for about a microsecond for each array or object
 
 # Fields of other servers that change the output, each with the value at which it does nothing.
-# An endpoint that honours one declares it, and is then not asked about it here.
+# Any other value is refused, unless the endpoint declares the field itself.
 _NEUTRAL: dict[str, object] = {
     "allowed_token_ids": None,
     "audio": None,
@@ -55,7 +55,7 @@ _NEUTRAL: dict[str, object] = {
     "xtc_probability": 0,
 }
 _LIKE_A_CONSTRAINT = re.compile(r"guided|structur|schema|grammar|regex|[eg]bnf|^json|^choices?$|format$", re.IGNORECASE)
-_MAY_BE_EMPTY = ("prompt", "guided_whitespace_pattern")  # where "" says something
+_MAY_BE_EMPTY = ("prompt", "guided_whitespace_pattern")  # here "" is a value, not an absence
 _EMPTY: tuple[object, ...] = (None, "", [], {})
 
 

@@ -33,7 +33,7 @@ async def send_frames(
     async def write(data: bytes, more: bool = True) -> None:
         await send({"type": "http.response.body", "body": data, "more_body": more})
 
-    async def keep_alive() -> None:  # on its own timer, so that a frame pays for no timeout
+    async def keep_alive() -> None:  # one timer for the stream is cheaper than a timeout for each frame
         nonlocal silent
         while True:
             silent = True

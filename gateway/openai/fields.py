@@ -20,7 +20,7 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     choice: list[str] | None = None
     grammar: str | None = None
     whitespace_pattern: str | None = None
-    # vLLM's, which a client that sends its whole settings object includes.
+    # Declared because some clients send vLLM's whole settings object, defaults included.
     disable_any_whitespace: bool | None = None
     disable_additional_properties: Literal[False] | None = None
     disable_fallback: Literal[False] | None = None
@@ -84,12 +84,12 @@ class GenerationFields(Struct, kw_only=True):
         return SamplingParams(**shared, **own, structured_outputs=constraint)
 
     def constraint(self, config: GatewayConfig, response_format: StructuredOutputs | None = None) -> Constraint | None:
-        """The format of the answer, in whichever of the three ways it was asked for."""
+        """The answer's constraint, in whichever of the three ways it was asked for."""
         guided = StructuredOutputs(
             json=self.guided_json, regex=self.guided_regex, choice=self.guided_choice, grammar=self.guided_grammar
         )
         ways = {"response_format": response_format, "structured_outputs": self.structured_outputs, "guided_*": guided}
-        given = {name: found for name, outputs in ways.items() if (found := _format(outputs))}
+        given = {name: found for name, outputs in ways.items() if (found := _asked_for(outputs))}
         if len(given) > 1:
             raise RequestError(f"Give one constraint, not {' and '.join(given)}.", next(iter(given)))
         if not given:
@@ -116,8 +116,8 @@ class GenerationFields(Struct, kw_only=True):
 _SAMPLING_FIELDS = {*GenerationFields.__struct_fields__} & {*SamplingParams.__struct_fields__} - {"structured_outputs"}
 
 
-def _format(outputs: StructuredOutputs | None) -> dict[str, Any]:
-    """The formats that are asked for. The schemas `{}` and `false` are not absent: they say something."""
+def _asked_for(outputs: StructuredOutputs | None) -> dict[str, Any]:
+    """The constraints that are asked for. The schemas `{}` and `false` count, though Python takes them for false."""
     if outputs is None:
         return {}
     names = ("json_object", "regex", "choice", "grammar")

@@ -28,7 +28,7 @@ class Fleet:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        self._links: dict[Address, Link] = {}  # the dead too, or the counters would fall
+        self._links: dict[Address, Link] = {}  # dead replicas stay, so that the summed counters never fall
         self._following: dict[Link, asyncio.Task[None]] = {}
         self._relays: set[Relay] = set()
 

@@ -1,4 +1,4 @@
-"""The ingress's hold on one replica."""
+"""The ingress's connections to one replica."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -24,7 +24,7 @@ class Link:
     async def connect(
         self, payload: bytes, load: int
     ) -> AsyncIterator[tuple[asyncio.StreamReader, asyncio.StreamWriter]]:
-        self.load += load  # before any wait, so that a burst of requests is spread
+        self.load += load  # counted before any wait, so that a burst of requests does not all choose one replica
         try:
             reader, writer = await self._open()
             self._writers.add(writer)

@@ -15,7 +15,7 @@ from gateway.replicas.routing import affinity, choose
 from gateway.replicas.transcript import Transcript
 from gateway.replicas.wire import Accepted, Progress
 
-MAX_LOSSES = 3  # of replicas under one request, which may be what kills them
+MAX_LOSSES = 3  # replicas that may die under one request; the request itself may be the cause
 FAILOVER_SECONDS = 120.0  # seconds that a reply in progress waits for a replica to come up or have room
 NO_REPLICA = "No replica is up."
 _RETRY_SECONDS = 0.1
@@ -57,7 +57,7 @@ class Relay:
     async def _place(self, lost: list[Link]) -> Link | None:
         """Offers the request until a replica has it. Returns that replica if it is lost before the reply ends."""
         deadline = asyncio.get_running_loop().time() + FAILOVER_SECONDS
-        passed = lost[-1:]  # its death may not have been noticed yet
+        passed = lost[-1:]  # the replica just lost may still be listed as up
         refusal: Exception = EngineError(NO_REPLICA)
         while True:
             while link := choose((link for link in self._live() if link not in passed), self._affinity):

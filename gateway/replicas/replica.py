@@ -61,7 +61,7 @@ class Replica:
                     await wire.send(writer, Progress(event))
                     await wanted.wait()
         except (RequestError, OverloadedError, EngineError) as error:
-            if self.engine.healthy:  # or else the fault is not the request's, and another replica should have it
+            if self.engine.healthy:  # otherwise the connection just closes, and the request moves to another replica
                 await wire.send(writer, Failed.of(error))
 
     async def _report(self, writer: asyncio.StreamWriter) -> None:

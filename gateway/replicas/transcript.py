@@ -1,4 +1,4 @@
-"""What a client has been given so far, so that another replica can take over without a seam."""
+"""What a client has been given so far, so that another replica can go on with nothing lost or repeated."""
 
 from msgspec.structs import replace
 
@@ -17,7 +17,9 @@ class Transcript:
         """The request for the next replica, whose events are recorded from here on."""
         request = replace(self._request, params=replace(self._request.params, seed=seed))
         constraint = request.params.structured_outputs
-        if constraint and constraint.finish_within_budget:  # its state depends on picks that it took back
+        if (
+            constraint and constraint.finish_within_budget
+        ):  # picks that were taken back are not in the tokens, so start again
             for choice in self._choices:
                 choice.restart()
             return request
@@ -81,7 +83,10 @@ class _Choice:
         )
 
     def _count(self, event: Event) -> None:
-        """A replica's own counts come with the finish, so they die with it. Events lack only the rejected sources."""
+        """Keeps counts of guesses in case the replica dies, since it sends its own only with the finish.
+
+        An event does not say where its rejected guesses came from, so that is estimated.
+        """
         accepted = event.sources[:-1]  # the last token is the model's own
         source = accepted[-1] if accepted and accepted[-1] != "forced" else self._guess
         if drafted := accepted + [source] * event.rejected:

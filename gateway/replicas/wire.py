@@ -1,7 +1,7 @@
 """How the ingress talks to a replica: one TCP connection for each request, and one for the replica's reports.
 
-A Ray call costs too much to make for each event, and cannot be paused. A connection also gives cancellation and the
-news of a death for nothing: either is its end.
+A Ray call costs too much to make for each event, and cannot be paused. A connection also needs no message for a
+cancellation or a death: in both cases it closes.
 
 The ingress sends the replica's secret, then one frame: a Request as JSON, or nothing to ask for reports. After that it
 sends only PAUSE and RESUME. The replica's frames are Messages as MessagePack, which keeps a logprob of -inf.

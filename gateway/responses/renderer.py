@@ -106,8 +106,8 @@ class ResponseRenderer:
         self.response = response
         if self._store and not response.error:
             self._store.put(response.id, self._to_store())
-        ending = "incomplete" if response.status == "cancelled" else response.status
-        yield {"type": f"response.{ending}", "response": response} | self._trace()
+        last = "incomplete" if response.status == "cancelled" else response.status
+        yield {"type": f"response.{last}", "response": response} | self._trace()
 
     def _stamped(self, events: Iterator[WireEvent]) -> list[WireEvent]:
         return [

@@ -19,7 +19,7 @@ class Stored(Struct, frozen=True):
 
 
 class Store:
-    """Drops what was used longest ago. The newest always stays: the context length bounds it."""
+    """Drops what was used longest ago. The newest entry stays whatever its size, which the context length limits."""
 
     def __init__(self, max_bytes: int = _MAX_BYTES) -> None:
         self._entries: OrderedDict[str, Stored] = OrderedDict()

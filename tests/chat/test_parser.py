@@ -11,8 +11,8 @@ from asyncspec.types.constraint import Constraint, Tool, ToolCalls
 NAMES = ["get", "get_all", "météo.{now}"]
 
 
-def calling(style, required=False, **answer):
-    return Constraint(calls=ToolCalls([Tool(name, {}) for name in NAMES], style, required), **answer)
+def calling(call_format, required=False, **answer):
+    return Constraint(calls=ToolCalls([Tool(name, {}) for name in NAMES], call_format, required), **answer)
 
 
 def parse(chunks, constraint=None, reasoning=False):
@@ -91,14 +91,17 @@ CALLS = st.lists(
 
 
 @given(CALLS, st.sampled_from([TAGGED, LLAMA_JSON, BUILT_IN]), st.sampled_from([None, 2]), st.booleans(), st.data())
-def test_any_calls_come_back_whole_from_any_chunks(calls, style, indent, reasoning, data):
-    objects = [{"name": name, style.arguments_key: arguments} for name, arguments in calls]
-    written = [style.opening + json.dumps(call, indent=indent, ensure_ascii=False) + style.closing for call in objects]
+def test_any_calls_come_back_whole_from_any_chunks(calls, call_format, indent, reasoning, data):
+    objects = [{"name": name, call_format.arguments_key: arguments} for name, arguments in calls]
+    written = [
+        call_format.opening + json.dumps(call, indent=indent, ensure_ascii=False) + call_format.closing
+        for call in objects
+    ]
     text = "So.</think>\n" * reasoning + data.draw(st.sampled_from(["", "\n"])).join(written)
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
     chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
 
-    thought, content, parsed = parse(chunks, calling(style), reasoning)
+    thought, content, parsed = parse(chunks, calling(call_format), reasoning)
     assert (thought, content) == ("So." * reasoning, "")
     assert [(name, json.loads(arguments)) for name, arguments in parsed] == calls
 

@@ -1,7 +1,7 @@
 import msgspec
 import pytest
 
-from asyncspec.types.constraint import CallStyle, Constraint
+from asyncspec.types.constraint import CallFormat, Constraint
 from asyncspec.types.errors import RequestError
 from tests.chat.samples import (
     ALTERNATING_TEMPLATE,
@@ -82,22 +82,22 @@ def test_a_request_that_contradicts_itself_is_refused(chat, options, cause):
 
 
 @pytest.mark.parametrize(
-    ("template", "style"),
+    ("template", "call_format"),
     [
-        (TAGGED_TEMPLATE, CallStyle("<tool_call>", "</tool_call>", "arguments")),
-        (LLAMA_TEMPLATE, CallStyle("", "", "parameters")),
-        (CHAT_TEMPLATE, CallStyle("", "", "arguments")),
-        (ALTERNATING_TEMPLATE, CallStyle("", "", "arguments")),
-        (TAGGED_TEMPLATE.replace('{"name": ', "<function="), CallStyle("", "", "arguments")),
+        (TAGGED_TEMPLATE, CallFormat("<tool_call>", "</tool_call>", "arguments")),
+        (LLAMA_TEMPLATE, CallFormat("", "", "parameters")),
+        (CHAT_TEMPLATE, CallFormat("", "", "arguments")),
+        (ALTERNATING_TEMPLATE, CallFormat("", "", "arguments")),
+        (TAGGED_TEMPLATE.replace('{"name": ', "<function="), CallFormat("", "", "arguments")),
     ],
-    ids=["tagged", "llama", "plain", "alternating", "unknown style"],
+    ids=["tagged", "llama", "plain", "alternating", "unknown format"],
 )
-def test_every_template_shows_tools_and_history_in_the_style_that_is_guided(tmp_path, template, style):
+def test_every_template_shows_tools_and_history_in_the_format_that_is_guided(tmp_path, template, call_format):
     prompt = prepare(open_chat(tmp_path, template), [*history("Oslo", "Rome"), *HELLO], tools=[WEATHER])
-    assert prompt.request.params.structured_outputs.calls.style == style
+    assert prompt.request.params.structured_outputs.calls.call_format == call_format
     assert "Wind & <rain>." in prompt.text
     for city in "Oslo", "Rome":
-        assert f'{{"name": "weather", "{style.arguments_key}": {{"city": "{city}"}}}}' in prompt.text
+        assert f'{{"name": "weather", "{call_format.arguments_key}": {{"city": "{city}"}}}}' in prompt.text
         assert f"Sunny in {city}." in prompt.text
 
 

@@ -72,7 +72,9 @@ def rig(tiny_model):
         yield rig
 
 
-@pytest.fixture(scope="module", params=["one thread", "three threads", "draft model"])
+@pytest.fixture(
+    scope="module", params=["one thread", pytest.param("three threads", marks=pytest.mark.slow), "draft model"]
+)
 def loaded_rig(request, tiny_model, tmp_path_factory):
     options = {"threads": 3 if request.param == "three threads" else 1}
     if request.param == "draft model":

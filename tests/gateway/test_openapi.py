@@ -31,6 +31,7 @@ def test_the_document_is_valid_openapi(document):
     document.validate()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode, ids=lambda mode: mode.value)
 @pytest.mark.parametrize("path", [*WAY_IN, "/tokenize", "/detokenize"])
 def test_no_request_gets_a_500_and_every_reply_matches_the_document(document, path, mode):

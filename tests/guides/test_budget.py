@@ -7,7 +7,7 @@ from llguidance import LLParserLimits
 
 from asyncspec.guides.budget.position import Ending
 from asyncspec.guides.positions import matcher
-from asyncspec.types.constraint import CallStyle, Tool, ToolCalls
+from asyncspec.types.constraint import CallFormat, Tool, ToolCalls
 from asyncspec.types.errors import GuideError, RequestError
 from tests.guides.marks import slow_with_sentencepiece
 
@@ -24,7 +24,7 @@ PERSON = {
     "required": ["bio", "email", "code", "scores"],
 }
 TOOLS = [Tool("save", PERSON), Tool("ping", {"type": "object"})]
-STYLE = CallStyle("<call>", "</call>", "arguments")
+STYLE = CallFormat("<call>", "</call>", "arguments")
 CONSTRAINTS = {
     "schema": {"json": PERSON},
     "outlines": {"json": {"type": "array", "items": {"type": "string"}, "minItems": 4}, "backend": "outlines"},
@@ -36,7 +36,7 @@ CONSTRAINTS = {
     "reasoning": {"json": PERSON, "after": "</think>"},
     "required call": {"calls": ToolCalls(TOOLS, STYLE, required=True)},
     "possible call": {"calls": ToolCalls(TOOLS, STYLE), "after": "</idea>"},
-    "call or value": {"calls": ToolCalls(TOOLS, CallStyle("", "", "parameters")), "json": PERSON},
+    "call or value": {"calls": ToolCalls(TOOLS, CallFormat("", "", "parameters")), "json": PERSON},
 }
 
 

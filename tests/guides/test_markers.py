@@ -4,15 +4,15 @@ import json
 
 import pytest
 
-from asyncspec.types.constraint import CallStyle, Tool, ToolCalls
+from asyncspec.types.constraint import CallFormat, Tool, ToolCalls
 from asyncspec.types.errors import RequestError
 from tests.guides.writer import passes_check
 from tests.models import EOS_IDS
 
-SPELLED = CallStyle("<tool_call>", "</tool_call>", "arguments")
-SPECIAL = CallStyle("<call>", "</call>", "arguments")
-BARE = CallStyle("", "", "parameters")
-each_style = pytest.mark.parametrize("style", [SPELLED, SPECIAL, BARE], ids=["spelled", "special", "bare"])
+SPELLED = CallFormat("<tool_call>", "</tool_call>", "arguments")
+SPECIAL = CallFormat("<call>", "</call>", "arguments")
+BARE = CallFormat("", "", "parameters")
+each_format = pytest.mark.parametrize("call_format", [SPELLED, SPECIAL, BARE], ids=["spelled", "special", "bare"])
 
 
 def one_field(name, schema):
@@ -26,41 +26,44 @@ TOOLS = [
 ]
 
 
-def call(style, name, value):
-    return f"{style.opening}{json.dumps({'name': name, style.arguments_key: {'n': value}})}{style.closing}"
+def call(call_format, name, value):
+    body = json.dumps({"name": name, call_format.arguments_key: {"n": value}})
+    return f"{call_format.opening}{body}{call_format.closing}"
 
 
-@each_style
+@each_format
 @pytest.mark.parametrize("required", [False, True])
-async def test_arguments_follow_their_own_tools_schema(writer, style, required):
-    compiled = await writer.compile(calls=ToolCalls(TOOLS, style, required))
-    assert writer.accepts(compiled, call(style, "add", 1), "\n", call(style, "add_note", "a </tool_call> }"))
-    for wrong in call(style, "add", "x"), call(style, "other", 1), call(style, "add", 1) + " Done.":
+async def test_arguments_follow_their_own_tools_schema(writer, call_format, required):
+    compiled = await writer.compile(calls=ToolCalls(TOOLS, call_format, required))
+    assert writer.accepts(
+        compiled, call(call_format, "add", 1), "\n", call(call_format, "add_note", "a </tool_call> }")
+    )
+    for wrong in call(call_format, "add", "x"), call(call_format, "other", 1), call(call_format, "add", 1) + " Done.":
         assert not writer.accepts(compiled, wrong)
         assert not passes_check(compiled, wrong)
-    assert not writer.accepts(compiled, call(style, "add", 1)[:-1])
+    assert not writer.accepts(compiled, call(call_format, "add", 1)[:-1])
     assert writer.accepts(compiled, "Plain {text}.") != required
     assert passes_check(compiled, "Plain {text}.") != required
 
 
-@each_style
-async def test_without_parallel_calls_the_reply_ends_after_one(writer, style):
-    compiled = await writer.compile(calls=ToolCalls(TOOLS, style, parallel=False))
-    assert writer.follow(compiled, call(style, "add", 1)).forced() in EOS_IDS
-    assert not passes_check(compiled, call(style, "add", 1) * 2)
+@each_format
+async def test_without_parallel_calls_the_reply_ends_after_one(writer, call_format):
+    compiled = await writer.compile(calls=ToolCalls(TOOLS, call_format, parallel=False))
+    assert writer.follow(compiled, call(call_format, "add", 1)).forced() in EOS_IDS
+    assert not passes_check(compiled, call(call_format, "add", 1) * 2)
 
 
 async def test_a_newline_after_a_call_does_not_force_another(writer):
     assert writer.accepts(await writer.compile(calls=ToolCalls(TOOLS, SPELLED)), call(SPELLED, "add", 1), "\n")
 
 
-@pytest.mark.parametrize("style", [SPELLED, SPECIAL])
-async def test_the_guide_starts_however_the_marker_is_divided(writer, style):
-    compiled = await writer.compile(calls=ToolCalls(TOOLS, style))
-    text = "Let me <<" + call(style, "add", 1)
-    for cut in range(len("Let me <<" + style.opening) + 2):
+@pytest.mark.parametrize("call_format", [SPELLED, SPECIAL])
+async def test_the_guide_starts_however_the_marker_is_divided(writer, call_format):
+    compiled = await writer.compile(calls=ToolCalls(TOOLS, call_format))
+    text = "Let me <<" + call(call_format, "add", 1)
+    for cut in range(len("Let me <<" + call_format.opening) + 2):
         assert writer.accepts(compiled, text[:cut], text[cut:])
-    assert not writer.accepts(compiled, "Let me ", *style.opening, "see")
+    assert not writer.accepts(compiled, "Let me ", *call_format.opening, "see")
 
 
 async def test_a_token_may_run_past_the_marker_only_into_a_call(writer):
@@ -84,13 +87,13 @@ async def test_without_a_marker_only_the_start_can_be_a_call(writer):
     assert writer.follow(compiled, 'Like {"name": 5').mask() is None
 
 
-@each_style
-async def test_with_a_json_constraint_the_reply_is_calls_or_a_value(writer, style):
-    compiled = await writer.compile(calls=ToolCalls(TOOLS, style), json_object=True)
-    assert writer.accepts(compiled, call(style, "add", 1))
+@each_format
+async def test_with_a_json_constraint_the_reply_is_calls_or_a_value(writer, call_format):
+    compiled = await writer.compile(calls=ToolCalls(TOOLS, call_format), json_object=True)
+    assert writer.accepts(compiled, call(call_format, "add", 1))
     assert writer.accepts(compiled, '{"name": "Ada", "note": "<tool_call>"}')
     assert not writer.accepts(compiled, "Hello")
-    assert not writer.accepts(compiled, call(style, "add", "x"))
+    assert not writer.accepts(compiled, call(call_format, "add", "x"))
 
 
 async def test_a_keyword_beyond_a_grammar_refuses_a_strict_tool_and_is_noted_on_another(writer):

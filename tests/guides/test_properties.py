@@ -7,7 +7,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from asyncspec.types.constraint import CallStyle, Tool, ToolCalls
+from asyncspec.types.constraint import CallFormat, Tool, ToolCalls
 from asyncspec.types.errors import RequestError
 from tests.guides.marks import seeds
 from tests.guides.schemas import random_schema
@@ -36,7 +36,9 @@ async def test_a_reply_is_valid_whatever_the_schema_logits_budget_and_drafts(wri
 async def test_allows_and_forced_agree_with_the_mask(writer, seed):
     choose = random.Random(seed)
     schema = random_schema(choose)
-    calls = ToolCalls([Tool("f", {"type": "object", "properties": {"x": schema}})], CallStyle("<call>", "</call>", "a"))
+    calls = ToolCalls(
+        [Tool("f", {"type": "object", "properties": {"x": schema}})], CallFormat("<call>", "</call>", "a")
+    )
     extra = [{}, {"backend": "outlines"}, {"after": "e"}, {"calls": calls}][seed % 4]
     compiled = await writer.compile(json=schema, finish_within_budget=seed % 3 == 0, **extra)
     guide = compiled.start(300)

@@ -20,6 +20,7 @@ def check(capsys):
     return run
 
 
+@pytest.mark.slow
 def test_a_flood_is_refused_and_the_server_recovers(check, long_context_model):
     with running_server(long_context_model, max_num_seqs=1, max_waiting_requests=1) as server:
         holds = check("flood", server.url, "--connections", "200", "--seconds", "1.5")
@@ -28,6 +29,7 @@ def test_a_flood_is_refused_and_the_server_recovers(check, long_context_model):
     assert holds["It answers as before"]
 
 
+@pytest.mark.slow
 def test_a_soak_that_never_preempts_proves_nothing_and_fails(check, long_context_model):
     with running_server(long_context_model, kv_cache_tokens=2**16) as server:
         holds = check("soak", server.url, "--minutes", "0.04", "--users", "3", "--pause", "0.1")

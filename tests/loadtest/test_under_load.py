@@ -39,6 +39,7 @@ def run_locust(folder, url, *arguments, until):
     return locust.returncode, log.read_text()
 
 
+@pytest.mark.slow
 def test_polite_users_are_served_among_rude_ones(server, tmp_path):
     rows = [f"TPOT,{transport} {kind}" for transport in ("SSE", "WS") for kind in ("text", "json", "regex", "tools")]
     arguments = ["--users", "7", "--spawn-rate", "7", "--pause", "0.5"]
@@ -54,6 +55,7 @@ def test_each_rude_act_gets_its_answer_and_leaves_nothing_behind(server, name):
     assert server.http.get("/health").status_code == 200
 
 
+@pytest.mark.slow
 def test_an_invalid_guided_reply_fails_a_headless_run(tmp_path):
     with scripted_server(lambda _: say("not what was asked for")) as (url, _):
         status, log = run_locust(tmp_path, url, "SseUser", until=["SSE,json"])
@@ -61,6 +63,7 @@ def test_an_invalid_guided_reply_fails_a_headless_run(tmp_path):
     assert "The reply is invalid: it is not JSON" in log
 
 
+@pytest.mark.slow
 def test_a_server_that_only_shakes_hands_fails_a_headless_run(tmp_path):
     with serve(lambda socket: socket.recv() and socket.recv(), "127.0.0.1", 0) as mute:
         threading.Thread(target=mute.serve_forever).start()

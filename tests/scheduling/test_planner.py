@@ -9,7 +9,7 @@ def simulate(monkeypatch):
 
 
 @pytest.mark.parametrize("curve", CURVES)
-@pytest.mark.parametrize("clients", [1, 4, 16, 64])
+@pytest.mark.parametrize("clients", [1, 4, 16, pytest.param(64, marks=pytest.mark.slow)])
 def test_speculation_is_never_slower_and_near_the_best_fixed_length(simulate, curve, clients):
     plain = simulate(curve, speculation="off").throughput(clients)
     assert simulate(curve, accuracy=0.05).throughput(clients) >= 0.97 * plain
@@ -48,6 +48,7 @@ def test_a_good_cheap_draft_model_pays(simulate, curve):
     assert simulate(curve, model=(0.1, 0.8)).throughput(1) > 2 * simulate(curve, speculation="off").throughput(1)
 
 
+@pytest.mark.slow
 def test_a_draft_model_that_pays_only_for_a_whole_batch_is_run(simulate):
     assert simulate("gpu", model=(0.2, 0.8)).throughput(32, 96) > 1.4 * simulate("gpu", speculation="off").throughput(
         32, 96

@@ -67,7 +67,7 @@ def build_artifacts(build_input: BuildInput) -> Artifacts:
         artifacts.calls_grammar = lark.calls_grammar(
             constraint.calls, schemas, constraint.whitespace_pattern, padded=padded
         )
-        _checked(artifacts.calls_grammar + lark.marker_rules(constraint.calls.style), "A tool's schema", "tools")
+        _checked(artifacts.calls_grammar + lark.marker_rules(constraint.calls.call_format), "A tool's schema", "tools")
 
     if constraint.finish_within_budget:
         artifacts.samples = pattern_samples(artifacts.value_grammar or "")

@@ -17,7 +17,7 @@ CALL_START = '{"name"'  # how a call begins where no marker announces it
 
 def call_heads(calls: ToolCalls) -> list[str]:
     """Each tool's call from its opening marker up to its arguments, without whitespace."""
-    return [_without_whitespace(calls.style.opening + head) for head in calls.heads]
+    return [_without_whitespace(calls.call_format.opening + head) for head in calls.heads]
 
 
 class ReplyChecker:
@@ -51,20 +51,20 @@ class ReplyChecker:
             return 0
         if self._grammar:
             return 0 if _without_whitespace(text).startswith(tuple(call_heads(calls))) else None
-        if calls.style.opening:
-            return text.index(calls.style.opening) if calls.style.opening in text else None
+        if calls.call_format.opening:
+            return text.index(calls.call_format.opening) if calls.call_format.opening in text else None
         return 0 if _without_whitespace(text).startswith(CALL_START) else None
 
     def _check_calls(self, text: str, calls: ToolCalls) -> None:
-        style = calls.style
+        call_format = calls.call_format
         while True:
-            call, text = _take_json(_take_marker(text, style.opening))
-            text = _take_marker(text, style.closing)
-            if not isinstance(call, dict) or list(call) != ["name", style.arguments_key]:
-                raise GuideError(f"A call must hold name and {style.arguments_key}, and nothing else.")
+            call, text = _take_json(_take_marker(text, call_format.opening))
+            text = _take_marker(text, call_format.closing)
+            if not isinstance(call, dict) or list(call) != ["name", call_format.arguments_key]:
+                raise GuideError(f"A call must hold name and {call_format.arguments_key}, and nothing else.")
             if not isinstance(call["name"], str) or call["name"] not in self._tools:
                 raise GuideError("The reply calls a tool that was not offered.")
-            self._tools[call["name"]].check(call[style.arguments_key])
+            self._tools[call["name"]].check(call[call_format.arguments_key])
             if not text:
                 return
             if not calls.parallel:

@@ -48,18 +48,20 @@ class CompiledConstraint:
         return _begin(self._artifacts.value_grammar, vocabulary)
 
     def _calls(self, vocabulary: Vocabulary, calls: ToolCalls) -> Position:
-        style = calls.style
-        markers = lark.marker_rules(style, vocabulary.special_id(style.opening), vocabulary.special_id(style.closing))
+        call_format = calls.call_format
+        markers = lark.marker_rules(
+            call_format, vocabulary.special_id(call_format.opening), vocabulary.special_id(call_format.closing)
+        )
         first = _begin(f"{self._artifacts.calls_grammar}{markers}", vocabulary)
         if calls.required:
             return first
         if self._artifacts.value_grammar:
             heads = tuple(head.encode() for head in call_heads(calls))
             return CallsOrValue(vocabulary, first, self._value(vocabulary), heads)
-        text = (style.opening or CALL_START).encode()
+        text = (call_format.opening or CALL_START).encode()
         begun = first.read(text)
         assert begun
-        return (Marker if style.opening else LeadingMarker)(vocabulary, text, begun, required=False).waiting()
+        return (Marker if call_format.opening else LeadingMarker)(vocabulary, text, begun, required=False).waiting()
 
 
 def _begin(grammar: str, vocabulary: Vocabulary) -> MatcherPosition:

@@ -6,7 +6,7 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from asyncspec.types.constraint import CallStyle, ToolCalls
+from asyncspec.types.constraint import CallFormat, ToolCalls
 from asyncspec.types.errors import RequestError
 
 # Allows any usual layout, because forcing one makes answers worse. It is bounded so that a reply cannot go on writing
@@ -47,18 +47,18 @@ def user_grammar(text: str) -> str:
 
 def calls_grammar(calls: ToolCalls, schemas: list[dict[str, Any]], whitespace: str | None, *, padded: bool) -> str:
     """One call or more. It is complete with `marker_rules`, which depend on the vocabulary."""
-    style = calls.style
+    call_format = calls.call_format
     between = whitespace_regex(whitespace)
     # A template always lays out the start of a call in the same way, so that text can be forced. Without an opening
     # marker, the start is what identifies a call, so every layout must be recognised.
-    fixed = whitespace is None and bool(style.opening)
+    fixed = whitespace is None and bool(call_format.opening)
 
     def head(name: str) -> str:
-        parts = ["{", '"name"', ":", literal(name), ",", literal(style.arguments_key), ":"]
+        parts = ["{", '"name"', ":", literal(name), ",", literal(call_format.arguments_key), ":"]
         return literal("{}{}{} {}{} {}{} ".format(*parts)) if fixed else " SPACE? ".join(map(literal, [*parts, ""]))
 
-    opening = "opening GAP? " if style.opening else ""
-    closing = " GAP? closing" if style.closing else ""
+    opening = "opening GAP? " if call_format.opening else ""
+    closing = " GAP? closing" if call_format.closing else ""
     rules = [
         f"start: {'GAP? ' * padded}call{' (GAP? call)* GAP?' * calls.parallel}",
         f'call: {opening}({" | ".join(f"tool_{n}" for n in range(len(schemas)))}) SPACE? "}}"{closing}',
@@ -70,9 +70,9 @@ def calls_grammar(calls: ToolCalls, schemas: list[dict[str, Any]], whitespace: s
     return "\n".join(rules) + "\n"
 
 
-def marker_rules(style: CallStyle, opening_id: int | None = None, closing_id: int | None = None) -> str:
+def marker_rules(call_format: CallFormat, opening_id: int | None = None, closing_id: int | None = None) -> str:
     """A marker may be spelled out, or be the special token that has its text."""
-    markers = [("opening", style.opening, opening_id), ("closing", style.closing, closing_id)]
+    markers = [("opening", call_format.opening, opening_id), ("closing", call_format.closing, closing_id)]
     return "".join(
         f"{rule}: {literal(text)}{'' if token is None else f' | <[{token}]>'}\n" for rule, text, token in markers
     )

@@ -18,6 +18,8 @@ from websockets.sync.client import connect
 from tests.gateway.test_process import started
 from tests.server import PATIENCE, wait_until
 
+pytestmark = pytest.mark.slow
+
 PATTERN = "([a-z][0-9],){250}"
 GUIDED = {"prompt": "The fox", "max_tokens": 900, "n": 3, "extra_body": {"guided_regex": PATTERN}}
 CLUSTER = """
