@@ -5,7 +5,7 @@ from pathlib import Path
 from starlette.responses import Response
 from starlette.routing import Route
 
-_FOLDER = Path(__file__).parents[2] / "web"  # not imported: a user's own `web` package could come first
+_FOLDER = Path(__file__).with_name("web")  # a link to the repository's web/, which a build replaces with a copy
 _MEDIA_TYPES = {
     ".html": "text/html",
     ".css": "text/css",
@@ -25,7 +25,7 @@ _HEADERS = {
 
 
 def routes() -> list[Route]:
-    """One for each file, read now, so that no path from a client reaches the file system."""
+    """A route for each file. The files are read now, so that no path from a client reaches the file system."""
     return [
         Route(
             "/" if file.name == "index.html" else f"/{file.name}",
