@@ -9,7 +9,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from asyncspec.models.checkpoint import Checkpoint
-from asyncspec.runners.torch import sharding
+from asyncspec.runners.torch import sharding, transformers_internals
 from asyncspec.runners.torch.attention import IMPLEMENTATION
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
@@ -48,8 +48,8 @@ def load_model(checkpoint: Checkpoint, config: EngineConfig, device: torch.devic
     model, report = loaded
     if report["missing_keys"]:  # transformers would fill them with random numbers
         raise StartupError(f"{checkpoint.name} lacks the weight {min(report['missing_keys'])}.")
-    if fp8:  # the hook has nothing left to widen, and would wrap every module for offloading
-        model.hf_quantizer.compressor.remove_decompression_hook(model)
+    if fp8:
+        transformers_internals.keep_weights_compressed(model)
     sharding.localize(model)
     return model.eval().requires_grad_(False), max_positions
 
@@ -64,7 +64,7 @@ def _check_architecture(architecture: Any, ranks: int) -> None:
     if kinds - _SERVED_LAYERS:
         raise UnsupportedError(f"it has {min(kinds - _SERVED_LAYERS)} layers")
     code: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(architecture), None)  # None for remote code: find_layers judges it
-    if code and not code._can_set_attn_implementation():
+    if code and not transformers_internals.uses_attention_interface(code):
         raise UnsupportedError(NO_INTERFACE)
     if ranks > 1 and not architecture.get_text_config().base_model_tp_plan:
         raise UnsupportedError("transformers has no plan for sharding it, so tensor_parallel_size must be 1")

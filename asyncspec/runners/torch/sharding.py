@@ -6,19 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._C._distributed_c10d import FileStore
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
-from torch.testing._internal.distributed import fake_pg  # noqa: F401  (registers the backend, for torch's own FSDP too)
-from transformers.distributed.configuration_utils import DistributedConfig
+from transformers import DistributedConfig
+
+from asyncspec.runners.torch import torch_internals, transformers_internals
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_PATIENCE = timedelta(minutes=30)  # for a rank that is slow to load or compile; no collective is open between steps
+_TIMEOUT = timedelta(minutes=30)  # for a rank that is slow to load or compile; no collective is open between steps
 
 
 def join(rendezvous: str, rank: int, size: int, device: str) -> None:
@@ -26,14 +24,15 @@ def join(rendezvous: str, rank: int, size: int, device: str) -> None:
     os.environ.update(
         GLOO_SOCKET_IFNAME=_LOOPBACK,
         NCCL_SOCKET_IFNAME=_LOOPBACK,
-        LOCAL_RANK=str(rank),  # the GPU that transformers loads onto
+        LOCAL_RANK=str(rank),  # libraries read it to find this rank's GPU
         TORCH_NCCL_ASYNC_ERROR_HANDLING="0",  # NCCL's watchdog would end the server, which has streams to answer
     )
     if device == "cuda":
         torch.cuda.set_device(rank)
     excepthook = sys.excepthook
     backend = "nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, store=FileStore(rendezvous, size), rank=rank, world_size=size, timeout=_PATIENCE)
+    store = dist.FileStore(rendezvous, size)  # type: ignore[attr-defined]
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
     sys.excepthook = excepthook  # torch's own would put "[rank0]" before each line of the user's tracebacks
 
 
@@ -42,7 +41,7 @@ def leave(device: str) -> None:
     if not dist.is_initialized():
         return
     if device == "cuda":
-        dist.distributed_c10d._abort_process_group()
+        torch_internals.abort_process_groups()
     else:
         dist.destroy_process_group()
 
@@ -55,15 +54,8 @@ def placement(architecture: Any, size: int, device: torch.device, fp8: bool) -> 
     linears = [name for name, style in text.base_model_tp_plan.items() if "colwise" in style or "rowwise" in style]
     scales = {f"model.{name}.weight_scale": "replicate" for name in linears if fp8 and name.startswith("layers.")}
     experts = size if text.base_model_ep_plan else 1  # they have a plan of their own, which deals them out whole
-    # transformers takes the accelerator that torch was built for, even if there is none, or the CPU was asked for.
-    with patch.object(torch._C, "_get_accelerator", lambda: device), patch.object(dist, "init_device_mesh", _mesh):
+    with transformers_internals.one_axis_meshes(device):
         yield {"distributed_config": DistributedConfig(tp_size=size, tp_plan=scales or None, ep_size=experts)}
-
-
-def _mesh(device: str, shape: tuple[int, ...], mesh_dim_names: tuple[str, ...]) -> DeviceMesh:
-    """Without real groups for the axes of length 1, each of which would have a thread that polls for ever."""
-    unused: dict[Any, Any] = {name: "fake" for name, length in zip(mesh_dim_names, shape, strict=True) if length == 1}
-    return init_device_mesh(device, shape, mesh_dim_names=mesh_dim_names, backend_override=unused)
 
 
 def localize(model: nn.Module) -> None:

@@ -1,19 +1,20 @@
 """Faster forms of two kinds of module. Each computes what the module did, up to rounding."""
 
-import platform
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.functional import rms_norm
-from transformers.pytorch_utils import Conv1D
+from transformers import Conv1D
+
+from asyncspec.runners.torch.torch_internals import can_pack_weights, pack_weight, packed_linear
 
 _PACKING_ROWS = 4  # the batch size that oneDNN chooses its layout for
 
 
 def tune(model: Any) -> None:
-    packs = model.device.type == "cpu" and _can_pack(model.dtype)
+    packs = model.device.type == "cpu" and can_pack_weights(model.dtype)
     for module in model.modules():
         if "forward" in vars(module):  # transformers has wrapped it, as it does a sharded layer in its collectives
             continue
@@ -23,27 +24,16 @@ def tune(model: Any) -> None:
             _fuse(module)
 
 
-def _can_pack(dtype: torch.dtype) -> bool:
-    if platform.machine() != "x86_64" or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
-        return False
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
-
-
 def _pack(module: Any) -> None:
     """torch's own product repacks the weight at every call, so that a few rows cost several times what one does.
 
     Speculation needs them to cost about the same, and they do with a weight that oneDNN has packed once.
     """
     weight = module.weight.T if type(module) is Conv1D else module.weight
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _PACKING_ROWS)
+    packed = pack_weight(weight, _PACKING_ROWS)
     del module.weight
     module.weight = packed
-    module.forward = partial(_packed_linear, packed, module.bias)
-
-
-def _packed_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-    return outputs
+    module.forward = partial(packed_linear, packed, module.bias)
 
 
 def _fuse(module: Any) -> None:

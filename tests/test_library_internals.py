@@ -1,0 +1,121 @@
+"""What we rely on in libraries beyond their public interfaces. Run these before raising a cap in pyproject.toml.
+
+Those of torch and transformers are in runners/torch/test_internals.py.
+"""
+
+import ast
+import asyncio
+import re
+import socket
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+import uvicorn
+from jsonschema import Draft202012Validator
+from llguidance import gbnf_to_lark as gbnf
+from outlines.types.dsl import CFG, JsonSchema, python_types_to_terms, to_regex
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+
+
+def ray_source(module):
+    """Read and not imported, so that nothing of Ray runs. gateway/replicas/test_ray.py checks a running cluster."""
+    return (Path(find_spec("ray").origin).parent / module).read_text()
+
+
+def callers(source, callee):
+    return [
+        function.name
+        for function in ast.walk(ast.parse(source))
+        if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef)
+        for node in ast.walk(function)
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == callee
+    ]
+
+
+def test_ray_starts_its_dashboard_only_in_the_method_that_we_replace():
+    node = ray_source("_private/node.py")
+    assert callers(node, "ray._private.services.start_api_server") == ["start_api_server"]
+    assert callers(node, "self.start_api_server") == ["start_head_processes"]
+
+
+def test_ray_keeps_to_localhost_under_our_environment_variable():
+    assert 'ENABLE_RAY_CLUSTERS_ENV_VAR = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"' in ray_source(
+        "_private/ray_constants.py"
+    )
+    branches = [node for node in ast.walk(ast.parse(ray_source("_private/services.py"))) if isinstance(node, ast.If)]
+    assert "if not ray_constants.ENABLE_RAY_CLUSTER:\n    return get_localhost_ip()" in map(ast.unparse, branches)
+
+
+def test_ray_init_takes_our_hidden_options():
+    for option in "_node_ip_address", "_system_config":
+        assert f'kwargs.pop("{option}"' in ray_source("_private/worker.py")
+
+
+def test_serve_opens_a_replicas_port_through_the_name_that_we_replace_after_the_constructor():
+    assert callers(ray_source("serve/_private/replica.py"), "add_port_to_grpc_server") == ["_on_initialized"]
+
+
+async def empty_reply(scope, receive, send):
+    await send({"type": "http.response.start", "status": 204, "headers": []})
+    await send({"type": "http.response.body"})
+
+
+async def test_uvicorn_calls_the_methods_that_we_override():
+    calls = []
+
+    class Http(HttpToolsProtocol):
+        def on_message_begin(self):
+            calls.append("on_message_begin")
+            super().on_message_begin()
+
+        def on_headers_complete(self):
+            calls.append("on_headers_complete")
+            self.send_400_response("refused")
+
+    class Server(uvicorn.Server):
+        @contextmanager
+        def capture_signals(self):
+            calls.append("capture_signals")
+            yield
+
+        async def main_loop(self):
+            ours, theirs = socket.socketpair()
+            protocol = Http(config=self.config, server_state=self.server_state, app_state={})
+            await protocol.loop.connect_accepted_socket(lambda: protocol, theirs)
+            reader, writer = await asyncio.open_connection(sock=ours)
+            writer.write(b"GET / HTTP/1.1\r\nhost: localhost\r\n\r\n")
+            calls.append((await reader.readline()).split()[1])
+            writer.close()
+
+    config = uvicorn.Config(empty_reply, http=Http, ws=WebSocketsSansIOProtocol, lifespan="off", log_config=None)
+    await asyncio.wait_for(Server(config).serve(sockets=[]), 60)
+    assert calls == ["capture_signals", "on_message_begin", "on_headers_complete", b"400"]
+
+
+def test_llguidance_parses_gbnf_into_the_nodes_that_we_match():
+    match gbnf.GrammarParser().parse('root ::= "a" [0-9]{2,3} | other')["root"].alternatives.simplify():
+        case gbnf.AlternativeNode(
+            [
+                gbnf.SequenceNode([gbnf.LiteralNode("a"), gbnf.RepetitionNode(gbnf.RegexNode("[0-9]"), 2, 3)]),
+                gbnf.RuleRefNode("other"),
+            ]
+        ):
+            pass
+        case tree:
+            raise AssertionError(tree)
+
+
+def test_outlines_turns_python_types_into_the_terms_that_we_read():
+    assert re.fullmatch(to_regex(python_types_to_terms(bool)), "True")
+    assert python_types_to_terms(CFG('start: "a"')).definition == 'start: "a"'
+    term = python_types_to_terms(JsonSchema({"type": "integer"}, whitespace_pattern=" ?"))
+    assert (term.schema, term.whitespace_pattern) == ('{"type": "integer"}', " ?")
+
+
+def test_a_jsonschema_validator_follows_references_with_a_resolver_that_we_can_pass_on():
+    validator = Draft202012Validator({"$defs": {"a": {"$ref": "#/$defs/b"}, "b": {"type": "integer"}}})
+    found = validator._resolver.lookup("#/$defs/a")
+    inner = validator.evolve(schema=found.contents, _resolver=found.resolver)
+    assert inner.is_valid(1) and not inner.is_valid("1")
