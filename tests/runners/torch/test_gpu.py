@@ -23,7 +23,7 @@ from tests.runners.torch.driving import (
     start,
 )
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 
 MODELS = {
     "llama": {"head_dim": 128, "num_attention_heads": 10, "hidden_size": 80, "initializer_range": 0.1},

@@ -39,6 +39,7 @@ def test_ragged_paged_steps_equal_transformers(tmp_path, family):
     assert_equals_transformers(start(folder), folder, random_texts())
 
 
+@pytest.mark.slow
 def test_distilgpt2_equals_transformers():
     name = "distilbert/distilgpt2"
     assert_equals_transformers(start(name, vocab_size=50257), name, random_texts((24, 5)), 1e-3)
@@ -130,11 +131,11 @@ def test_a_step_with_nan_logits_fails_and_leaves_its_pages_usable(tmp_path):
     folder = save_tiny_model(tmp_path)
     rewrite_weights(folder, lambda weights: weights["model.embed_tokens.weight"][99].fill_(torch.nan))
     runner = start(folder)
-    sound = [Run([5, 6], 0, [0], [Row(0)], Sampling(logprobs=1))]
-    before = step(runner, sound)
+    valid = [Run([5, 6], 0, [0], [Row(0)], Sampling(logprobs=1))]
+    before = step(runner, valid)
     with pytest.raises(ValueError, match="not numbers"):
         step(runner, [Run([99] * 8, 0, [0], [Row(0)], Sampling())])
-    assert step(runner, sound) == before
+    assert step(runner, valid) == before
 
 
 @pytest.fixture(scope="module")
@@ -174,7 +175,7 @@ def test_fp8_is_widened_on_the_cpu_with_a_warning(fp8_pair, caplog):
     assert "widened to full size" in caplog.text
 
 
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_fp8_stays_8_bit_where_there_are_kernels_for_it(fp8_pair, monkeypatch, size):
     """torch's CPU form of the scaled product stands in for the GPU's. Activations are 8-bit too, hence the error."""
     monkeypatch.setattr("asyncspec.runners.torch.model.has_fp8_kernels", lambda device: True)
@@ -186,5 +187,6 @@ def test_fp8_stays_8_bit_where_there_are_kernels_for_it(fp8_pair, monkeypatch, s
     with closing(start(fp8_pair[0], tensor_parallel_size=size)) as runner:
         texts = random_texts()
         assert (paged_logprobs(runner, texts) - dense_logprobs(fp8_pair[1], texts)).abs().mean() < 0.3
-        weight = getattr(runner, "_own", runner)._model.model.layers[0].mlp.up_proj.weight
+        model = getattr(runner, "_own", runner)._model
+        weight = model.model.layers[0].mlp.up_proj.weight
         assert (weight.dtype, len(weight)) == (torch.float8_e4m3fn, 160 // size)

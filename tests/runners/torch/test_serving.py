@@ -38,6 +38,7 @@ def test_a_draft_model_runs_on_torch_too(tiny_model, tmp_path):
         assert assert_speculation_changes_nothing(rig).drafted["draft_model"]
 
 
+@pytest.mark.slow
 def test_distilgpt2_completes_text_and_asks_for_a_chat_template():
     name, prompt = "distilbert/distilgpt2", "One, two, three. One, two,"
     expected = pipeline("text-generation", name, device="cpu")(prompt, do_sample=False, max_new_tokens=10)

@@ -6,7 +6,6 @@ import shlex
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -21,6 +20,7 @@ from asyncspec.types.plan import Row, Run, Sampling
 from tests.cores import open_rig
 from tests.models import save_tiny_model
 from tests.runners.torch.driving import dense_logprobs, paged_logprobs, random_texts, step, varied_requests
+from tests.server import wait_until
 
 VLLM_COMMAND = """serve --model MODEL --served-model-name "" --guided-decoding-backend outlines
 --gpu-memory-utilization 0.9 --port 7999 --worker_use_ray --max-model-len 2048 --tensor-parallel-size 2
@@ -30,13 +30,6 @@ VLLM_COMMAND = """serve --model MODEL --served-model-name "" --guided-decoding-b
 def rank_of(parent):
     (rank,) = [child for child in parent.children() if "runners.torch.worker" in " ".join(child.cmdline())]
     return rank
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def has_ended(process):
@@ -60,8 +53,8 @@ def running(*arguments, **options):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """With biases, which only one rank may add, and a vocabulary that does not split evenly."""
-    shape = {"attention_bias": True, "mlp_bias": True, "vocab_size": 449, "max_position_embeddings": 2048}
-    return save_tiny_model(tmp_path_factory.mktemp("sharded"), **shape)
+    settings = {"attention_bias": True, "mlp_bias": True, "vocab_size": 449, "max_position_embeddings": 2048}
+    return save_tiny_model(tmp_path_factory.mktemp("sharded"), **settings)
 
 
 @pytest.fixture(scope="class")
@@ -73,6 +66,7 @@ def rig(model, tmp_path_factory):
     assert not torch.distributed.is_initialized()
 
 
+@pytest.mark.slow
 class TestInOneProcess:
     """In order: the last test kills a rank."""
 
@@ -127,6 +121,7 @@ def serving(model):
             yield server, client
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="the command would choose the GPU, and need two")
 def test_a_vllm_command_line_serves_through_sigterm_to_a_rank_and_until_it_dies(model):
     request = {"model": "", "prompt": "Hello", "guided_regex": "[a-c]{5}-[0-9]{3}"}
@@ -139,12 +134,13 @@ def test_a_vllm_command_line_serves_through_sigterm_to_a_rank_and_until_it_dies(
         assert client.get("/health").status_code == 200
 
         rank.kill()
-        eventually(lambda: client.get("/health").status_code == 503)
+        wait_until(lambda: client.get("/health").status_code == 503)
         assert client.post("/v1/completions", json=request).status_code == 503
         server.terminate()
         assert server.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_its_rank_outlives_ctrl_c_but_not_the_script(model, tmp_path):
     script, temporary = tmp_path / "script.py", tmp_path / "temporary"
     script.write_text(f"""
@@ -167,7 +163,7 @@ signal.pause()
         assert process.stdout.readline() == "3\n"
         assert [*temporary.glob("asyncspec-*")]
         process.kill()
-        eventually(lambda: has_ended(rank))
+        wait_until(lambda: has_ended(rank))
     assert not [*temporary.glob("asyncspec-*")]
 
 
