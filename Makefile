@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 KERNELS := CMakeLists.txt $(shell find asyncspec -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve test test-fast test-gpu lint setup
+.PHONY: serve test test-fast test-install test-gpu lint setup
 
 serve: setup
 	$(BIN)/asyncspec serve $(MODEL) $(ARGS)
@@ -13,6 +13,9 @@ test: .venv/flashinfer
 
 test-fast: .venv/flashinfer
 	$(BIN)/pytest -m 'not slow' $(ARGS)
+
+test-install:
+	PYTHON=$(PYTHON) tests/install/run.sh
 
 test-gpu: setup
 	$(BIN)/pip install --quiet --editable '.[cuda]'
