@@ -21,7 +21,7 @@ IMPLEMENTATION = "asyncspec"
 # (module, query, key, value, the model's other arguments) -> output. Tensors are [tokens, heads, head size].
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, dict[str, Any]], Tensor]
 
-# Set for the length of one `call_model`. Not an argument, since some models do not pass theirs down to attention.
+# Set during `call_model`. It cannot be an argument, because some models do not pass their arguments on to attention.
 _attend: ContextVar[Attend] = ContextVar("attend")
 
 
@@ -46,7 +46,7 @@ class Pages(Struct, frozen=True):
 
     @classmethod
     def empty(cls, count: int, layer: Layer, dtype: torch.dtype, device: torch.device) -> "Pages":
-        """No backend reads a slot before it is written, so host memory is taken only as it is used."""
+        """Uninitialised, so that host memory is taken only as it is used. No backend reads an unwritten slot."""
         shapes = [(count, PAGE_SIZE, layer.kv_heads, size) for size in (layer.key_size, layer.value_size)]
         return cls(*(torch.empty(shape, dtype=dtype, device=device) for shape in shapes))
 

@@ -40,7 +40,7 @@ class Batch(Struct, frozen=True):
         return batch
 
     def padded(self, tokens: int, spans: int, scratch: int) -> "Batch":
-        """Exactly this many tokens and spans. One span takes the spare tokens, and further ones are empty."""
+        """Padded to exactly `tokens` and `spans`. One added span holds the padding tokens; any others are empty."""
         spare = tokens - len(self.tokens)
         filler = [Span(0, spare, [scratch] * pages_for(spare))] if spare else []
         empty = [Span(1, 0, [scratch])] * (spans - len(self.spans) - len(filler))
@@ -63,6 +63,6 @@ def scored_rows(run: Run) -> list[int]:
 
 
 def upload(values: ArrayLike | list[Any], dtype: DTypeLike, device: torch.device) -> Tensor:
-    """Does not wait for the GPU. torch keeps a pinned block from reuse until the copy out of it has ended."""
+    """Copies to the device without waiting. That is safe: torch reuses pinned memory only after the copy ends."""
     host = torch.from_numpy(np.asarray(values, dtype))
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host

@@ -17,12 +17,12 @@ from asyncspec.runners.torch.sdpa import SdpaBackend
 from asyncspec.types.plan import PAGE_SIZE
 
 _HEAD_SIZES = (64, 128, 192, 256)
-_USUAL_WORKSPACE = 128 * 2**20
+_MIN_WORKSPACE_BYTES = 128 * 2**20
 _LARGEST_TILE = 128  # pairs of a query and a head
 
 
 class Bucket(Struct, frozen=True):
-    """The shape that a CUDA graph freezes."""
+    """The batch size that one CUDA graph is captured for."""
 
     tokens: int
     spans: int
@@ -40,7 +40,7 @@ class FlashInferBackend:
         self._wrappers = {layer: _wrapper(workspace, bucket, pages) for layer in set(layers)}
 
     def plan(self, spans: list[Span]) -> None:
-        # The planner reads these three on the host. They are new each step, since their uploads are asynchronous.
+        # FlashInfer reads these three on the host. It uploads them asynchronously, so a step must not reuse them.
         query_bounds = _int32([0, *accumulate(span.length for span in spans)])
         page_bounds = _int32([0, *accumulate(len(span.pages) for span in spans)])
         last_page_lengths = _int32([(span.start + span.length - 1) % PAGE_SIZE + 1 for span in spans])
@@ -70,7 +70,7 @@ class FlashInferBackend:
 
 def new_workspace(layers: list[Layer], buckets: list[Bucket], device: torch.device) -> Tensor:
     """Under a graph, every tile of queries keeps float32 partial results here, which can outgrow the usual size."""
-    size = _USUAL_WORKSPACE
+    size = _MIN_WORKSPACE_BYTES
     for layer in set(layers):
         for bucket in buckets:
             rows = bucket.tokens * layer.heads + (bucket.spans + 1) * _LARGEST_TILE * layer.kv_heads
@@ -78,8 +78,8 @@ def new_workspace(layers: list[Layer], buckets: list[Bucket], device: torch.devi
     return torch.zeros(size, dtype=torch.uint8, device=device)
 
 
-def obstacle(layers: list[Layer], dtype: torch.dtype, device: torch.device) -> str | None:
-    """Why FlashInfer cannot serve these layers, if it cannot. The trial compiles its kernels, at first for minutes."""
+def why_unusable(layers: list[Layer], dtype: torch.dtype, device: torch.device) -> str | None:
+    """Why FlashInfer cannot serve these layers, if it cannot. The first trial compiles kernels for minutes."""
     if dtype not in (torch.float16, torch.bfloat16):
         return "FlashInfer takes only float16 and bfloat16"
     for layer in layers:

@@ -20,13 +20,13 @@ Forward = Callable[[Backend, Tensor, int], Tensor]
 
 
 def buckets_for(max_tokens: int, max_runs: int) -> list[Bucket]:
-    """Smallest first. The span beyond `max_runs` is for the padding."""
+    """Smallest first. A bucket has one span more than `max_runs`, for the padding."""
     counts = sorted({min(count, max_tokens) for count in _TOKEN_COUNTS})
     return [Bucket(count, min(count, max_runs + 1)) for count in counts]
 
 
-class Recorder:
-    """Captures graphs into one memory pool, which is safe since they never overlap or keep anything in it."""
+class GraphRecorder:
+    """Captures graphs into one memory pool. That is safe: they never run at once, and their outputs lie outside it."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
@@ -58,7 +58,7 @@ class Graphs:
         """`logits` has a row for each token of the largest bucket. Padding writes to page `scratch`."""
         self._logits = logits
         self._scratch = scratch
-        recorder = Recorder()
+        recorder = GraphRecorder()
         largest_first = sorted(backends, key=lambda bucket: -bucket.tokens)  # so that the others reuse its memory
         self._graphs = [self._capture(recorder, forward, bucket, backends[bucket]) for bucket in largest_first][::-1]
 
@@ -74,7 +74,7 @@ class Graphs:
                 return self._logits[: len(batch.scored)]
         return None
 
-    def _capture(self, recorder: Recorder, forward: Forward, bucket: Bucket, backend: Backend) -> _Graph:
+    def _capture(self, recorder: GraphRecorder, forward: Forward, bucket: Bucket, backend: Backend) -> _Graph:
         padding = Batch.of([]).padded(bucket.tokens, bucket.spans, self._scratch)
         inputs = padding.inputs(self._logits.device)
         backend.plan(padding.spans)

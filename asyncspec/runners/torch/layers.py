@@ -1,7 +1,7 @@
-"""Learns a model's attention layers by running it, and proves that runs can be laid end to end.
+"""Finds a model's attention layers by running it, and checks that several sequences can share one input.
 
-That is sound only if tokens meet nowhere but in attention, and take their positions from `position_ids`. Such a
-model gives the same logits when its input is shuffled, so that is tried.
+They can only if the model mixes tokens in attention alone, and takes positions from `position_ids`. Such a model
+gives each token the same logits when the input is shuffled, so we shuffle an input and compare.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from asyncspec.runners.torch.attention import Layer, call_model
 from asyncspec.runners.torch.model import NO_INTERFACE, UnsupportedError
 
 _SHUFFLED = [3, 0, 4, 2, 1]
-_UNDERSTOOD_TENSORS = {"s_aux", "position_ids"}
+_SUPPORTED_TENSOR_ARGUMENTS = {"s_aux", "position_ids"}
 
 
 def find_layers(model: Any) -> list[Layer]:
@@ -31,7 +31,7 @@ def find_layers(model: Any) -> list[Layer]:
 
 
 def _run(model: Any, order: list[int]) -> tuple[list[Layer], Tensor]:
-    """Feeds the positions in this order, and returns the logits in their natural one."""
+    """Feeds the positions in this order, and returns the logits sorted by position."""
     positions = torch.tensor(order, device=model.device)
     natural = positions.argsort()
     layers = []
@@ -48,12 +48,14 @@ def _run(model: Any, order: list[int]) -> tuple[list[Layer], Tensor]:
     return layers, logits.float()
 
 
-def _describe(text: Any, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, extra: dict[str, Any]) -> Layer:
+def _describe(
+    text_config: Any, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, extra: dict[str, Any]
+) -> Layer:
     causal = extra.get("is_causal")
     if not (getattr(module, "is_causal", True) if causal is None else causal):
         raise UnsupportedError("its attention is not causal")
     for name, argument in extra.items():
-        if isinstance(argument, Tensor) and name not in _UNDERSTOOD_TENSORS:
+        if isinstance(argument, Tensor) and name not in _SUPPORTED_TENSOR_ARGUMENTS:
             raise UnsupportedError(f"its attention needs its own {name}")
     return Layer(
         heads=query.shape[1],
@@ -61,15 +63,15 @@ def _describe(text: Any, module: nn.Module, query: Tensor, key: Tensor, value: T
         key_size=key.shape[2],
         value_size=value.shape[2],
         scale=float(extra.get("scaling") or key.shape[2] ** -0.5),
-        window=extra["sliding_window"] if "sliding_window" in extra else _configured_window(text, module),
+        window=extra["sliding_window"] if "sliding_window" in extra else _configured_window(text_config, module),
         softcap=extra.get("softcap"),
         sinks=extra.get("s_aux") is not None,
     )
 
 
-def _configured_window(text: Any, module: Any) -> int | None:
+def _configured_window(text_config: Any, module: Any) -> int | None:
     """For models that express their window only through the mask."""
-    kinds = getattr(text, "layer_types", None)
+    kinds = getattr(text_config, "layer_types", None)
     if kinds and kinds[module.layer_idx] != "sliding_attention":
         return None
-    return getattr(text, "sliding_window", None) or None
+    return getattr(text_config, "sliding_window", None) or None

@@ -1,4 +1,4 @@
-"""Loads a transformers decoder, and refuses by name what paged attention cannot serve."""
+"""Loads a transformers decoder, or says why paged attention cannot serve it."""
 
 import logging
 from contextlib import nullcontext
@@ -30,17 +30,17 @@ def load_model(checkpoint: Checkpoint, config: EngineConfig, device: torch.devic
     local = Path(checkpoint.name).expanduser().is_dir()
     source = str(checkpoint.folder) if local else checkpoint.name
     options: dict[str, Any] = {"revision": checkpoint.revision, "trust_remote_code": config.trust_remote_code}
-    architecture = AutoConfig.from_pretrained(source, **options)
-    _check_architecture(architecture, ranks)
-    max_positions = _settle_context(architecture.get_text_config(), config.max_model_len)
-    fp8 = _settle_quantization(architecture, device)
+    hf_config = AutoConfig.from_pretrained(source, **options)
+    _check_architecture(hf_config, ranks)
+    max_positions = _configure_context(hf_config.get_text_config(), config.max_model_len)
+    fp8 = _configure_quantization(hf_config, device)
 
-    whole = nullcontext({"device_map": device if device.type == "cuda" else None})
-    with sharding.placement(architecture, ranks, device, fp8) if ranks > 1 else whole as placement:
+    unsharded = nullcontext({"device_map": device if device.type == "cuda" else None})
+    with sharding.load_options(hf_config, ranks, device, fp8) if ranks > 1 else unsharded as placement:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             source,
-            config=architecture,
-            dtype=_dtype(config, torch.bfloat16 if fp8 else architecture.dtype, device),
+            config=hf_config,
+            dtype=_dtype(config, torch.bfloat16 if fp8 else hf_config.dtype, device),
             attn_implementation=IMPLEMENTATION,
             output_loading_info=True,
             **options | placement,
@@ -50,34 +50,36 @@ def load_model(checkpoint: Checkpoint, config: EngineConfig, device: torch.devic
         raise StartupError(f"{checkpoint.name} lacks the weight {min(report['missing_keys'])}.")
     if fp8:
         transformers_internals.keep_weights_compressed(model)
-    sharding.localize(model)
+    sharding.unwrap_shards(model)
     return model.eval().requires_grad_(False), max_positions
 
 
-def _check_architecture(architecture: Any, ranks: int) -> None:
-    """The refusals that need no weights, and so no download."""
-    if architecture.is_encoder_decoder:
+def _check_architecture(hf_config: Any, ranks: int) -> None:
+    """Refuses what the config alone rules out, before any weights are downloaded."""
+    if hf_config.is_encoder_decoder:
         raise UnsupportedError("it is an encoder-decoder model")
-    kinds = set(getattr(architecture.get_text_config(), "layer_types", None) or ())
+    kinds = set(getattr(hf_config.get_text_config(), "layer_types", None) or ())
     if kinds & _STATEFUL_LAYERS:
         raise UnsupportedError("it has state-space, recurrent or convolution layers, whose state does not fit in pages")
     if kinds - _SERVED_LAYERS:
         raise UnsupportedError(f"it has {min(kinds - _SERVED_LAYERS)} layers")
-    code: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(architecture), None)  # None for remote code: find_layers judges it
-    if code and not transformers_internals.uses_attention_interface(code):
+    # None for a checkpoint with its own code, which `find_layers` checks after the load.
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(hf_config), None)
+    if model_class and not transformers_internals.uses_attention_interface(model_class):
         raise UnsupportedError(NO_INTERFACE)
-    if ranks > 1 and not architecture.get_text_config().base_model_tp_plan:
+    if ranks > 1 and not hf_config.get_text_config().base_model_tp_plan:
         raise UnsupportedError("transformers has no plan for sharding it, so tensor_parallel_size must be 1")
 
 
-def _settle_context(text: Any, wanted: int | None) -> int:
-    limit: int = getattr(text, "max_position_embeddings", None) or 2048
-    if "chunked_attention" in (getattr(text, "layer_types", None) or ()):
-        limit = min(limit, text.attention_chunk_size)  # within its first chunk it is plain attention
+def _configure_context(text_config: Any, wanted: int | None) -> int:
+    """Returns the longest context that we serve exactly, and may change the config's RoPE factors."""
+    limit: int = getattr(text_config, "max_position_embeddings", None) or 2048
+    if "chunked_attention" in (getattr(text_config, "layer_types", None) or ()):
+        limit = min(limit, text_config.attention_chunk_size)  # within its first chunk it is plain attention
 
     # transformers switches LongRoPE's factors by the longest sequence in the batch. One request would then change
-    # another's answer, so one set is chosen here for good.
-    rope = getattr(text, "rope_parameters", None) or {}
+    # another's answer, so we fix one set at load time.
+    rope = getattr(text_config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         short_limit: int = rope["original_max_position_embeddings"]
         if wanted is None or wanted <= short_limit:
@@ -86,9 +88,9 @@ def _settle_context(text: Any, wanted: int | None) -> int:
     return limit
 
 
-def _settle_quantization(architecture: Any, device: torch.device) -> bool:
-    """Whether FP8 kernels serve. Left alone, transformers widens such weights at the first step, and says nothing."""
-    settings = getattr(architecture, "quantization_config", None) or {}
+def _configure_quantization(hf_config: Any, device: torch.device) -> bool:
+    """Returns whether the weights stay FP8. By default transformers would silently widen them at the first step."""
+    settings = getattr(hf_config, "quantization_config", None) or {}
     if settings.get("quant_method") != "compressed-tensors":
         return False
     schemes = [group.get("weights") or {} for group in settings.get("config_groups", {}).values()]

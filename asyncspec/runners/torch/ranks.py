@@ -1,7 +1,8 @@
 """The Runner of a sharded model. This process is rank 0: it sends each batch to the others, and it alone samples.
 
-The ranks stay in step because they run the same batches in the same order. A bad plan is refused before any of them
-sees it, and sampling needs no collective. Any other failure may leave a rank inside one, so it ends them all.
+The ranks stay in step because they run the same batches in the same order. A bad plan or a failure in sampling
+involves rank 0 alone, so it fails only that step. Any other failure may leave a rank waiting in a collective, so it
+stops all ranks.
 """
 
 import logging
@@ -19,8 +20,9 @@ import torch
 from msgspec.structs import replace
 
 from asyncspec.models.checkpoint import Checkpoint
-from asyncspec.runners.torch import sharding, worker
+from asyncspec.runners.torch import sharding
 from asyncspec.runners.torch.runner import TorchRunner
+from asyncspec.runners.torch.worker import Allocate, Command, Load, MeasureCache, serve
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import EngineError, StartupError
 from asyncspec.types.mask import Mask
@@ -28,7 +30,8 @@ from asyncspec.types.plan import Picks, Plan
 
 logger = logging.getLogger(__name__)
 
-_PROGRAM = f"from {worker.__name__} import serve; serve()"  # multiprocessing would run the user's script again
+# Not through multiprocessing, which would run the user's script again.
+_PROGRAM = f"from {serve.__module__} import serve; serve()"
 
 
 class _Worker:
@@ -41,7 +44,7 @@ class _Worker:
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
-                start_new_session=True,  # Ctrl-C is for rank 0
+                start_new_session=True,  # so that Ctrl-C reaches only rank 0
             )
 
     def close(self) -> None:
@@ -58,14 +61,14 @@ class ShardedRunner:
             raise StartupError("A process can hold one sharded model, and this one already uses torch.distributed.")
 
         self._device = device
-        self._stopped: str | None = None  # why
-        self._stopping = threading.Lock()
+        self._stop_reason: str | None = None
+        self._stop_lock = threading.Lock()
         self._folder = tempfile.TemporaryDirectory(prefix="asyncspec-", ignore_cleanup_errors=True)
         self._workers: list[_Worker] = []
         self._watchers: list[threading.Thread] = []
-        self._own: TorchRunner | None = None
+        self._local: TorchRunner | None = None
         try:
-            self._load(worker.Load(checkpoint, config, vocab_size, device, f"{self._folder.name}/rendezvous"))
+            self._load(Load(checkpoint, config, vocab_size, device, f"{self._folder.name}/rendezvous"))
         except BaseException:
             self.close()
             raise
@@ -73,35 +76,35 @@ class ShardedRunner:
 
     @property
     def healthy(self) -> bool:
-        return self._stopped is None
+        return self._stop_reason is None
 
     def cache_bytes(self) -> int:
-        with self._together(worker.Measure(), StartupError):
-            least: int = min(self._runner.cache_bytes(), *self._answers())
+        with self._on_all_ranks(MeasureCache(), StartupError):
+            least: int = min(self._runner.cache_bytes(), *self._replies())
         return least if self.info.on_gpu else least // (1 + len(self._workers))  # CPU ranks share one memory
 
     def allocate(self, pages: int) -> None:
-        with self._together(worker.Allocate(pages), StartupError):
+        with self._on_all_ranks(Allocate(pages), StartupError):
             self._runner.allocate(pages)
-            self._answers()
+            self._replies()
 
     def forward(self, plan: Plan) -> None:
-        batch = self._runner.lay_out(plan)
-        with self._together(batch, EngineError):
+        batch = self._runner.make_batch(plan)
+        with self._on_all_ranks(batch, EngineError):
             self._runner.start(plan, batch)
 
     def pick(self, masks: Sequence[Sequence[Mask | None]]) -> list[Picks]:
         picks = self._runner.pick(masks)
-        if self._stopped:  # an aborted NCCL collective returns, with wrong sums
-            raise EngineError(self._stopped)
+        if self._stop_reason:  # an aborted NCCL collective returns, with wrong sums
+            raise EngineError(self._stop_reason)
         return picks
 
     def close(self) -> None:
         self._stop("The runner has been closed.")
-        for other in self._workers:
-            other.close()
-        if self._own:
-            self._own.close()
+        for worker in self._workers:
+            worker.close()
+        if self._local:
+            self._local.close()
         for watcher in self._watchers:  # NCCL's abort returns only once the CUDA graphs that use it are gone
             watcher.join()
         sharding.leave(self._device)
@@ -109,54 +112,53 @@ class ShardedRunner:
 
     @property
     def _runner(self) -> TorchRunner:
-        assert self._own
-        return self._own
+        assert self._local
+        return self._local
 
-    def _load(self, load: worker.Load) -> None:
+    def _load(self, load: Load) -> None:
         for rank in range(1, load.config.tensor_parallel_size):
             self._workers.append(_Worker(rank))
             self._watchers.append(threading.Thread(target=self._watch, args=[self._workers[-1]], daemon=True))
             self._watchers[-1].start()
-        with self._together(load, StartupError):
-            self._answers()  # the rendezvous would wait on for a rank that had failed to start
-            self._own = load.start(0)
-            if (
-                len({self._own.attention, *self._answers()}) > 1
-            ):  # some would pad their batches for graphs, and some not
+        with self._on_all_ranks(load, StartupError):
+            self._replies()  # fails if a worker did not start, where the rendezvous would hang
+            self._local = load.start(0)
+            # Only FlashInfer pads batches for CUDA graphs, and collectives need the same shapes on every rank.
+            if len({self._local.attention, *self._replies()}) > 1:
                 raise StartupError("FlashInfer works on some of the GPUs and not on others.")
 
     @contextmanager
-    def _together(self, order: worker.Order, failure: type[Exception]) -> Iterator[None]:
-        """The other ranks carry out the order while the block does rank 0's part."""
-        if self._stopped:
-            raise failure(self._stopped)
+    def _on_all_ranks(self, command: Command, failure: type[Exception]) -> Iterator[None]:
+        """Sends the command to the workers. The block does the same work on rank 0."""
+        if self._stop_reason:
+            raise failure(self._stop_reason)
         try:
-            for other in self._workers:
-                other.channel.send(order)
+            for worker in self._workers:
+                worker.channel.send(command)
             yield
         except BaseException as error:
             self._stop(f"The ranks have stopped, after one of them failed ({type(error).__name__}).")
             if isinstance(error, StartupError) or not isinstance(error, Exception):
                 raise
-            raise failure(self._stopped) from error
+            raise failure(self._stop_reason) from error
 
-    def _answers(self) -> list[Any]:
-        return [other.channel.recv() for other in self._workers]
+    def _replies(self) -> list[Any]:
+        return [worker.channel.recv() for worker in self._workers]
 
-    def _watch(self, other: _Worker) -> None:
-        reason = f"Rank {other.rank} has ended, with status {other.process.wait()}."
+    def _watch(self, worker: _Worker) -> None:
+        reason = f"Rank {worker.rank} has ended, with status {worker.process.wait()}."
         if self._stop(reason):
             logger.error(reason)
-        # gloo fails a collective whose peer has gone; NCCL has to be told. Rank 1 ends whenever any rank does.
-        if self._device == "cuda" and other.rank == 1:
+        # NCCL, unlike gloo, waits for ever for a dead peer. Every worker ends after a stop, so one watcher aborts it.
+        if self._device == "cuda" and worker.rank == 1:
             sharding.leave(self._device)
 
     def _stop(self, reason: str) -> bool:
-        """Ends the other ranks, and returns False if that had been done."""
-        with self._stopping:
-            if self._stopped:
+        """Kills the workers. Returns False if the ranks had already stopped."""
+        with self._stop_lock:
+            if self._stop_reason:
                 return False
-            self._stopped = reason
-            for other in self._workers:
-                other.process.kill()
+            self._stop_reason = reason
+            for worker in self._workers:
+                worker.process.kill()
             return True

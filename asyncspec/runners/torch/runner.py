@@ -17,7 +17,7 @@ from asyncspec.runners.torch.graphs import Graphs, buckets_for
 from asyncspec.runners.torch.layers import find_layers
 from asyncspec.runners.torch.model import UnsupportedError, load_model
 from asyncspec.runners.torch.sdpa import SdpaBackend
-from asyncspec.runners.torch.tuning import tune
+from asyncspec.runners.torch.tuning import optimize_modules
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
 from asyncspec.types.mask import Mask, mask_of
@@ -26,7 +26,7 @@ from asyncspec.types.runner import RunnerInfo
 
 logger = logging.getLogger(__name__)
 
-_GPU_MARGIN = 2**30  # for what no trial step shows: the graphs, their wrappers, and a draft model's share of both
+_GPU_MARGIN_BYTES = 2**30  # for what a trial step misses: CUDA graphs and FlashInfer's buffers, a draft model's too
 _COSTLIEST_SAMPLING = Sampling(temperature=1.0, top_p=0.9, repetition_penalty=1.1, logprobs=1)
 
 
@@ -36,7 +36,7 @@ class TorchRunner:
     def __init__(
         self, checkpoint: Checkpoint, config: EngineConfig, vocab_size: int, device: str, ranks: int = 1
     ) -> None:
-        """With more `ranks`, it holds one share of the model, and each of them has to make the same calls."""
+        """With several `ranks`, it holds one shard of the model, and every rank must make the same calls."""
         self._config = config
         self._vocab_size = vocab_size
         self._device = torch.device(device)
@@ -44,7 +44,7 @@ class TorchRunner:
         try:
             self._model, max_positions = load_model(checkpoint, config, self._device, ranks)
             with torch.inference_mode():
-                tune(self._model)
+                optimize_modules(self._model)
                 self._layers = find_layers(self._model)
         except StartupError:
             raise
@@ -57,7 +57,7 @@ class TorchRunner:
         self._dtype: torch.dtype = self._model.dtype
         self._embeddings: int = self._model.config.get_text_config().vocab_size
         self._buckets = buckets_for(config.max_num_batched_tokens, config.max_num_seqs)
-        self._workspace: Tensor | None = None  # FlashInfer's, if it serves
+        self._workspace: Tensor | None = None  # None unless attention uses FlashInfer
         self._backend = self._choose_backend()
         self.attention = "SDPA" if self._workspace is None else "FlashInfer"
         self._graphs: Graphs | None = None
@@ -79,7 +79,7 @@ class TorchRunner:
     def allocate(self, pages: int) -> None:
         try:
             self._create_pages(pages)
-        except RuntimeError:  # both of torch's allocators raise it
+        except RuntimeError:  # torch's out-of-memory error, on the CPU and on a GPU
             raise StartupError(f"A cache of {pages * PAGE_SIZE} tokens does not fit in memory.") from None
         if self._workspace is not None and not self._config.enforce_eager:
             try:
@@ -91,10 +91,10 @@ class TorchRunner:
         self._warm_up(2)
 
     def forward(self, plan: Plan) -> None:
-        self.start(plan, self.lay_out(plan))
+        self.start(plan, self.make_batch(plan))
 
-    def lay_out(self, plan: Plan) -> Batch:
-        """Raises ValueError for what a GPU would read unchecked, or not survive."""
+    def make_batch(self, plan: Plan) -> Batch:
+        """Raises ValueError for an index out of range, which on a GPU would read stray memory or end the process."""
         self._step = None
         ids = max(self._embeddings, self._vocab_size)
         for run in plan:
@@ -123,7 +123,7 @@ class TorchRunner:
         assert self._step, "pick follows forward"
         (plan, logits), self._step = self._step, None
         if self.info.on_gpu and not len(logits):
-            torch.cuda.synchronize()  # nothing comes back, and the planner needs the step's true duration
+            torch.cuda.synchronize()  # no transfer waits for this step, and the planner needs its duration
         return sampler.pick(plan, logits, masks, self._vocab_size)
 
     def close(self) -> None:
@@ -134,7 +134,7 @@ class TorchRunner:
         torch.cuda.empty_cache()
 
     def _logits(self, backend: Backend, inputs: Tensor, count: int) -> Tensor:
-        """A line for each scored row, over the model's vocabulary or the tokenizer's, whichever is larger."""
+        """[scored rows, vocabulary], with the larger of the model's vocabulary and the tokenizer's."""
         tokens, positions, slots, scored = inputs.tensor_split([count, 2 * count, 3 * count])
         if self._embeddings < self._vocab_size:  # an id out of range would fail the whole batch, or the whole GPU
             tokens = tokens.clamp(max=self._embeddings - 1)
@@ -146,11 +146,11 @@ class TorchRunner:
     def _choose_backend(self) -> Backend:
         if _wants_flashinfer(self._device):
             logger.info("Trying FlashInfer, which compiles its kernels for some minutes on first use.")
-            obstacle = flashinfer.obstacle(self._layers, self._dtype, self._device)
-            if obstacle is None:
+            reason = flashinfer.why_unusable(self._layers, self._dtype, self._device)
+            if reason is None:
                 self._workspace = flashinfer.new_workspace(self._layers, self._buckets, self._device)
                 return flashinfer.FlashInferBackend(self._layers, self._dtype, self._workspace)
-            logger.warning("Attention uses SDPA, without CUDA graphs, because %s.", obstacle)
+            logger.warning("Attention uses SDPA, without CUDA graphs, because %s.", reason)
         return SdpaBackend(self._layers, self._dtype, self._device)
 
     def _hardware(self) -> str:
@@ -167,7 +167,8 @@ class TorchRunner:
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         allowed = int(total * self._config.gpu_memory_utilization) - (total - free)
-        return max(0, allowed - 2 * step - _GPU_MARGIN)  # a step's memory twice: the graphs have a pool of their own
+        # A step's memory counts twice, because the CUDA graphs have their own pool.
+        return max(0, allowed - 2 * step - _GPU_MARGIN_BYTES)
 
     def _create_pages(self, count: int) -> None:
         """Page `count` is the scratch page, for padding and warming up."""
@@ -185,7 +186,7 @@ class TorchRunner:
         logits = torch.empty(self._buckets[-1].tokens, max(self._embeddings, self._vocab_size), device=self._device)
         try:
             return Graphs(self._logits, backends, logits, self._scratch)
-        except torch.OutOfMemoryError:  # says nothing about the model, and the other ranks may have had room
+        except torch.OutOfMemoryError:  # other ranks may have captured, and all must use graphs or none
             raise
         except RuntimeError as error:
             logger.warning("This model runs without CUDA graphs, since it cannot be captured: %s", error)

@@ -13,13 +13,13 @@ from asyncspec.types.events import Logprob
 from asyncspec.types.mask import Mask
 from asyncspec.types.plan import Picks, Plan, Row, Run
 
-_CHUNK_LOGITS = 2**24  # sampled at a time, which bounds the temporaries
-_BROKEN = -1  # the pick of a row with a NaN
-_COLDEST = 1e-30  # a lower temperature counts as 0, since dividing by it could overflow
+_CHUNK_LOGITS = 2**24  # logits sampled at a time, to bound the memory of temporaries
+_NAN_PICK = -1  # the pick of a row with a NaN
+_MIN_TEMPERATURE = 1e-30  # a lower temperature counts as 0, since dividing by it could overflow
 _FLOAT32 = torch.finfo(torch.float32)
 
 
-class _Scored(Struct, frozen=True):
+class _ScoredRow(Struct, frozen=True):
     """A row that has logits."""
 
     run: Run
@@ -32,8 +32,10 @@ class _Scored(Struct, frozen=True):
 
 
 def pick(plan: Plan, logits: Tensor, masks: Sequence[Sequence[Mask | None]], vocab_size: int) -> list[Picks]:
-    """`logits` has a line for each scored row. Ids from `vocab_size` on count in logprobs, and are never named."""
-    rows = [_Scored(run, index, own[index]) for run, own in zip(plan, masks, strict=True) for index in scored_rows(run)]
+    """`logits` is [scored rows, ids]. Ids from `vocab_size` on take part in the softmax, but are never returned."""
+    rows = [
+        _ScoredRow(run, index, own[index]) for run, own in zip(plan, masks, strict=True) for index in scored_rows(run)
+    ]
     alternatives = max((run.sampling.logprobs for run in plan if run.sampling.logprobs is not None), default=None)
     if alternatives is not None:
         alternatives = min(alternatives, vocab_size)
@@ -51,7 +53,7 @@ def _picks(run: Run, results: dict[int, NDArray[np.int32]]) -> Picks:
     guesses = [*_draft(run), None]
     for index, row in enumerate(run.rows):
         token = int(results[index][0]) if row.forced is None else row.forced
-        if token == _BROKEN:
+        if token == _NAN_PICK:
             raise ValueError("The model's logits are not numbers.")
         picks.tokens.append(token)
         if run.sampling.logprobs is not None:
@@ -67,22 +69,22 @@ def _draft(run: Run) -> list[int]:
     return run.tokens[len(run.tokens) - len(run.rows) + 1 :]
 
 
-def _sample(rows: list[_Scored], raw: Tensor, vocab_size: int, alternatives: int | None) -> Tensor:
-    """An int32 line for each row: its pick, and with logprobs the likeliest ids and then the bits of all values."""
+def _sample(rows: list[_ScoredRow], raw: Tensor, vocab_size: int, alternatives: int | None) -> Tensor:
+    """int32 [rows, 1] of picks. With logprobs, each row is the pick, the top ids, then their logprobs' bits."""
     logits = raw[:, :vocab_size].clone()
     for scored, line in zip(rows, logits, strict=True):
         _bias_and_penalise(scored, line)
     temperatures = [scored.run.sampling.temperature for scored in rows]
-    hot = [value >= _COLDEST for value in temperatures]
-    if any(hot):
-        logits /= _column([value if value >= _COLDEST else 1.0 for value in temperatures], raw)
+    sampled = [value >= _MIN_TEMPERATURE for value in temperatures]
+    if any(sampled):
+        logits /= _column([value if value >= _MIN_TEMPERATURE else 1.0 for value in temperatures], raw)
     logits.clamp_(_FLOAT32.min, _FLOAT32.max)  # every token stays above a masked one
     _apply_masks(rows, logits)
-    if any(hot):
+    if any(sampled):
         _truncate(rows, logits)
         noise = gumbel([scored.row.key for scored in rows], logits.shape[1], logits.device)
-        logits += noise.mul_(_column(hot, raw))
-    tokens = logits.argmax(-1, keepdim=True).masked_fill_(raw.amax(-1, keepdim=True).isnan(), _BROKEN)
+        logits += noise.mul_(_column(sampled, raw))
+    tokens = logits.argmax(-1, keepdim=True).masked_fill_(raw.amax(-1, keepdim=True).isnan(), _NAN_PICK)
     if alternatives is None:
         return tokens.int()
 
@@ -92,7 +94,7 @@ def _sample(rows: list[_Scored], raw: Tensor, vocab_size: int, alternatives: int
     return torch.cat([ids.int(), logprobs.view(torch.int32)], 1)
 
 
-def _bias_and_penalise(scored: _Scored, logits: Tensor) -> None:
+def _bias_and_penalise(scored: _ScoredRow, logits: Tensor) -> None:
     run, sampling, device = scored.run, scored.run.sampling, logits.device
     if sampling.logit_bias:
         ids = upload([*sampling.logit_bias], np.int64, device)
@@ -110,7 +112,7 @@ def _bias_and_penalise(scored: _Scored, logits: Tensor) -> None:
         logits.index_add_(0, upload(tokens, np.int64, device), upload(-penalties, np.float32, device))
 
 
-def _apply_masks(rows: list[_Scored], logits: Tensor) -> None:
+def _apply_masks(rows: list[_ScoredRow], logits: Tensor) -> None:
     """Masks travel as bits, and are spread out on the device."""
     if all(scored.mask is None for scored in rows):
         return
@@ -124,8 +126,8 @@ def _apply_masks(rows: list[_Scored], logits: Tensor) -> None:
     logits.masked_fill_(bits.flatten(1)[:, :vocab_size] == 0, -torch.inf)
 
 
-def _truncate(rows: list[_Scored], logits: Tensor) -> None:
-    """Top-k, top-p and min-p each come down to the lowest logit that they keep, which also keeps its ties."""
+def _truncate(rows: list[_ScoredRow], logits: Tensor) -> None:
+    """Top-k, top-p and min-p each give a lowest logit to keep, so tokens that tie with it are kept too."""
     samplings = [scored.run.sampling for scored in rows]
     floor = logits.amax(-1, keepdim=True) + _column([sampling.min_p for sampling in samplings], logits).log()
     if any(sampling.top_k or sampling.top_p < 1 for sampling in samplings):
@@ -159,7 +161,7 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def _likeliest(logits: Tensor, count: int) -> Tensor:
-    """`topk` orders ties as it likes, so it gets integers: the float's rank above, and the id counting against it."""
+    """The top ids, the lower first in a tie. `topk` has no such rule, so it sorts int64 keys of logit and id."""
     bits = logits.view(torch.int32)
     ranks = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits).long()
     return ((ranks << 32) - torch.arange(logits.shape[1], device=logits.device)).topk(count).indices

@@ -1,4 +1,4 @@
-"""Paged attention in plain torch: gather the pages of spans of like shape, and attend to each such group at once."""
+"""Paged attention in plain torch: group spans of similar size, gather their pages, and attend once for each group."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,10 +16,12 @@ from asyncspec.types.plan import PAGE_SIZE, pages_for
 
 # These two bound the memory of the gathered pages and of the scores.
 _PIECE_QUERIES = 128
-_GROUP_PAIRS = 2**16  # of a query and a key
+_GROUP_PAIRS = 2**16  # query-key pairs in one group
 
 
 class _Piece(Struct, frozen=True):
+    """Part of a span, with at most `_PIECE_QUERIES` queries."""
+
     first: int  # the index of its first query in the batch
     span: Span  # cut down to the pages in its window, with `start` counted from the first of them
 
@@ -28,7 +30,7 @@ class _Group(Struct, frozen=True):
     """Pieces padded to one shape, by repeating their last query and their last key."""
 
     queries: Tensor  # [pieces * length], indices in the batch
-    slots: Tensor  # [pieces * width]; never one beyond a piece's end, where a stale NaN would survive its weight of 0
+    slots: Tensor  # [pieces * width]; all written, since a stale NaN times a weight of 0 is still NaN
     bias: Tensor  # [pieces, 1, length * heads per kv head, width]: 0 or -inf
 
 
@@ -52,7 +54,7 @@ class SdpaBackend:
         groups = []
         order = np.empty(sum(span.length for span in spans), np.int64)
         done = 0
-        for pieces in _alike(_pieces(spans, layer.window)):
+        for pieces in _group_by_size(_pieces(spans, layer.window)):
             length = max(piece.span.length for piece in pieces)
             groups.append(self._group(layer, pieces, length))
             for piece in pieces:
@@ -91,7 +93,7 @@ def _pieces(spans: list[Span], window: int | None) -> Iterator[_Piece]:
         first += span.length
 
 
-def _alike(pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:
+def _group_by_size(pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:
     """Pieces within a factor of two of each other, in queries and in pages."""
     classes = defaultdict(list)
     for piece in pieces:

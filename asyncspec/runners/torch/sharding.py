@@ -16,7 +16,7 @@ from transformers import DistributedConfig
 from asyncspec.runners.torch import torch_internals, transformers_internals
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_TIMEOUT = timedelta(minutes=30)  # for a rank that is slow to load or compile; no collective is open between steps
+_TIMEOUT = timedelta(minutes=30)  # covers a slow load or compile; an idle server waits in no collective
 
 
 def join(rendezvous: str, rank: int, size: int, device: str) -> None:
@@ -25,7 +25,7 @@ def join(rendezvous: str, rank: int, size: int, device: str) -> None:
         GLOO_SOCKET_IFNAME=_LOOPBACK,
         NCCL_SOCKET_IFNAME=_LOOPBACK,
         LOCAL_RANK=str(rank),  # libraries read it to find this rank's GPU
-        TORCH_NCCL_ASYNC_ERROR_HANDLING="0",  # NCCL's watchdog would end the server, which has streams to answer
+        TORCH_NCCL_ASYNC_ERROR_HANDLING="0",  # or NCCL would kill the server before it reports the error
     )
     if device == "cuda":
         torch.cuda.set_device(rank)
@@ -37,7 +37,7 @@ def join(rendezvous: str, rank: int, size: int, device: str) -> None:
 
 
 def leave(device: str) -> None:
-    """Needs no other rank. It also releases a thread that waits in NCCL, which does not notice a lost peer."""
+    """Leaves the group without waiting for other ranks, and wakes any thread that waits in NCCL for a dead one."""
     if not dist.is_initialized():
         return
     if device == "cuda":
@@ -47,18 +47,20 @@ def leave(device: str) -> None:
 
 
 @contextmanager
-def placement(architecture: Any, size: int, device: torch.device, fp8: bool) -> Iterator[dict[str, Any]]:
+def load_options(hf_config: Any, size: int, device: torch.device, fp8: bool) -> Iterator[dict[str, Any]]:
     """The arguments with which `from_pretrained`, inside this block, reads only this rank's share."""
-    text = architecture.get_text_config()
-    # The plan would cut an FP8 layer's scales along the wrong axis, so they load whole, for `localize` to cut.
-    linears = [name for name, style in text.base_model_tp_plan.items() if "colwise" in style or "rowwise" in style]
+    text_config = hf_config.get_text_config()
+    # The plan would split FP8 scales along the wrong axis. So they load whole, and `unwrap_shards` splits them.
+    linears = [
+        name for name, style in text_config.base_model_tp_plan.items() if "colwise" in style or "rowwise" in style
+    ]
     scales = {f"model.{name}.weight_scale": "replicate" for name in linears if fp8 and name.startswith("layers.")}
-    experts = size if text.base_model_ep_plan else 1  # they have a plan of their own, which deals them out whole
+    experts = size if text_config.base_model_ep_plan else 1  # each rank gets whole experts
     with transformers_internals.one_axis_meshes(device):
         yield {"distributed_config": DistributedConfig(tp_size=size, tp_plan=scales or None, ep_size=experts)}
 
 
-def localize(model: nn.Module) -> None:
+def unwrap_shards(model: nn.Module) -> None:
     """Gives each linear layer plain tensors, which transformers would otherwise unwrap at every call."""
     for module in model.modules():
         if not isinstance(module, nn.Linear) or not isinstance(module.weight, DTensor):

@@ -13,10 +13,10 @@ from asyncspec.runners.torch.torch_internals import can_pack_weights, pack_weigh
 _PACKING_ROWS = 4  # the batch size that oneDNN chooses its layout for
 
 
-def tune(model: Any) -> None:
+def optimize_modules(model: Any) -> None:
     packs = model.device.type == "cpu" and can_pack_weights(model.dtype)
     for module in model.modules():
-        if "forward" in vars(module):  # transformers has wrapped it, as it does a sharded layer in its collectives
+        if "forward" in vars(module):  # transformers wrapped it, for example to add a sharded layer's collectives
             continue
         if packs and type(module) in (nn.Linear, Conv1D) and module.weight.dtype == model.dtype:
             _pack(module)
@@ -25,9 +25,9 @@ def tune(model: Any) -> None:
 
 
 def _pack(module: Any) -> None:
-    """torch's own product repacks the weight at every call, so that a few rows cost several times what one does.
+    """Packs the weight once, so that a few rows cost about what one does, as speculation needs.
 
-    Speculation needs them to cost about the same, and they do with a weight that oneDNN has packed once.
+    torch's own product repacks it at every call, which makes a few rows several times slower than one.
     """
     weight = module.weight.T if type(module) is Conv1D else module.weight
     packed = pack_weight(weight, _PACKING_ROWS)
@@ -37,7 +37,7 @@ def _pack(module: Any) -> None:
 
 
 def _fuse(module: Any) -> None:
-    """One kernel for eight. Families define this norm in different ways, so a trial decides whether it is this one."""
+    """Replaces eight kernels with torch's one. Families define RMS norm differently, so the results are compared."""
     weight, epsilon = getattr(module, "weight", None), getattr(module, "variance_epsilon", None)
     if weight is None or epsilon is None or weight.ndim != 1:
         return

@@ -1,4 +1,4 @@
-"""The process of a rank other than 0. It holds a share of the model, and sleeps on its channel between orders."""
+"""The process of a rank other than 0. It holds a share of the model, and sleeps on its channel between commands."""
 
 import os
 import shutil
@@ -20,7 +20,7 @@ from asyncspec.types.errors import StartupError
 
 
 class Load(Struct, frozen=True):
-    """The first order. The answers are None, once this rank is about to join, and then its kind of attention."""
+    """The first command. Its two replies are None, before the rank joins, and then its attention backend's name."""
 
     checkpoint: Checkpoint
     config: EngineConfig
@@ -34,30 +34,30 @@ class Load(Struct, frozen=True):
         return TorchRunner(self.checkpoint, self.config, self.vocab_size, self.device, size)
 
 
-class Measure(Struct, frozen=True):
-    """The answer is the memory that this rank has for pages."""
+class MeasureCache(Struct, frozen=True):
+    """The reply is the bytes that this rank has for pages."""
 
 
 class Allocate(Struct, frozen=True):
-    """The answer is None, once they are there."""
+    """The reply is None, once the pages are allocated."""
 
     pages: int
 
 
-Order = Load | Measure | Allocate | Batch  # a batch has no answer
+Command = Load | MeasureCache | Allocate | Batch  # a batch has no reply
 
 
 def serve() -> None:
-    """Any error ends the process: the ranks can no longer be sure of waiting in the same collective."""
+    """Any error ends the process, because the ranks may then be waiting in different collectives."""
     rank, descriptor = map(int, sys.argv[1:])
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to all, and rank 0 has yet to drain
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager signals every rank, but rank 0 must drain first
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     channel = Connection(descriptor)
     try:
         load: Load = channel.recv()
         threading.Thread(target=_exit_with_parent, args=[Path(load.rendezvous).parent]).start()
         channel.send(None)
-        _follow(channel, load.start(rank))
+        _run_commands(channel, load.start(rank))
     except (EOFError, ConnectionError):  # rank 0 has gone, so `_exit_with_parent` is under way
         return
     except StartupError as error:
@@ -67,13 +67,13 @@ def serve() -> None:
     os._exit(1)
 
 
-def _follow(channel: Connection, runner: TorchRunner) -> None:
+def _run_commands(channel: Connection, runner: TorchRunner) -> None:
     channel.send(runner.attention)
     while True:
         match channel.recv():
             case Batch() as batch:
                 runner.compute(batch)
-            case Measure():
+            case MeasureCache():
                 channel.send(runner.cache_bytes())
             case Allocate(pages):
                 runner.allocate(pages)
@@ -81,7 +81,7 @@ def _follow(channel: Connection, runner: TorchRunner) -> None:
 
 
 def _exit_with_parent(folder: Path) -> None:
-    """Nothing is written to standard input, and it ends when rank 0 does, whatever the main thread waits for."""
+    """Standard input closes when rank 0 exits. This runs on a thread, since the main one may be in a collective."""
     os.read(0, 1)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)

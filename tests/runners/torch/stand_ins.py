@@ -57,12 +57,12 @@ class Kernel:
         if tape := _get_current_dispatch_mode():
             tape.calls.append((self.paged_run, arguments, {}, None))
             return
-        _, ints, shape, query, keys, values, query_bounds, page_bounds, pages, last_lengths, out, *rest = arguments
+        _, ints, heads, query, keys, values, query_bounds, page_bounds, pages, last_lengths, out, *rest = arguments
         _, mask_mode, layout, window_left, *_ = rest
         softcap, scale = rest[11:13]
         assert (mask_mode, layout) == (CAUSAL, NHD)
         assert len(query) == query_bounds[-1] == ints[:4].view(torch.int32)[0]
-        assert query.shape[1] == shape[0] and keys.shape[1:] == (PAGE_SIZE, shape[1], query.shape[2])
+        assert query.shape[1] == heads[0] and keys.shape[1:] == (PAGE_SIZE, heads[1], query.shape[2])
         assert query.stride(-1) == 1 and keys.stride() == values.stride() and keys.is_contiguous()
         assert pages.dtype == last_lengths.dtype == torch.int32
         for span, last_length in enumerate(last_lengths.tolist()):

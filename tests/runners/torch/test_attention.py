@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 from asyncspec.runners.torch.attention import Layer, Pages
 from asyncspec.runners.torch.batch import Span
-from asyncspec.runners.torch.flashinfer import Bucket, FlashInferBackend, new_workspace, obstacle
+from asyncspec.runners.torch.flashinfer import Bucket, FlashInferBackend, new_workspace, why_unusable
 from asyncspec.runners.torch.sdpa import SdpaBackend
 from asyncspec.types.plan import pages_for
 from tests.runners.torch.stand_ins import dense_attention
 
 CPU = torch.device("cpu")
-SHAPES = st.lists(st.tuples(st.integers(0, 70), st.integers(1, 20)), min_size=1, max_size=6)  # (start, length)
+EXTENTS = st.lists(st.tuples(st.integers(0, 70), st.integers(1, 20)), min_size=1, max_size=6)  # (start, length)
 LAYERS = [
     Layer(10, 2, 64, 64, scale=0.125),
     Layer(2, 2, 64, 64, scale=0.3, window=17, softcap=2.0),
@@ -25,11 +25,11 @@ LAYERS = [
 ]
 
 
-def assert_dense(backend, layer, shapes, dtype, tolerance):
+def assert_dense(backend, layer, extents, dtype, tolerance):
     torch.manual_seed(0)
-    count = sum(pages_for(start + length) for start, length in shapes)
+    count = sum(pages_for(start + length) for start, length in extents)
     free = random.Random(0).sample(range(count), count)
-    spans = [Span(start, length, [free.pop() for _ in range(pages_for(start + length))]) for start, length in shapes]
+    spans = [Span(start, length, [free.pop() for _ in range(pages_for(start + length))]) for start, length in extents]
     pages = Pages.empty(count, layer, dtype, CPU)
     halves = pages.keys.normal_(), pages.values.normal_()
     for span in spans:
@@ -49,10 +49,10 @@ def assert_dense(backend, layer, shapes, dtype, tolerance):
 
 @pytest.mark.parametrize("layer", [*LAYERS, Layer(6, 2, 24, 16, scale=0.2, window=40, sinks=True)])
 @settings(max_examples=25)
-@given(shapes=SHAPES)
-@example(shapes=[(5, 300), (0, 256), (600, 1)])
-def test_sdpa_equals_dense_attention(layer, shapes):
-    assert_dense(SdpaBackend([layer], torch.float32, CPU), layer, shapes, torch.float32, 1e-5)
+@given(extents=EXTENTS)
+@example(extents=[(5, 300), (0, 256), (600, 1)])
+def test_sdpa_equals_dense_attention(layer, extents):
+    assert_dense(SdpaBackend([layer], torch.float32, CPU), layer, extents, torch.float32, 1e-5)
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -60,10 +60,10 @@ def test_the_flashinfer_adapter_equals_dense_attention(gpu_stand_ins, layer):
     backend = FlashInferBackend(LAYERS, torch.float16, new_workspace(LAYERS, [], CPU))
 
     @settings(max_examples=25)
-    @given(shapes=SHAPES)
-    @example(shapes=[(15, 1), (16, 1), (0, 32)])
-    def check(shapes):
-        assert_dense(backend, layer, shapes, torch.float16, 2e-3)
+    @given(extents=EXTENTS)
+    @example(extents=[(15, 1), (16, 1), (0, 32)])
+    def check(extents):
+        assert_dense(backend, layer, extents, torch.float16, 2e-3)
 
     check()
 
@@ -79,5 +79,5 @@ def test_the_workspace_holds_a_large_bucket_of_many_kv_heads(gpu_stand_ins):
 
 def test_flashinfer_can_find_the_ninja_of_an_environment_that_was_not_activated(gpu_stand_ins, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert obstacle([Layer(4, 2, 64, 64, 0.125)], torch.float16, torch.device("cpu")) is None
+    assert why_unusable([Layer(4, 2, 64, 64, 0.125)], torch.float16, torch.device("cpu")) is None
     assert os.get_exec_path() == [str(tmp_path), sysconfig.get_path("scripts")]

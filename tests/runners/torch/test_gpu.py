@@ -45,7 +45,7 @@ def logprobs(runner):
 @pytest.mark.parametrize("dtype", TOLERANCE)
 def test_flashinfer_equals_sdpa(model, dtype, monkeypatch):
     runner = start(model, "cuda", dtype=dtype, enforce_eager=True)
-    monkeypatch.setattr(flashinfer, "obstacle", lambda *arguments: "this is the reference")
+    monkeypatch.setattr(flashinfer, "why_unusable", lambda *arguments: "this is the reference")
     reference = start(model, "cuda", dtype=dtype)
     assert "FlashInfer" in runner.info.hardware and "SDPA" in reference.info.hardware
     torch.testing.assert_close(logprobs(runner), logprobs(reference), atol=TOLERANCE[dtype], rtol=0)
@@ -62,7 +62,7 @@ def test_graphs_equal_eager(model):
 def test_two_gpus_equal_one_until_a_rank_dies_in_a_step(model, eager):
     expected = logprobs(start(model, "cuda", dtype="float16", enforce_eager=True))
     with closing(start(model, "cuda", dtype="float16", enforce_eager=eager, tensor_parallel_size=2)) as runner:
-        assert "FlashInfer" in runner.info.hardware and bool(runner._own._graphs) != eager
+        assert "FlashInfer" in runner.info.hardware and bool(runner._local._graphs) != eager
         torch.testing.assert_close(logprobs(runner), expected, atol=TOLERANCE["float16"], rtol=0)
 
         rank = runner._workers[0].process

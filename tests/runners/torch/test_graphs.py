@@ -40,7 +40,7 @@ def test_enforce_eager_replays_nothing(gemma):
 
 
 @pytest.mark.parametrize("lengths", [[1], [3], [1, 1, 1], [1, 1, 1, 1], [2, 1, 1, 1], [17, 1, 5], [6, 6, 6, 6]])
-def test_every_shape_within_the_limits_has_a_graph_that_picks_as_eager_does(gemma, lengths):
+def test_every_batch_within_the_limits_has_a_graph_that_picks_as_eager_does(gemma, lengths):
     plan = [
         Run(text[:-1], 0, [2 * run, 2 * run + 1][: -(-length // 16)], [Row(run)] * (run != 1), Sampling(logprobs=2))
         for run, (length, text) in enumerate(zip(lengths, random_texts(lengths), strict=True))

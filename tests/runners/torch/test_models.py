@@ -187,6 +187,6 @@ def test_fp8_stays_8_bit_where_there_are_kernels_for_it(fp8_pair, monkeypatch, s
     with closing(start(fp8_pair[0], tensor_parallel_size=size)) as runner:
         texts = random_texts()
         assert (paged_logprobs(runner, texts) - dense_logprobs(fp8_pair[1], texts)).abs().mean() < 0.3
-        model = getattr(runner, "_own", runner)._model
+        model = getattr(runner, "_local", runner)._model
         weight = model.model.layers[0].mlp.up_proj.weight
         assert (weight.dtype, len(weight)) == (torch.float8_e4m3fn, 160 // size)

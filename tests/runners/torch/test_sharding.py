@@ -89,7 +89,7 @@ class TestInOneProcess:
 
     def test_the_cache_is_sized_for_the_rank_with_least_memory(self, rig, monkeypatch):
         for own, shared in [(1000, range(500, 501)), (2**60, range(2**20, psutil.virtual_memory().total))]:
-            monkeypatch.setattr(rig.loaded.runner._own, "cache_bytes", lambda own=own: own)
+            monkeypatch.setattr(rig.loaded.runner._local, "cache_bytes", lambda own=own: own)
             assert rig.loaded.runner.cache_bytes() in shared
 
     def test_ranks_listen_on_loopback_alone(self, rig):
