@@ -5,7 +5,7 @@ from pathlib import Path
 from starlette.responses import Response
 from starlette.routing import Route
 
-_FOLDER = Path(__file__).with_name("web")  # a link to the repository's web/, which a build replaces with a copy
+_FOLDER = Path(__file__).with_name("web")  # the repository's web/: a link in a checkout, and a copy in a wheel
 _MEDIA_TYPES = {
     ".html": "text/html",
     ".css": "text/css",
