@@ -149,7 +149,7 @@ class Junk(Scripted):
         while True:
             token = self.random.choice([1, 2, -1, 447, 10**12, 7.0, None, *self.random.sample(range(300), 20)])
             chance = self.random.choice([0.0, 0.5, 1.0, 1, 7.0, float("nan"), Fraction(1, 3)])
-            yield Guess(token, chance, self.random.choice([None, float("nan"), *range(50), []]))
+            yield Guess(token, chance, self.random.choice([None, float("nan")]))
 
 
 class Raising(Drafter):

@@ -12,7 +12,8 @@ import uvloop
 from asyncspec.engine.driver import Engine
 from asyncspec.types.config import EngineConfig
 from gateway.app import create_app
-from gateway.http.server import Server, bind
+from gateway.http.listener import bind
+from gateway.http.server import Server
 from gateway.http.service import Service, load_chat
 from gateway.settings import GatewayConfig
 

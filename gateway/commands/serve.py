@@ -19,7 +19,8 @@ from asyncspec.types.config import EngineConfig
 from gateway.app import create_app
 from gateway.http.access import is_loopback
 from gateway.http.errors import logger
-from gateway.http.server import Server, bind
+from gateway.http.listener import bind
+from gateway.http.server import Server
 from gateway.http.service import Service, load_chat
 from gateway.replicas.cluster import connected, cpus_of
 from gateway.settings import GatewayConfig

@@ -1,4 +1,7 @@
-"""The listening socket, and uvicorn behind it."""
+"""uvicorn, with a drain, and with the limits on a connection that it lacks and an ASGI app cannot enforce.
+
+Every use of uvicorn's internals is here, and pyproject.toml caps its version for this module's sake.
+"""
 
 import asyncio
 import socket
@@ -8,33 +11,23 @@ from functools import partial
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
-from asyncspec.types.errors import StartupError
-from gateway.http.connection import BACKLOG, Acceptor, protocols
 from gateway.http.errors import logger
+from gateway.http.listener import Acceptor
 from gateway.http.service import Service
-from gateway.settings import GatewayConfig
 
+MAX_HEADER_BYTES = 64 * 1024
 _IDLE_CONNECTION_SECONDS = 75  # longer than clients and load balancers keep theirs, so that they close first
 _FLUSH_SECONDS = 2  # for the last bytes to leave, once every request has ended
-
-
-def bind(config: GatewayConfig) -> socket.socket:
-    """It listens at once, or a second server could bind the port during the load. Early clients wait in its queue."""
-    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
-    try:
-        address = socket.getaddrinfo(config.host, config.port, family, socket.SOCK_STREAM)[0][4]
-        return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=config.host == "::")
-    except (OSError, UnicodeError) as error:
-        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise StartupError(f"The server cannot listen on {config.host} port {config.port}: {cause}.") from None
 
 
 class Server(uvicorn.Server):
     """Sleeps while idle, where uvicorn's wakes ten times a second, and lets requests on WebSockets finish too."""
 
     def __init__(self, app: ASGIApp, service: Service, listener: socket.socket) -> None:
-        http, websocket = protocols(service.config.stall_seconds)
+        http, websocket = _protocols(service.config.stall_seconds)
         config = uvicorn.Config(
             app,
             http=http,
@@ -85,3 +78,71 @@ class Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """The serve command handles them; uvicorn would raise them again at the end, for a non-zero exit."""
         yield
+
+
+def _protocols(stall_seconds: float) -> tuple[type[HttpToolsProtocol], type[WebSocketsSansIOProtocol]]:
+    """For HTTP and for WebSocket. uvicorn takes classes, so the setting has to be part of them."""
+
+    class DropsStalledReader(asyncio.Protocol):
+        """Closes a connection whose write buffer stays full. Until then its handler waits, and its request pauses."""
+
+        transport: asyncio.Transport
+        _unread: asyncio.TimerHandle | None = None
+
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            self._unread = asyncio.get_running_loop().call_later(stall_seconds, self.transport.abort)
+
+        def resume_writing(self) -> None:
+            super().resume_writing()
+            _cancel(self._unread)
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            super().connection_lost(exc)
+            _cancel(self._unread)
+
+    class Http(DropsStalledReader, HttpToolsProtocol):
+        """Also bounds the time and the memory that a request's headers take."""
+
+        _awaited: asyncio.TimerHandle | None = None  # None: not in the headers
+        _header_bytes = 0
+
+        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+            super().connection_made(transport)
+            self._await_headers()
+
+        def on_message_begin(self) -> None:
+            super().on_message_begin()
+            self._await_headers()
+
+        def data_received(self, data: bytes) -> None:
+            in_headers = self._awaited
+            super().data_received(data)
+            if (
+                in_headers and in_headers is self._awaited
+            ):  # the same headers are still being read, so all the data was theirs
+                self._header_bytes += len(data)
+                if self._header_bytes > MAX_HEADER_BYTES:
+                    self.send_400_response(f"The headers are larger than {MAX_HEADER_BYTES} bytes.")
+
+        def on_headers_complete(self) -> None:
+            _cancel(self._awaited)
+            self._awaited, self._header_bytes = None, 0
+            super().on_headers_complete()
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            super().connection_lost(exc)
+            _cancel(self._awaited)
+
+        def _await_headers(self) -> None:
+            self._awaited = self._awaited or self.loop.call_later(stall_seconds, self.transport.abort)
+
+    class WebSocket(DropsStalledReader, WebSocketsSansIOProtocol):
+        pass
+
+    return Http, WebSocket
+
+
+def _cancel(timer: asyncio.TimerHandle | None) -> None:
+    if timer:
+        timer.cancel()

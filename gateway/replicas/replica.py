@@ -11,7 +11,7 @@ import msgspec
 from asyncspec.engine.driver import Engine
 from asyncspec.types.errors import EngineError, OverloadedError, RequestError
 from asyncspec.types.request import Request
-from gateway.http.connection import BACKLOG
+from gateway.http.listener import BACKLOG
 from gateway.replicas import wire
 from gateway.replicas.wire import Accepted, Address, Failed, Progress, Report
 

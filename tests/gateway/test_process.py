@@ -19,7 +19,7 @@ from websockets.sync.client import connect
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
 from gateway.commands.serve import serve
-from gateway.http.server import bind
+from gateway.http.listener import bind
 from gateway.settings import GatewayConfig
 from tests.gateway.wire import CHAT, HELLO, chat, read_until, start_request
 from tests.models import SMOLLM

@@ -42,7 +42,7 @@ def test_a_cut_reply_says_length_unless_it_was_to_finish(rig):
     def outcome(finish_within_budget):
         constraint = Constraint(regex="[a-z]{20,}[.]", finish_within_budget=finish_within_budget)
         bias = {rig.tokenizer.pieces.index(b"x"): 100}
-        return speculate(rig, rig.request(structured_outputs=constraint, max_tokens=30, logit_bias=bias)).ending
+        return speculate(rig, rig.request(structured_outputs=constraint, max_tokens=30, logit_bias=bias)).outcome
 
     assert outcome(False) == ("length", None, 30)
     assert outcome(True) == ("stop", "budget", 30)
