@@ -1,6 +1,7 @@
 """A drafter's position in a reply, and the set of all drafters' positions that a draft asks for guesses."""
 
 import logging
+import sys
 from collections.abc import Callable, Hashable, Iterable
 from itertools import islice
 from typing import NamedTuple, Protocol
@@ -13,6 +14,7 @@ logger = logging.getLogger(__name__)
 Allows = Callable[[int], bool]  # whether the guide allows a token
 
 _MAX_GUESSES = 8  # from one cursor
+_reported: set[tuple[type, type]] = set()
 
 
 class Guess(NamedTuple):
@@ -58,7 +60,7 @@ class CursorSet:
                 for token, chance, kind in islice(cursor.guess(allows), _MAX_GUESSES):
                     if 0 <= chance <= 1 and allows(token):
                         votes.append((token, calibration.weight(source, kind, chance), source))
-            except Exception:
+            except BaseException:
                 self._drop(cursor)
         return votes
 
@@ -70,7 +72,7 @@ class CursorSet:
             for source, cursor in self._cursors:
                 try:
                     cursors.append((source, cursor.after(token)))
-                except Exception:
+                except BaseException:
                     self._drop(cursor)
             self._after = token, CursorSet(cursors)
         return self._after[1]
@@ -79,7 +81,7 @@ class CursorSet:
         for _, cursor in self._cursors:
             try:
                 cursor.learn(token)
-            except Exception:
+            except BaseException:
                 self._drop(cursor)
 
     def _drop(self, cursor: Cursor) -> None:
@@ -88,4 +90,13 @@ class CursorSet:
 
 
 def report_failure(drafter: object) -> None:
-    logger.exception("%s failed. Replies are unaffected, but may be slower.", type(drafter).__name__)
+    """Logs the exception that is being handled, once for each type of drafter and of exception.
+
+    Callers catch BaseException, since a panic in a Rust library is no Exception. Only Ctrl-C is raised again.
+    """
+    error = sys.exception()
+    if isinstance(error, KeyboardInterrupt):
+        raise error
+    if (kind := (type(drafter), type(error))) not in _reported:
+        _reported.add(kind)
+        logger.exception("%s failed. Replies are unaffected, but may be slower.", type(drafter).__name__)

@@ -22,12 +22,15 @@ class Drafter(ABC):
     def expected_chance(self, choice: Choice) -> float:
         """How often its guesses should be right, if it can tell before `start`.
 
-        Under load a choice gets cursors only if this, or the record of replies like it, is worth a row.
+        Under load it is started only if this, or the record of similar replies, is worth a row.
         """
         return 0.0
 
     def prepare(self, drafts: Sequence[Draft], planner: Planner) -> None:
-        """Called once a step, for work that is done for many drafts at once, such as a model's forward pass."""
+        """Called once a step, for work that is done for many drafts at once, such as a model's forward pass.
+
+        Keep each guess for the cursor to return, and call `draft.ask_cursors`. Only the planner may extend a draft.
+        """
         return
 
     def forget(self, choice: Choice) -> None:

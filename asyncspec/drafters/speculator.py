@@ -26,6 +26,7 @@ class Speculator:
         self.fixed = config.speculation == "fixed"
         self._limit = 0 if config.speculation == "off" else config.num_speculative_tokens
         self._cursors: dict[Choice, CursorSet] = {}  # after each choice's committed tokens
+        self._with_all_cursors: set[Choice] = set()  # only these show how well a category is guessed
         self._calibrations: dict[Category, Calibration] = defaultdict(Calibration)
         self._chances: dict[Category, deque[float]] = defaultdict(lambda: deque([0.5], _RECENT))  # of the best guess
         self._steps = 0
@@ -45,7 +46,7 @@ class Speculator:
         for drafter in self.drafters if active else ():
             try:
                 drafter.prepare(active, planner)
-            except Exception:
+            except BaseException:
                 report_failure(drafter)
         planner.fill(active)
         self._steps += bool(active)
@@ -68,16 +69,19 @@ class Speculator:
             cursors.learn(token)
             cursors = cursors.after(token)
         self._cursors[draft.choice] = cursors
+        if draft.choice not in self._with_all_cursors:
+            return
         self._chances[draft.choice.rules.category].extend(slot.chance for slot in draft.slots[: len(committed)])
         seconds = _TIME_OVER_LEARNING * (time.perf_counter() - started) / max(1, len(committed))
         self._seconds += (min(seconds, 2 * self._seconds + 1e-6) - self._seconds) / 32  # a stall counts for little
 
     def forget(self, choice: Choice) -> None:
         self._cursors.pop(choice, None)
+        self._with_all_cursors.discard(choice)
         for drafter in self.drafters:
             try:
                 drafter.forget(choice)
-            except Exception:
+            except BaseException:
                 report_failure(drafter)
 
     def _limit_of(self, choice: Choice) -> int:
@@ -87,43 +91,49 @@ class Speculator:
     def _start_cursors(self, choices: list[Choice], planner: Planner) -> None:
         """Under load few guesses are worth a row, and looking for them costs more than they bring.
 
-        So a choice gets cursors only once they are expected to pay. One choice of each category always has them, or
-        the record of that category would go stale.
+        So a choice gets every drafter's cursor only once replies of its category repay them. Until then it gets those
+        of the drafters that expect to pay. One choice of each category has them all, to keep its record fresh.
         """
         if not choices:
             return
         price = planner.price(choices[0].computed)
         self._price += (price - self._price) / _PRICE_SPAN
-        if not (choices := [choice for choice in choices if choice not in self._cursors]):
+        if not (choices := [choice for choice in choices if choice not in self._with_all_cursors]):
             return
         price, cost = max(price, self._price), planner.rate * self._seconds
         paying = {category for category, chances in self._chances.items() if _surplus(chances, price) > cost}
-        watched = {choice.rules.category for choice in self._cursors}
+        watched = {choice.rules.category for choice in self._with_all_cursors}
         for choice in choices:
             category = choice.rules.category
-            if self.fixed or category in paying or category not in watched or self._expects(choice, min(price, 1)):
-                self._cursors[choice] = self._start(choice)
+            if self.fixed or category in paying or category not in watched:
+                self._cursors[choice] = _start(self.drafters, choice)
+                self._with_all_cursors.add(choice)
                 watched.add(category)
+            elif choice not in self._cursors and (drafters := _expecting(self.drafters, choice, min(price, 1))):
+                self._cursors[choice] = _start(drafters, choice)
 
-    def _expects(self, choice: Choice, chance: float) -> bool:
-        """Whether some drafter expects its guesses for this choice to have at least this chance."""
-        for drafter in self.drafters:
-            try:
-                if drafter.expected_chance(choice) >= chance:
-                    return True
-            except Exception:
-                report_failure(drafter)
-        return False
 
-    def _start(self, choice: Choice) -> CursorSet:
-        cursors = []
-        for drafter in self.drafters:
-            try:
-                if (cursor := drafter.start(choice)) is not None:
-                    cursors.append((drafter.source, cursor))
-            except Exception:
-                report_failure(drafter)
-        return CursorSet(cursors)
+def _expecting(drafters: Sequence[Drafter], choice: Choice, chance: float) -> list[Drafter]:
+    """Those that expect their guesses for this choice to have at least this chance."""
+    found = []
+    for drafter in drafters:
+        try:
+            if drafter.expected_chance(choice) >= chance:
+                found.append(drafter)
+        except BaseException:
+            report_failure(drafter)
+    return found
+
+
+def _start(drafters: Sequence[Drafter], choice: Choice) -> CursorSet:
+    cursors = []
+    for drafter in drafters:
+        try:
+            if (cursor := drafter.start(choice)) is not None:
+                cursors.append((drafter.source, cursor))
+        except BaseException:
+            report_failure(drafter)
+    return CursorSet(cursors)
 
 
 def _surplus(chances: deque[float], price: float) -> float:

@@ -1,5 +1,6 @@
 """Whatever a drafter returns, the answer is the same and the other drafters go on."""
 
+import sys
 from decimal import Decimal
 from itertools import count
 from types import SimpleNamespace
@@ -30,6 +31,7 @@ GUESSES = {
     "array of chances": lambda: [Guess(70, np.array([0.01, 0.01]), None)],
     "text as chance": lambda: [Guess(70, "high", None)],
     "look-alike": lambda: [SimpleNamespace(token=70, chance=0.01, kind=None)],
+    "raises what is no Exception": lambda: sys.exit(),
     "bare token": lambda: [70],
     "nothing to iterate": lambda: None,
 }
@@ -52,6 +54,16 @@ def test_a_malformed_guess_harms_nothing(rig, name):
     [reply] = rig.run(rig.core([Faulty(GUESSES[name]), Oracle(rig, [request])]), [request])
     assert [reply] == rig.baseline(request)
     assert reply.finish.speculation.accepted == {"suffix": 30}
+
+
+def test_a_drafter_that_always_fails_is_logged_once(rig, caplog):
+    class Broken(Faulty):
+        def prepare(self, drafts, planner):
+            raise RuntimeError
+
+    request = rig.request(max_tokens=36, min_tokens=36)
+    assert rig.run(rig.core([Broken(list)]), [request]) == rig.baseline(request)
+    assert caplog.messages == ["Broken failed. Replies are unaffected, but may be slower."]
 
 
 def test_endless_kinds_of_guess_do_not_fill_memory(rig, monkeypatch):

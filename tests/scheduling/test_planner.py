@@ -55,6 +55,18 @@ def test_a_draft_model_that_pays_only_for_a_whole_batch_is_run(simulate):
     )
 
 
+@pytest.mark.slow
+def test_a_draft_model_does_not_start_other_drafters_that_bring_nothing(simulate, monkeypatch):
+    def starts(**settings):
+        simulation, choices = simulate("gpu", **settings), []
+        start = simulation.drafter.start
+        monkeypatch.setattr(simulation.drafter, "start", lambda choice: choices.append(choice) or start(choice))
+        simulation.throughput(64, 192)
+        return len(choices)
+
+    assert starts(model=(0.9, 0.0)) <= 1.1 * starts() < 96
+
+
 def test_a_draft_model_is_tried_again_after_doing_badly(simulate):
     simulation = simulate("cpu", model=(0.1, 0.0))
     useless = simulation.throughput(1)
