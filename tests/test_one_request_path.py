@@ -164,15 +164,10 @@ def test_the_guides_options_hold_for_tools_and_are_not_checked_without_a_guide(d
     assert [reply.status_code for reply in replies] == [400, 200]
 
 
-@pytest.mark.parametrize("begun", ["I am", "<think>So"])
-def test_a_continued_message_is_stored_as_one(doors, submitted, begun):
+def test_a_continued_message_is_stored_as_one(doors, submitted):
     server, more = doors[0], {"role": "user", "content": "Go on."}
-    body = responses_body([*HELLO, {"role": "assistant", "content": begun}], {"continue_final_message": True}, None)
-    first = post(server, "/v1/responses", body)
+    first = post(server, "/v1/responses", responses_body(*CONVERSATIONS["continued"]))
     post(server, "/v1/responses", {"input": [more], "previous_response_id": first["id"], "max_output_tokens": 1})
 
-    reasoning, content, _ = said(first)
-    whole = {"reasoning_content": "So" + reasoning, "content": content} if reasoning else {"content": begun + content}
-    assert bool(reasoning) == begun.startswith("<think>")
-    messages = [*HELLO, {"role": "assistant"} | whole, more]
+    messages = [*HELLO, {"role": "assistant", "content": "I am" + said(first)[1]}, more]
     assert submitted[1].prompt == post(server, "/tokenize", {"messages": messages})["tokens"]

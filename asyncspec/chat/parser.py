@@ -50,6 +50,7 @@ class ReplyParser:
         self._calls_may_follow_text = bool(self._opening) and not (self._exact or has_json)
 
         self._begins_in_reasoning = reasoning
+        self._before_first_word = ""  # whitespace that was trimmed from the start of the reasoning
         self._fed = 0
         self._held = ""  # text whose part is not yet known
         self._deltas: list[Delta] = []
@@ -78,7 +79,7 @@ class ReplyParser:
         content, reasoning = text_of(begun.content), begun.reasoning_content
         if self._begins_in_reasoning:
             content, _, opened = content.rpartition(THINK_OPENING)
-            reasoning = opened.lstrip() + self.reasoning
+            reasoning = (opened + self._before_first_word + self.reasoning).strip()
         calls = (begun.tool_calls or []) + self.calls
         return replace(begun, content=content + self.content, reasoning_content=reasoning, tool_calls=calls)
 
@@ -87,16 +88,19 @@ class ReplyParser:
 
     def _before_reasoning(self) -> None:
         """The opening marker is here unless the template wrote it."""
-        self._held = self._held.lstrip()
+        self._trim_reasoning()
         if self._held.startswith(THINK_OPENING) or not THINK_OPENING.startswith(self._held):
             self._held = self._held.removeprefix(THINK_OPENING)
             self._state = self._in_reasoning
 
     def _in_reasoning(self) -> None:
         if not self.reasoning:
-            self._held = self._held.lstrip()
+            self._trim_reasoning()
         if self._emit_until(THINK_CLOSING, "reasoning"):
             self._state = self._before_answer if self._exact else self._after_reasoning
+
+    def _trim_reasoning(self) -> None:
+        self._before_first_word += self._take(len(self._held) - len(self._held.lstrip()))
 
     def _after_reasoning(self) -> None:
         self._held = self._held.lstrip(string.whitespace)

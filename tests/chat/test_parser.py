@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncspec.chat.formats import BUILT_IN, LLAMA_JSON, TAGGED
+from asyncspec.chat.messages import Message
 from asyncspec.chat.parser import ReplyParser
 from asyncspec.types.constraint import Constraint, Tool, ToolCalls
 
@@ -109,3 +110,20 @@ def test_any_calls_come_back_whole_from_any_chunks(calls, call_format, indent, r
 def test_text_and_arguments_are_not_held_back():
     assert ReplyParser(calling(TAGGED)).feed("Hello")[-1].text == "Hello"
     assert ReplyParser(calling(BUILT_IN)).feed('{"name": "get", "arguments": {"a')[-1].text == '{"a'
+
+
+@pytest.mark.parametrize(
+    ("begun", "text", "reasoning", "content"),
+    [
+        ("<think>Let me", " see.</think>Blue.", "Let me see.", "Blue."),
+        ("<think>\nLet me", "\n</think>\n\nBlue.", "Let me", "Blue."),
+        ("<think>", "\nHm.</think>Blue.", "Hm.", "Blue."),
+        ("It is", " blue.", None, "It is blue."),
+    ],
+)
+def test_a_reply_joins_the_message_that_it_continues(begun, text, reasoning, content):
+    parser = ReplyParser(reasoning=reasoning is not None)
+    for character in text:
+        parser.feed(character)
+    message = parser.appended_to(Message("assistant", begun))
+    assert (message.reasoning_content, message.content) == (reasoning, content)
