@@ -12,7 +12,7 @@ test: .venv/flashinfer
 	$(BIN)/pytest $(ARGS)
 
 test-fast: .venv/flashinfer
-	$(BIN)/pytest -m 'not slow' $(ARGS)
+	$(BIN)/pytest -m 'not slow' --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) tests/install/run.sh

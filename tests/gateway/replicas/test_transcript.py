@@ -39,7 +39,7 @@ async def engine(tiny_model):
     await engine.close()
 
 
-@pytest.mark.parametrize("seed", [0, 1, 6])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 6))])
 @pytest.mark.parametrize("case", CASES)
 async def test_a_reply_continues_from_any_event(engine, case, seed):
     request = Request([5, 6, 7, 8], SamplingParams(**{"seed": seed, "max_tokens": 24} | CASES[case]))

@@ -56,6 +56,7 @@ def test_sdpa_equals_dense_attention(layer, extents):
 
 
 @pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.slow
 def test_the_flashinfer_adapter_equals_dense_attention(gpu_stand_ins, layer):
     backend = FlashInferBackend(LAYERS, torch.float16, new_workspace(LAYERS, [], CPU))
 

@@ -10,7 +10,7 @@ from tests.models import save_tiny_model
 from tests.runners.torch.driving import FLASHINFER_GEMMA, dense_logprobs, paged_logprobs, random_texts, start, step
 from tests.runners.torch.stand_ins import Graph, Kernel
 
-pytestmark = pytest.mark.usefixtures("gpu_stand_ins")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("gpu_stand_ins")]
 
 SMALL = {"dtype": "float16", "max_num_batched_tokens": 24, "max_num_seqs": 4}
 

@@ -32,6 +32,7 @@ def test_starting_reads_no_page_that_was_never_written(tiny_model, monkeypatch, 
         assert rig.loaded.scheduler.costs.curve(1) > 0
 
 
+@pytest.mark.slow
 def test_a_draft_model_runs_on_torch_too(tiny_model, tmp_path):
     draft = save_tiny_model(tmp_path, "phi", vocab_size=416)
     with open_rig(tiny_model, runner="torch", device="cpu", speculative_model=draft) as rig:
