@@ -39,9 +39,7 @@ class AsyncEngine:
         **options: Any,
     ) -> None:
         """`options` are the flags of `asyncspec serve`. `seed` decides the seeds of requests that have none."""
-        config = engine_config({"model": model, **options})
-        queue = convert_option("max_waiting_requests", max_waiting_requests, int | None)
-        config = replace(config, max_waiting_requests=queue)
+        config = replace(engine_config({"model": model, **options}), max_waiting_requests=max_waiting_requests)
         template = convert_option("chat_template", chat_template or None, str | None)
         files = ModelFiles(config.model, config.revision)
         self._chat = Chat(files, template, parse_reasoning=bool(reasoning_parser))

@@ -82,7 +82,7 @@ async def _time_ours(engine: Engine, batches: list[list[list[int]]]) -> list[flo
 
 
 def _steady_rate(timings: list[Timing]) -> float:
-    """Tokens a second while every sequence is decoding: from the last first token to the first last one."""
+    """Tokens a second while every sequence is decoding: from when all have started until one finishes."""
     start, end = max(timing.arrivals[0] for timing in timings), min(timing.arrivals[-1] for timing in timings)
     tokens = sum(start < arrival <= end for timing in timings for arrival in timing.arrivals)
     return tokens / (end - start) if tokens else float("nan")

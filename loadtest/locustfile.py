@@ -43,7 +43,7 @@ def _check_workload(environment: Environment, **_: object) -> None:
 
 
 def _fail_if_nothing_ended(environment: Environment, **_: object) -> None:
-    """A server that hangs fails no request, and may still shake hands and be hung up on."""
+    """A hung server fails no request, and handshakes and hang-ups still succeed against it."""
     options, stats = environment.parsed_options, environment.stats
     polite = any(issubclass(user, _PoliteUser) for user in environment.user_classes)
     ended = any(statistic == "TTFT" for _, statistic in stats.entries) if polite else stats.total.num_requests
@@ -57,7 +57,7 @@ events.init.add_listener(_check_workload)  # type: ignore[no-untyped-call]
 events.quitting.add_listener(_fail_if_nothing_ended)  # type: ignore[no-untyped-call]
 
 
-class _Visitor(User):
+class _BaseUser(User):
     abstract = True
     host = DEFAULT_URL
     transport: str
@@ -85,7 +85,7 @@ class _Visitor(User):
         )
 
 
-class _PoliteUser(_Visitor):
+class _PoliteUser(_BaseUser):
     abstract = True
     weight = 3
 
@@ -129,7 +129,7 @@ class WebSocketUser(_PoliteUser):
                 self.work_through_the_requests(connection.chat)
 
 
-class RudeUser(_Visitor):
+class RudeUser(_BaseUser):
     transport = "Rude"
     wait_time = constant(0.1)
 

@@ -1,4 +1,4 @@
-"""Times the native runner alone: a step against its rows and context, and prefill. See docs/cpu.md."""
+"""Times the native runner alone: a step against its rows and context, and prefill."""
 
 import argparse
 import statistics

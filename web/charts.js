@@ -4,7 +4,7 @@ import { $, fromTemplate } from "./dom.js";
 
 const PERIOD_MS = 1000;
 const POINTS = 61;
-// `least` is the smallest top of a chart, so that an idle server's noise does not fill it.
+// `least` is the minimum height of the y axis, so that an idle server's noise looks small.
 const SERIES = [
   { title: "Running requests", least: 4, digits: 0, read: (now) => now.num_requests_running },
   { title: "Tokens a second", least: 50, digits: 0, read: throughput },

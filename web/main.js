@@ -150,7 +150,7 @@ $("#request").onsubmit = async (event) => {
     await attempt(ACTIONS[button.id]);
   } finally {
     const waiting = document.activeElement === $("#stop");
-    connection.cancelAll(); // what is left of a crowd, if one of it failed
+    connection.cancelAll(); // if one request of a crowd failed, stop the others
     busy = false;
     showButtons();
     if (waiting) button.focus({ preventScroll: true });

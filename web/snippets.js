@@ -39,7 +39,7 @@ export function python(body, needsKey) {
   ].join("\n");
 }
 
-/** JSON is Python but for three words. Strings are matched too, so that those words inside one are left alone. */
+/** Turns true, false and null into Python's. Strings are matched too, so that their contents are left alone. */
 function literal(value) {
   const words = { true: "True", false: "False", null: "None" };
   return JSON.stringify(value, null, 4).replace(/"(?:[^"\\]|\\.)*"|true|false|null/g, (match) => words[match] ?? match);

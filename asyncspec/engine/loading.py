@@ -60,7 +60,7 @@ def load_core(config: EngineConfig, files: ModelFiles, cleanup: ExitStack) -> tu
         runner.allocate(pages)
     costs = [measure_costs(runner, pages, max_rows) for runner in runners]
 
-    drafters = _lookup_drafters(config, tokenizer)
+    drafters = _default_drafters(config, tokenizer)
     if runners[1:]:
         drafters.append(ModelDrafter(DraftModel(runners[1], PagePool(pages, keep_idle), costs[1], max_rows)))
     scheduler = Scheduler[Choice](PagePool(pages, keep_idle), costs[0], config.max_num_seqs, max_rows)
@@ -71,7 +71,7 @@ def load_core(config: EngineConfig, files: ModelFiles, cleanup: ExitStack) -> tu
     return Core(target, scheduler, Speculator(config, drafters)), info
 
 
-def _lookup_drafters(config: EngineConfig, tokenizer: Tokenizer) -> list[Drafter]:
+def _default_drafters(config: EngineConfig, tokenizer: Tokenizer) -> list[Drafter]:
     token_bytes = TokenBytes(tokenizer.pieces)
     return [
         PredictionDrafter(token_bytes),

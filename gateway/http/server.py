@@ -118,9 +118,8 @@ def _protocols(stall_seconds: float) -> tuple[type[HttpToolsProtocol], type[WebS
         def data_received(self, data: bytes) -> None:
             in_headers = self._awaited
             super().data_received(data)
-            if (
-                in_headers and in_headers is self._awaited
-            ):  # the same headers are still being read, so all the data was theirs
+            # If the same headers are still being read, all of the data belongs to them.
+            if in_headers and in_headers is self._awaited:
                 self._header_bytes += len(data)
                 if self._header_bytes > MAX_HEADER_BYTES:
                     self.send_400_response(f"The headers are larger than {MAX_HEADER_BYTES} bytes.")

@@ -17,9 +17,8 @@ class Transcript:
         """The request for the next replica, whose events are recorded from here on."""
         request = replace(self._request, params=replace(self._request.params, seed=seed))
         constraint = request.params.structured_outputs
-        if (
-            constraint and constraint.finish_within_budget
-        ):  # picks that were taken back are not in the tokens, so start again
+        # Such a guide depends on picks that it took back, which are not among the tokens. So the reply starts again.
+        if constraint and constraint.finish_within_budget:
             for choice in self._choices:
                 choice.restart()
             return request

@@ -128,7 +128,7 @@ class ResponseRequest(GenerationFields, kw_only=True):
         messages: list[chat.Message] = []
         for item in self.input:
             message = item.as_message()
-            if messages and _continues(messages[-1], message):
+            if messages and _same_message(messages[-1], message):
                 message = _joined(messages.pop(), message)
             messages.append(message)
         return messages
@@ -157,7 +157,7 @@ class ResponseRequest(GenerationFields, kw_only=True):
         return self.top_logprobs if wanted else None
 
 
-def _continues(first: chat.Message, second: chat.Message) -> bool:
+def _same_message(first: chat.Message, second: chat.Message) -> bool:
     both_speak = first.content and second.content
     return first.role == second.role == "assistant" and not both_speak and not second.reasoning_content
 

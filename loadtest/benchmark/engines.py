@@ -1,8 +1,8 @@
 """Plays each round on engines in this process, which take turns every few steps.
 
 A shared machine's speed wanders by a tenth within seconds, which hides a difference of 3% between whole rounds. Here
-each engine has a clock that runs only during its own steps, and the one that is behind goes next, so all of them meet
-the same spells. The gateway, tokenizing and compiling guides are not timed: speculation does not change them.
+each engine has a clock that runs only during its own steps, and the one that is behind goes next, so a slow period
+affects them all alike. The gateway, tokenizing and compiling guides are not timed: speculation does not change them.
 """
 
 import math
@@ -49,19 +49,19 @@ class Engines:
         clients = len(round_.requests) if rate else int(case.load.value)
         arrivals = [arrival / rate if rate else 0.0 for arrival in round_.arrivals]
         salt = {"cache_salt": secrets.token_hex()}
-        asks = {engine: [await engine.prepare(body | salt) for body in round_.requests] for engine in self._engines}
-        steps = {engine: engine.serve(own, arrivals, clients) for engine, own in asks.items()}
+        requests = {engine: [await engine.prepare(body | salt) for body in round_.requests] for engine in self._engines}
+        steps = {engine: engine.serve(own, arrivals, clients) for engine, own in requests.items()}
         clocks = dict.fromkeys(steps, 0.0)
         with tqdm(desc=case.title(number), unit="turn", leave=None, mininterval=1) as progress:
             while (start := min(clocks.values())) < math.inf:
                 engine = min(clocks, key=clocks.__getitem__)
                 clocks[engine] = next((clock for clock in steps[engine] if clock > start + _TURN_SECONDS), math.inf)
                 progress.update()
-        return {engine.name: [ask.reply() for ask in own] for engine, own in asks.items()}
+        return {engine.name: [request.reply() for request in own] for engine, own in requests.items()}
 
 
-class _Ask:
-    """One request. Its events are only kept while the clock runs, and read afterwards."""
+class _PendingRequest:
+    """Its events are stored while the clock runs, and parsed afterwards."""
 
     def __init__(self, choice: Choice, parser: ReplyParser) -> None:
         self.choice = choice
@@ -97,28 +97,28 @@ class _Engine:
         cleanup.callback(self._guides.close)
         self._core, self._info = load_core(config, files, cleanup)
 
-    async def prepare(self, body: Body) -> _Ask:
+    async def prepare(self, body: Body) -> _PendingRequest:
         try:
             prompt = chat_prompt(body, self._chat)
             constraint = prompt.request.params.structured_outputs
             guide = await self._guides.compile(constraint) if constraint else None
             choices = make_choices(prompt.request, guide, self._chat.tokenizer, self._info.max_model_len)
-            return _Ask(choices[0], prompt.parser())
+            return _PendingRequest(choices[0], prompt.parser())
         except (RequestError, msgspec.ValidationError) as error:
             raise ReplyError(f"A request to {self.name} failed. {error}") from None
 
-    def serve(self, asks: list[_Ask], arrivals: list[float], clients: int) -> Iterator[float]:
+    def serve(self, requests: list[_PendingRequest], arrivals: list[float], clients: int) -> Iterator[float]:
         """Yields the clock after each step. Idle time is skipped, and counted."""
-        clock, coming = 0.0, deque(zip(arrivals, asks, strict=True))
-        live: dict[Choice, _Ask] = {}
+        clock, coming = 0.0, deque(zip(arrivals, requests, strict=True))
+        live: dict[Choice, _PendingRequest] = {}
         while coming or live:
             if not live:
                 clock = max(clock, coming[0][0])
             while coming and coming[0][0] <= clock and len(live) < clients:
-                arrival, ask = coming.popleft()
-                ask.sent = arrival or clock  # an arrival may have waited for a step to end
-                live[ask.choice] = ask
-                self._core.add(ask.choice)
+                arrival, request = coming.popleft()
+                request.sent = arrival or clock  # an arrival may have waited for a step to end
+                live[request.choice] = request
+                self._core.add(request.choice)
             started = time.perf_counter()
             outcomes = self._core.step()
             clock += time.perf_counter() - started

@@ -14,7 +14,7 @@ _UNITS = {"clients": "{:g} at a time", "rate": "{:g} a second", "capacity": "{:.
 
 
 class Load(Struct, frozen=True):
-    """Clients that each wait for a reply, or Poisson arrivals: a second, or as a share of the baseline's capacity."""
+    """Clients that each wait for a reply, or a Poisson rate: in requests a second, or as a share of capacity."""
 
     kind: Literal["clients", "rate", "capacity"]
     value: float
@@ -66,7 +66,7 @@ def plan(workload: str, loads: list[Load], settings: Settings) -> list[Case]:
 
 
 def _read_joined(workload: str) -> tuple[str, list[Body]]:
-    """`a.jsonl+b.jsonl` takes lines from each in turn. A request that stands twice counts once."""
+    """`a.jsonl+b.jsonl` takes lines from each in turn. Duplicate requests are dropped."""
     paths = [Path(part) for part in ([workload] if Path(workload).exists() else workload.split("+"))]
     mixed = itertools.chain.from_iterable(itertools.zip_longest(*map(read_workload, paths)))
     distinct = {json.dumps(body, sort_keys=True): body for body in mixed if body}
@@ -100,6 +100,6 @@ def _settle(body: Body, settings: Settings, rng: random.Random) -> Body:
 
 
 def _arrivals(count: int, rng: random.Random) -> list[float]:
-    """A Poisson process, given that `count` requests fall in `count` seconds: a short round has the rate it claims."""
+    """Poisson arrivals of `count` requests within `count` seconds, so that even a short round has the stated rate."""
     times = sorted(rng.uniform(0, count) for _ in range(count))
     return [time - times[0] for time in times]

@@ -10,7 +10,7 @@ import uvloop
 
 from asyncspec.types.errors import StartupError
 from loadtest.checks.flood import flood
-from loadtest.checks.probe import Finding, Probe
+from loadtest.checks.monitor import Finding, ServerMonitor
 from loadtest.checks.scaling import scaling
 from loadtest.checks.soak import soak
 from loadtest.client import DEFAULT_URL, Server, open_session
@@ -46,7 +46,7 @@ def main(argv: list[str] | None = None) -> None:
 
 async def _run(check: Check, url: str, options: dict[str, float]) -> list[Finding]:
     async with open_session(os.environ.get("ASYNCSPEC_API_KEY")) as session:
-        return await check(Probe(session, Server("the server", url)), **options)
+        return await check(ServerMonitor(session, Server("the server", url)), **options)
 
 
 def _first(error: BaseException) -> BaseException:

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from loadtest.checks.probe import Finding, Probe
+from loadtest.checks.monitor import Finding, ServerMonitor
 from loadtest.workload import ask
 
 _PROMPTLY = 100  # milliseconds, at the 99th percentile
@@ -20,17 +20,17 @@ _LONG_REQUEST = ask("Tell a long story.", max_tokens=512, ignore_eos=True, strea
 _SHORT_REQUEST = ask("Name three colours.", max_tokens=16, temperature=0)
 
 
-async def flood(probe: Probe, connections: int, seconds: float) -> list[Finding]:
+async def flood(monitor: ServerMonitor, connections: int, seconds: float) -> list[Finding]:
     _allow_open_files(connections + 100)
-    before = await probe.chat(_SHORT_REQUEST)
+    before = await monitor.chat(_SHORT_REQUEST)
     answers: dict[int, list[float]] = defaultdict(list)  # seconds until each response's head, by its status
-    async with probe.watch(0.5) as readings, asyncio.TaskGroup() as group:
-        clients = [group.create_task(_keep_asking(probe, n / connections, answers)) for n in range(connections)]
-        health = await _time_health(probe, seconds)
+    async with monitor.watch(0.5) as readings, asyncio.TaskGroup() as group:
+        clients = [group.create_task(_keep_asking(monitor, n / connections, answers)) for n in range(connections)]
+        health = await _time_health(monitor, seconds)
         for client in clients:
             client.cancel()
 
-    idle, after = await probe.await_idle(), await probe.chat(_SHORT_REQUEST)
+    idle, after = await monitor.await_idle(), await monitor.chat(_SHORT_REQUEST)
     files, waiting = max(r.open_files for r in readings), max(r.waiting for r in readings)
     statuses = ", ".join(f"{len(times):,} of {status}" for status, times in sorted(answers.items()))
     return [
@@ -54,14 +54,14 @@ def _allow_open_files(count: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, count), hard), hard))
 
 
-async def _keep_asking(probe: Probe, delay: float, answers: dict[int, list[float]]) -> None:
+async def _keep_asking(monitor: ServerMonitor, delay: float, answers: dict[int, list[float]]) -> None:
     """On a bare socket: an HTTP client would share connections, and cost more than the refusals it is timing."""
-    url, body = urlsplit(probe.server.route("/v1/chat/completions")), json.dumps(_LONG_REQUEST)
+    url, body = urlsplit(monitor.server.route("/v1/chat/completions")), json.dumps(_LONG_REQUEST)
     headers = {
         "Host": url.netloc,
         "Content-Type": "application/json",
         "Content-Length": len(body),
-        **probe.session.headers,
+        **monitor.session.headers,
     }
     request = "\r\n".join([f"POST {url.path} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items()), "", body]).encode()
     await asyncio.sleep(delay)
@@ -81,13 +81,13 @@ async def _keep_asking(probe: Probe, delay: float, answers: dict[int, list[float
             await asyncio.sleep(1)
 
 
-async def _time_health(probe: Probe, seconds: float) -> list[float]:
-    """Each probe starts on time, on a new connection, so that a stall counts for as long as it lasts."""
+async def _time_health(monitor: ServerMonitor, seconds: float) -> list[float]:
+    """Each request starts on time, on a new connection, so that a stall counts for as long as it lasts."""
 
     async def time_one(delay: float) -> float:
         due = time.perf_counter() + delay
         await asyncio.sleep(delay)
-        await probe.get("/health")
+        await monitor.get("/health")
         return time.perf_counter() - due
 
     return await asyncio.gather(*(time_one(n * _HEALTH_INTERVAL) for n in range(round(seconds / _HEALTH_INTERVAL))))

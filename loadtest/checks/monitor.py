@@ -33,7 +33,7 @@ class Reading(Struct, frozen=True):
     open_files: int
 
 
-class Probe(Struct, frozen=True):
+class ServerMonitor(Struct, frozen=True):
     session: aiohttp.ClientSession
     server: Server
 

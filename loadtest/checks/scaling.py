@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from asyncspec.models.checkpoint import Checkpoint
-from loadtest.checks.probe import Finding, Probe
+from loadtest.checks.monitor import Finding, ServerMonitor
 from loadtest.client import served_model
 from loadtest.table import number
 from loadtest.workload import Body, ask
@@ -30,9 +30,11 @@ def _output(tokens: int) -> Body:
     return ask("Tell a long story.", max_tokens=tokens, ignore_eos=True, temperature=1, seed=0)
 
 
-async def scaling(probe: Probe, prompt_tokens: int, properties: int, output_tokens: int, repeats: int) -> list[Finding]:
-    config = Checkpoint(await served_model(probe.session, probe.server)).config
-    await probe.chat(_schema(1))
+async def scaling(
+    monitor: ServerMonitor, prompt_tokens: int, properties: int, output_tokens: int, repeats: int
+) -> list[Finding]:
+    config = Checkpoint(await served_model(monitor.session, monitor.server)).config
+    await monitor.chat(_schema(1))
     cases = [
         ("Prompt", "tokens", _prompt, prompt_tokens, _work_growth(config, prompt_tokens)),
         ("Schema", "properties", _schema, properties, _FACTOR),
@@ -40,8 +42,8 @@ async def scaling(probe: Probe, prompt_tokens: int, properties: int, output_toke
     ]
     findings = []
     for name, unit, request, size, work in cases:
-        seconds, memory = await _measure(probe, request, size, repeats)
-        more_seconds, more_memory = await _measure(probe, request, _FACTOR * size, repeats)
+        seconds, memory = await _measure(monitor, request, size, repeats)
+        more_seconds, more_memory = await _measure(monitor, request, _FACTOR * size, repeats)
         title, growth = f"{name}, {size:,} to {_FACTOR * size:,} {unit}", more_seconds / seconds
         times = f"{number(seconds)} to {number(more_seconds)} s: {growth:.1f}x, for {work:.1f}x the work"
         memory_limit = _SLACK * _FACTOR * max(memory, _MEMORY_NOISE)
@@ -52,18 +54,20 @@ async def scaling(probe: Probe, prompt_tokens: int, properties: int, output_toke
     return findings
 
 
-async def _measure(probe: Probe, request: Callable[[int], Body], size: int, repeats: int) -> tuple[float, float]:
+async def _measure(
+    monitor: ServerMonitor, request: Callable[[int], Body], size: int, repeats: int
+) -> tuple[float, float]:
     """The shortest time, and the largest rise in resident memory."""
     seconds, memory = [], []
     for _ in range(repeats):
-        async with probe.watch(0.25) as readings:
-            seconds.append((await probe.chat({"cache_salt": secrets.token_hex()} | request(size))).latency)
+        async with monitor.watch(0.25) as readings:
+            seconds.append((await monitor.chat({"cache_salt": secrets.token_hex()} | request(size))).latency)
         memory.append(max(reading.memory for reading in readings) - readings[0].memory)
     return min(seconds), max(memory)
 
 
 def _work_growth(config: dict[str, Any], tokens: int) -> float:
-    """In a layer's multiply-adds: a token meets every weight once, and attends to half of the tokens on average."""
+    """Counts a layer's multiply-adds: a token uses every weight once, and attends to half the tokens on average."""
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     head_size = config.get("head_dim") or hidden // heads
     kv_heads = config.get("num_key_value_heads") or heads

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from loadtest.checks.probe import Finding, Probe, Reading
+from loadtest.checks.monitor import Finding, Reading, ServerMonitor
 from loadtest.reply import Reply
 from loadtest.workload import SAMPLE, Body, read_workload
 
@@ -21,13 +21,13 @@ _READINGS = 240
 _MAX_GROWTH = 1.03  # of memory, between the second quarter of the run and the last; the first fills the caches
 
 
-async def soak(probe: Probe, minutes: float, users: int, pause: float) -> list[Finding]:
+async def soak(monitor: ServerMonitor, minutes: float, users: int, pause: float) -> list[Finding]:
     seeded = [body | {"temperature": 1, "seed": seed} for seed, body in enumerate(read_workload(SAMPLE))]
-    quiet = [(body, await probe.chat(body | {"speculation": "off"})) for body in tqdm(seeded, "Quiet baseline")]
+    quiet = [(body, await monitor.chat(body | {"speculation": "off"})) for body in tqdm(seeded, "Quiet baseline")]
     same: list[bool] = []
-    async with probe.watch(60 * minutes / _READINGS) as readings, asyncio.TaskGroup() as group:
-        replayers = [group.create_task(_replay(probe, quiet[n::_REPLAYERS], same)) for n in range(_REPLAYERS)]
-        findings = await _run_locust(probe, minutes, users, pause)
+    async with monitor.watch(60 * minutes / _READINGS) as readings, asyncio.TaskGroup() as group:
+        replayers = [group.create_task(_replay(monitor, quiet[n::_REPLAYERS], same)) for n in range(_REPLAYERS)]
+        findings = await _run_locust(monitor, minutes, users, pause)
         for replayer in replayers:
             replayer.cancel()
 
@@ -43,16 +43,16 @@ async def soak(probe: Probe, minutes: float, users: int, pause: float) -> list[F
         Finding("No 5xx", str(errors), errors == 0),
         Finding("Seeded replies equal their quiet baseline", f"{sum(same)} of {len(same)}", set(same) == {True}),
         _flat_memory(readings),
-        await probe.await_idle(),
+        await monitor.await_idle(),
     ]
 
 
-async def _replay(probe: Probe, quiet: list[tuple[Body, Reply]], same: list[bool]) -> None:
-    """Passes share a salt in pairs, so that half of them meet their own cached pages and suffixes."""
+async def _replay(monitor: ServerMonitor, quiet: list[tuple[Body, Reply]], same: list[bool]) -> None:
+    """Each salt is used for two passes, so that the second hits the prefix cache and the suffix table."""
     while True:
         salt = secrets.token_hex()
         for body, expected in itertools.chain(quiet, quiet):
-            reply = await probe.chat(body | {"cache_salt": salt})
+            reply = await monitor.chat(body | {"cache_salt": salt})
             same.append(_answer(reply) == _answer(expected))
             if not same[-1]:
                 print(f"Seed {body['seed']} gave {_answer(reply)}, not {_answer(expected)}.", file=sys.stderr)
@@ -62,12 +62,12 @@ def _answer(reply: Reply) -> tuple[object, ...]:
     return reply.text, reply.calls, reply.tokens, reply.finish_reason
 
 
-async def _run_locust(probe: Probe, minutes: float, users: int, pause: float) -> list[Finding]:
+async def _run_locust(monitor: ServerMonitor, minutes: float, users: int, pause: float) -> list[Finding]:
     """In a process of its own, since locust patches the standard library for gevent."""
     with tempfile.TemporaryDirectory() as folder:
         options = {
             "locustfile": _LOCUSTFILE,
-            "host": probe.server.url,
+            "host": monitor.server.url,
             "users": users,
             "spawn-rate": users,
             "run-time": round(60 * minutes),

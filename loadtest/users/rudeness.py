@@ -47,7 +47,7 @@ def leave_while_compiling(server: Server) -> None:
 
 
 def leave_while_prefilling(server: Server) -> None:
-    """A client cannot see when its turn comes, so this waits for a random share of what a short prompt took."""
+    """A client cannot see when its prefill starts, so this waits a random fraction of a short prompt's time."""
     waited = chat_over_sse(server, ask("Hi", max_tokens=1)).ttft
     with post(server, ask("the " * 600, cache_salt=secrets.token_hex(), **STREAMING)) as connection:
         response_of(connection)

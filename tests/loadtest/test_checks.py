@@ -45,8 +45,8 @@ def test_scaling_passes_linear_growth_and_fails_quadratic(
 ):
     measure = scaling._measure
 
-    async def with_given_figures(probe, request, size, repeats):
-        await measure(probe, request, size, repeats)
+    async def with_given_figures(monitor, request, size, repeats):
+        await measure(monitor, request, size, repeats)
         return size**time_power, size**memory_power
 
     monkeypatch.setattr(scaling, "_measure", with_given_figures)
