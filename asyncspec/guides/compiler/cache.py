@@ -25,10 +25,7 @@ class GuideCompiler:
         self._threads = ThreadPoolExecutor(2, "asyncspec-guides")
         self._vocabulary = self._threads.submit(model_vocabulary, tokenizer)  # while the model loads
         # All three are keyed by the constraint as JSON. The cache holds sizes in bytes too, least recently used first.
-        self._cache: OrderedDict[bytes, tuple[CompiledConstraint, int]] = (
-            OrderedDict()
-            # Each entry has its size in bytes, and the least recently used comes first.
-        )
+        self._cache: OrderedDict[bytes, tuple[CompiledConstraint, int]] = OrderedDict()
         self._compiling: dict[bytes, asyncio.Task[CompiledConstraint]] = {}
         self._waiters: Counter[bytes] = Counter()
 

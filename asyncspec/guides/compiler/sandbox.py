@@ -130,10 +130,8 @@ def run_fork_server() -> None:
     """The fork server's main loop. It ends when its standard input closes, as it does if the server dies."""
     limits = msgspec.json.decode(sys.argv[1], type=Limits)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies
-    _encoded_result(
-        msgspec.json.encode(BuildInput(Constraint(json_object=True), leading_space=False))
-        # One trial compile warms the caches that every child then inherits.
-    )
+    # One trial compile warms the caches that every child then inherits.
+    _encoded_result(msgspec.json.encode(BuildInput(Constraint(json_object=True), leading_space=False)))
     gc.freeze()
     control = socket.socket(fileno=0)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
