@@ -79,9 +79,9 @@ async def compare(model: str, bodies: list[Body], threads: int | None) -> str:
     try:
         peer = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
         time_generate(peer, [[0]], max_new_tokens=2)  # the engine has warmed up too
-        timings = defaultdict(list)
+        chat, timings = Chat(engine.files), defaultdict(list)
         for body in bodies:
-            plain, drafted = (_request(engine, body, speculation) for speculation in ("off", "auto"))
+            plain, drafted = (_request(chat, body, speculation) for speculation in ("off", "auto"))
             timings["generate"].append(time_generate(peer, [plain.prompt], max_new_tokens=plain.params.max_tokens))
             timings["speculation off"].append(await time_engine(engine, plain))
             timings["speculation on"].append(await time_engine(engine, drafted))
@@ -96,10 +96,10 @@ async def compare(model: str, bodies: list[Body], threads: int | None) -> str:
     return table(rows)
 
 
-def _request(engine: Engine, body: Body, speculation: Literal["auto", "off"]) -> Request:
+def _request(chat: Chat, body: Body, speculation: Literal["auto", "off"]) -> Request:
     """Each mode has its own salt, or the second would find the prompt cached and the answer in the suffix index."""
     own = {"temperature": 0, "speculation": speculation, "cache_salt": speculation}
-    return chat_prompt({"max_tokens": 256} | body | own, Chat(engine.files)).request
+    return chat_prompt({"max_tokens": 256} | body | own, chat).request
 
 
 def main() -> None:
