@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.models.tokenizer import Tokenizer
+from tests.cores import open_rig
 from tests.models import SMOLLM, save_tiny_model, sentencepiece_tokenizer
 
 settings.register_profile(
@@ -35,3 +36,9 @@ def tiny_sentencepiece_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smollm_tokenizer():
     return Tokenizer(Checkpoint(SMOLLM))
+
+
+@pytest.fixture(scope="module")
+def rig(tiny_model):
+    with open_rig(tiny_model) as rig:
+        yield rig

@@ -3,13 +3,7 @@
 import pytest
 
 from asyncspec.types.constraint import Constraint
-from tests.cores import Oracle, open_rig
-
-
-@pytest.fixture(scope="module")
-def rig(tiny_model):
-    with open_rig(tiny_model) as rig:
-        yield rig
+from tests.cores import Oracle
 
 
 def commit(rig, text, *more, **params):

@@ -10,7 +10,7 @@ import pytest
 
 from asyncspec.drafters import calibration
 from asyncspec.drafters.cursors import Guess
-from tests.cores import Oracle, Scripted, open_rig
+from tests.cores import Oracle, Scripted
 
 
 class Incomparable:
@@ -40,12 +40,6 @@ GUESSES = {
 class Faulty(Scripted):
     def __init__(self, guesses):
         self.guess = lambda choice, position: guesses()
-
-
-@pytest.fixture(scope="module")
-def rig(tiny_model):
-    with open_rig(tiny_model) as rig:
-        yield rig
 
 
 @pytest.mark.parametrize("name", GUESSES)

@@ -2,7 +2,6 @@ import pytest
 
 from asyncspec.drafters.sources.prediction import PredictionDrafter
 from asyncspec.drafters.sources.reference import TokenBytes
-from tests.cores import open_rig
 
 EDITS = {
     "unchanged": lambda tokens: tokens,
@@ -12,12 +11,6 @@ EDITS = {
     "preamble": lambda tokens: tokens[6:],
     "moved": lambda tokens: tokens[60:] + tokens[:60],
 }
-
-
-@pytest.fixture(scope="module")
-def rig(tiny_model):
-    with open_rig(tiny_model) as rig:
-        yield rig
 
 
 @pytest.mark.parametrize("edit", EDITS)

@@ -66,12 +66,6 @@ DRAFTERS = {
 }
 
 
-@pytest.fixture(scope="module")
-def rig(tiny_model):
-    with open_rig(tiny_model) as rig:
-        yield rig
-
-
 @pytest.fixture(
     scope="module", params=["one thread", pytest.param("three threads", marks=pytest.mark.slow), "draft model"]
 )
