@@ -6,6 +6,7 @@ from typing import Literal
 from asyncspec.decoding.detokenizer import Detokenizer
 from asyncspec.decoding.noise import choice_key, row_key
 from asyncspec.decoding.rules import Rules, check_request
+from asyncspec.decoding.trail import Trail
 from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.scheduling.sequence import Sequence
 from asyncspec.types.errors import GuideError, RequestError
@@ -28,6 +29,8 @@ class Choice(Sequence):
         self.prompt_logprobs: list[Logprob] | None = None if request.params.prompt_logprobs is None else []
         self._key = choice_key(rules.seed, index)
         self._detokenizer = Detokenizer(request.params.stop_strings)
+        may_be_cut = request.params.stop_strings or rules.stop_ids
+        self._trail = Trail(request.params.stop_strings) if rules.guide and may_be_cut else None
         self._move(rules.start)
 
     @property
@@ -124,21 +127,25 @@ class Choice(Sequence):
         keep_stop = rules.request.params.include_stop_str_in_output
         may_stop = self.written > rules.request.params.min_tokens
         before = text.held
-        text.add(rules.piece(token))
-        if may_stop and token in rules.stop_ids and self._stop_at(None if keep_stop else before):
+        if self._trail:
+            starts_at = None if text.mid_character else guide
+            self._trail.add(starts_at, text.add(rules.piece(token)))
+        else:
+            text.add(rules.piece(token))
+        if may_stop and token in rules.stop_ids and self._stop_at(text.held if keep_stop else before):
             return True, token
         for stop, start in text.stops() if may_stop else ():
             if self._stop_at(start + len(stop) * keep_stop):
                 return True, stop
         return False, None
 
-    def _stop_at(self, end: int | None) -> bool:
-        try:
-            if self.rules.guide:
-                self.rules.guide.check(self._detokenizer.text(end))
-        except GuideError:
+    def _stop_at(self, end: int) -> bool:
+        text = self._detokenizer
+        if self._trail and not self._trail.can_end_without(text.held - end):
             return False
-        self._detokenizer.cut(end)
+        text.cut(end)
+        if self.rules.guide:
+            self.rules.guide.check(text.text())
         return True
 
 

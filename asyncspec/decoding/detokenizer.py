@@ -19,10 +19,16 @@ class Detokenizer:
         """Characters not yet released."""
         return len(self._held)
 
-    def add(self, piece: bytes) -> None:
+    @property
+    def mid_character(self) -> bool:
+        return bool(self._decoder.getstate()[0])
+
+    def add(self, piece: bytes) -> str:
+        """Returns the characters that the piece completes."""
         text = self._decoder.decode(piece)
         self._held += text
         self._newest = len(text)
+        return text
 
     def stops(self) -> Iterator[tuple[str, int]]:
         """Each stop string that the last piece completed, and where it starts in the held text. Earliest end first."""
@@ -31,11 +37,11 @@ class Detokenizer:
             for end in range(len(held) - self._newest + 1, len(held) + 1):
                 yield from ((stop, end - len(stop)) for stop in self._stops if held.endswith(stop, 0, end))
 
-    def text(self, end: int | None = None) -> str:
-        """The whole reply, up to `end` in the held text."""
-        return "".join(self._released) + self._held[:end]
+    def text(self) -> str:
+        """The whole reply."""
+        return "".join(self._released) + self._held
 
-    def cut(self, end: int | None) -> None:
+    def cut(self, end: int) -> None:
         self._held = self._held[:end]
 
     def release(self, *, final: bool) -> str:

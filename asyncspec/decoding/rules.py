@@ -30,6 +30,9 @@ class Unguided:
     def after(self, token: int) -> Guide:
         return self
 
+    def can_end_after(self, data: bytes) -> bool:
+        return True
+
 
 def check_request(request: Request, tokenizer: Tokenizer, max_model_len: int) -> None:
     params = request.params

@@ -27,6 +27,9 @@ class Guide(Protocol):
     def after(self, token: int) -> "Guide":
         """The position after an allowed token that is not EOS."""
 
+    def can_end_after(self, data: bytes) -> bool:
+        """Whether the reply could end after these further bytes, as it does where a stop string cuts a token."""
+
     @property
     def steered(self) -> bool:
         """Whether the budget has restricted a token here or earlier, in which case a value may be cut short."""

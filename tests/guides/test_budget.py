@@ -3,7 +3,6 @@ import re
 from dataclasses import replace
 
 import pytest
-from llguidance import LLParserLimits
 
 from asyncspec.guides.budget.position import Ending
 from asyncspec.guides.positions import matcher
@@ -69,7 +68,7 @@ async def test_an_ending_that_does_not_hold_is_an_error_and_is_not_tried_for_eve
 
 
 async def test_a_long_reply_may_use_more_lexer_fuel_than_one_token_is_given(writer, monkeypatch):
-    monkeypatch.setattr(matcher, "_LIMITS", LLParserLimits(step_lexer_fuel=1000))
+    monkeypatch.setitem(matcher._LIMITS, "step_lexer_fuel", 1000)
     compiled = await writer.compile(regex="[ab]{0,5000}!", finish_within_budget=True)
     reply = writer.write(compiled, budget=1000, bias={writer.token("a"): 100})
     assert reply.text == "a" * 998 + "!"

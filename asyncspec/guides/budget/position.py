@@ -47,7 +47,7 @@ class EndingFinder:
             return None if found is None else Ending(found)
         ending = self._tokenized(found)
         if ending.cost >= left and isinstance(in_bytes, MatcherPosition):
-            shorter = self._tokenized(EndingSearch(self._samples, steps // 5).shorten(in_bytes.matcher, found))
+            shorter = self._tokenized(EndingSearch(self._samples, steps // 5).shorten(in_bytes, found))
             return min(shorter, ending, key=lambda ending: ending.cost)
         return ending
 
@@ -58,7 +58,7 @@ class EndingFinder:
         if in_bytes.can_end:
             return b""
         if isinstance(in_bytes, MatcherPosition):
-            return search.find(in_bytes.matcher, hint, _MAX_ENDING_BYTES)
+            return search.find(in_bytes, hint, _MAX_ENDING_BYTES)
         if isinstance(in_bytes, BeforeMarker):
             then = in_bytes.marker.then
             if then not in self._after_marker:
@@ -120,6 +120,9 @@ class BudgetPosition:
         token = self.forced()
         return self.guide.mask() if token is None else self.finder.vocabulary.mask_forcing(token)
 
+    def can_end_after(self, data: bytes) -> bool:
+        return self.guide.can_end_after(data)
+
     def after(self, token: int) -> "BudgetPosition":
         guide, left = self.guide.after(token), self.left - 1
         piece = self.finder.vocabulary.tokens[token]
@@ -137,9 +140,7 @@ class BudgetPosition:
         hint = known.text.removeprefix(piece)
         if known.tokens and known.tokens[0] == token:
             return Ending(hint, known.tokens[1:])
-        still_valid = hint != known.text or (
-            isinstance(in_bytes, MatcherPosition) and ends_with(in_bytes.matcher, hint)
-        )
+        still_valid = hint != known.text or (isinstance(in_bytes, MatcherPosition) and ends_with(in_bytes, hint))
         if still_valid and len(hint) + 1 < left:
             return Ending(hint)
         return self.finder.find(in_bytes, hint, left, _LATER_STEPS)

@@ -7,7 +7,7 @@ from asyncspec.guides.grammars import lark
 from asyncspec.guides.positions.base import Position
 from asyncspec.guides.positions.index import Index, IndexPosition
 from asyncspec.guides.positions.markers import CallsOrValue, LeadingMarker, Marker
-from asyncspec.guides.positions.matcher import CpuTimeLimit, MatcherPosition, new_matcher
+from asyncspec.guides.positions.matcher import first_position
 from asyncspec.guides.positions.vocabulary import Vocabulary, byte_vocabulary
 from asyncspec.types.constraint import Constraint, ToolCalls
 from asyncspec.types.errors import GuideError, RequestError
@@ -45,14 +45,14 @@ class CompiledConstraint:
 
     def _value(self, vocabulary: Vocabulary) -> Position:
         assert self._artifacts.value_grammar
-        return _begin(self._artifacts.value_grammar, vocabulary)
+        return first_position(self._artifacts.value_grammar, vocabulary, from_user=self._constraint.grammar is not None)
 
     def _calls(self, vocabulary: Vocabulary, calls: ToolCalls) -> Position:
         call_format = calls.call_format
         markers = lark.marker_rules(
             call_format, vocabulary.special_id(call_format.opening), vocabulary.special_id(call_format.closing)
         )
-        first = _begin(f"{self._artifacts.calls_grammar}{markers}", vocabulary)
+        first = first_position(f"{self._artifacts.calls_grammar}{markers}", vocabulary)
         if calls.required:
             return first
         if self._artifacts.value_grammar:
@@ -62,7 +62,3 @@ class CompiledConstraint:
         begun = first.read(text)
         assert begun
         return (Marker if call_format.opening else LeadingMarker)(vocabulary, text, begun, required=False).waiting()
-
-
-def _begin(grammar: str, vocabulary: Vocabulary) -> MatcherPosition:
-    return MatcherPosition(vocabulary, new_matcher(grammar, vocabulary), CpuTimeLimit())

@@ -29,6 +29,10 @@ class Position(ABC):
     def forced(self) -> int | None:
         return None
 
+    def can_end_after(self, data: bytes) -> bool:
+        position = self.read(data)
+        return position is not None and position.can_end
+
     def allows(self, token: int) -> bool:
         mask = self.mask()
         return mask is None or (0 <= token < 32 * len(mask) and contains(mask, token))

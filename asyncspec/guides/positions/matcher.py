@@ -1,107 +1,79 @@
 """Positions in a Lark grammar, followed by llguidance."""
 
 import json
-import time
-from collections.abc import Callable
-from typing import TypeVar
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 
 from asyncspec.guides.positions.base import Position
+from asyncspec.guides.positions.track import Answer, Origin, Path, Track
 from asyncspec.guides.positions.vocabulary import Vocabulary, byte_vocabulary
-from asyncspec.types.errors import GuideError
 from asyncspec.types.mask import Mask
 
 # These count work, not time, so they stop a grammar at the same place on any machine.
-_LIMITS = LLParserLimits(
-    initial_lexer_fuel=4_000_000,
-    step_lexer_fuel=1_000_000,
-    step_max_items=200_000,
-    max_lexer_states=100_000,
-    verbose_errors=False,
-)
-_SECONDS_PER_CALL = 0.005
-_RESERVE_SECONDS = 0.5
+_LIMITS: dict[str, Any] = {
+    "initial_lexer_fuel": 4_000_000,
+    "step_lexer_fuel": 1_000_000,
+    "step_max_items": 200_000,
+    "max_lexer_states": 100_000,
+}
+# A row has an item for each way in which the text so far may go on. In a grammar that we write, the grammar's size
+# bounds that. In an ambiguous one the row grows with the reply, and a mask's cost with the cube of the row.
+_ROW_ITEMS = 200_000
+_USER_ROW_ITEMS = 500  # and one more for each rule, alternative and optional part
+_MAX_USER_ROW_ITEMS = 2000
 
-Result = TypeVar("Result")
 
-
-def new_matcher(lark: str, vocabulary: Vocabulary) -> LLMatcher:
+def new_matcher(lark: str, vocabulary: Vocabulary, row_items: int = _ROW_ITEMS) -> LLMatcher:
     """Releases the GIL. Each request needs its own matcher, because copies share a lexer and fail together."""
     if vocabulary is byte_vocabulary():  # text has only one tokenization in bytes, so there is none to force
         lark += '\n%llguidance {"no_forcing": true}\n'
     grammar = json.dumps({"grammars": [{"lark_grammar": lark}]})
-    return LLMatcher(vocabulary.llguidance, grammar, log_level=0, limits=_LIMITS)
+    limits = LLParserLimits(max_items_in_row=row_items, verbose_errors=False, **_LIMITS)
+    return LLMatcher(vocabulary.llguidance, grammar, log_level=0, limits=limits)
 
 
-def raise_if_failed(matcher: LLMatcher) -> None:
-    if matcher.is_error():
-        cause = matcher.get_error().strip().partition("\n")[0].rstrip(".")
-        raise GuideError(f"The guide cannot continue: {cause}.")
-
-
-class CpuTimeLimit:
-    """Limits the CPU time of one request's calls to llguidance, which other replies have to wait for.
-
-    An ambiguous grammar gets slower with every token. Each call earns a little time, up to a reserve, and spends what
-    it takes. The guide fails when the reserve runs out.
-    """
-
-    def __init__(self) -> None:
-        self._seconds = _RESERVE_SECONDS
-
-    def timed(self, call: Callable[[], Result]) -> Result:
-        started = time.thread_time()
-        result = call()
-        self._seconds = min(self._seconds + _SECONDS_PER_CALL - (time.thread_time() - started), _RESERVE_SECONDS)
-        if self._seconds < 0:
-            raise GuideError("The guide cannot continue: its grammar is too slow to follow.")
-        return result
+def first_position(lark: str, vocabulary: Vocabulary, *, from_user: bool = False) -> "MatcherPosition":
+    """`from_user` says that the grammar may be ambiguous without bound."""
+    row_items = _ROW_ITEMS
+    if from_user:
+        row_items = min(_USER_ROW_ITEMS + sum(map(lark.count, ":|?*")), _MAX_USER_ROW_ITEMS)
+    origin = Origin(lambda: new_matcher(lark, vocabulary, row_items), vocabulary.tokenize(b"a")[0])
+    return MatcherPosition(vocabulary, Track(origin), origin.path)
 
 
 class MatcherPosition(Position):
-    """Holds an earlier position's matcher and the tokens since, and copies the matcher only when it is needed.
+    """Holds its tokens and an earlier position's track, and involves a matcher only when it is asked something.
 
-    So a stretch of forced tokens costs one copy, and the end of a rejected draft costs none.
+    So a stretch of forced tokens needs one matcher, and the end of a rejected draft needs none.
     """
 
     def __init__(
-        self,
-        vocabulary: Vocabulary,
-        matcher: LLMatcher,
-        time_limit: CpuTimeLimit,
-        unconsumed: tuple[int, ...] = (),
-        forced_tokens: list[int] | None = None,
+        self, vocabulary: Vocabulary, track: Track, path: Path, forced_tokens: Sequence[int] | None = None
     ) -> None:
         self._vocabulary = vocabulary
-        self._matcher = matcher
-        self._time_limit = time_limit
-        self._unconsumed = unconsumed
+        self._track = track
+        self._path = path
         self._forced_tokens = forced_tokens  # the tokens forced from here on; None until known
+        self._bitmask: bytes | None = None
         self._mask: Mask | None = None
 
     @property
-    def matcher(self) -> LLMatcher:
-        """The matcher at this position. Never advance it: other positions share it."""
-        if self._unconsumed:
-            matcher = self._matcher.deep_copy()
-            matcher.consume_tokens(list(self._unconsumed))
-            self._matcher, self._unconsumed = matcher, ()
-        raise_if_failed(self._matcher)
-        return self._matcher
-
-    @property
     def can_end(self) -> bool:
-        return self.matcher.is_accepting()
+        return self._ask(LLMatcher.is_accepting)
 
     def forced(self) -> int | None:
         if self._forced_tokens is None:
-            matcher, eos = self.matcher, self._vocabulary.eos_token_id
-            forced_tokens = [eos] if matcher.is_stopped() else self._time_limit.timed(matcher.compute_ff_tokens)
-            raise_if_failed(matcher)
-            self._forced_tokens = forced_tokens
+            eos = [self._vocabulary.eos_token_id]
+            tokens = self._ask(lambda matcher: eos if matcher.is_stopped() else matcher.compute_ff_tokens(), _is_empty)
+            self._forced_tokens = tokens and memoryview(array("I", tokens))  # its slices copy nothing
         return self._forced_tokens[0] if self._forced_tokens else None
+
+    def forced_bytes(self) -> bytes:
+        return self._ask(LLMatcher.compute_ff_bytes, _is_empty)
 
     def allows(self, token: int) -> bool:
         vocabulary = self._vocabulary
@@ -109,35 +81,57 @@ class MatcherPosition(Position):
             return self.can_end
         if (forced := self.forced()) is not None:
             return token == forced
-        if not 0 <= token < vocabulary.size or not vocabulary.tokens[token]:
-            return False
-        return self.matcher.validate_tokens([token]) == 1
+        return 0 <= token < vocabulary.size and bool(vocabulary.tokens[token]) and self.admits([token])
+
+    def admits(self, tokens: list[int]) -> bool:
+        """Whether these tokens may come next, even where others are forced. The last may be EOS."""
+        if tokens and tokens[0] in self._vocabulary.eos_ids:  # llguidance refuses even EOS once it has stopped
+            return len(tokens) == 1 and self.can_end
+        return self._ask(lambda matcher: matcher.validate_tokens(tokens) == len(tokens))
+
+    def admitted(self, tokens: list[int]) -> int:
+        """How many of these tokens may come next."""
+        return self._ask(lambda matcher: matcher.validate_tokens(tokens), lambda count: count == len(tokens))
 
     def mask(self) -> Mask:
         if self._mask is None:
             forced = self.forced()
             if forced is None:
-                bitmask = self._time_limit.timed(self.matcher.compute_bitmask)
-                raise_if_failed(self.matcher)
-                self._mask = np.frombuffer(bitmask, np.uint32, len(self._vocabulary.eos_mask))
+                self._mask = np.frombuffer(self.bitmask(), np.uint32, len(self._vocabulary.eos_mask))
             else:
                 self._mask = self._vocabulary.mask_forcing(forced)
         return self._mask
+
+    def bitmask(self) -> bytes:
+        """The mask as llguidance gives it."""
+        if self._bitmask is None:
+            self._bitmask = self._ask(lambda matcher: self._track.bitmask(matcher))
+        return self._bitmask
 
     def after(self, token: int) -> "MatcherPosition":
         # Calling `forced` here means that the next position inherits the same forced tokens whether or not a caller had
         # already asked for them.
         rest = self._forced_tokens[1:] if self.forced() == token and self._forced_tokens else None
-        return MatcherPosition(
-            self._vocabulary, self._matcher, self._time_limit, (*self._unconsumed, token), rest or None
-        )
+        return MatcherPosition(self._vocabulary, self._track, Path(self._path, (token,)), rest or None)
+
+    def moved(self, tokens: list[int]) -> "MatcherPosition":
+        """The position after tokens that this one `admits`, none of them EOS."""
+        return MatcherPosition(self._vocabulary, self._track, Path(self._path, tuple(tokens))) if tokens else self
 
     def read(self, data: bytes) -> "MatcherPosition | None":
         if not data:
             return self
         if self._vocabulary is byte_vocabulary():
-            self.mask()  # only a mask refills the lexer's fuel, without which it silently refuses every byte
+            self.bitmask()  # only a mask refills the lexer's fuel
         tokens = self._vocabulary.tokenize_by_byte(data)
-        if self.matcher.validate_tokens(tokens) < len(data):
-            return None
-        return MatcherPosition(self._vocabulary, self.matcher, self._time_limit, tuple(tokens))
+        return self.moved(tokens) if len(tokens) == len(data) and self.admits(tokens) else None
+
+    def _ask(self, question: Callable[[LLMatcher], Answer], trusted: Callable[[Answer], object] = bool) -> Answer:
+        if not self._track.moves and self._track.path is not self._path:
+            self._track = self._track.branch()
+        return self._track.ask(self._path, question, trusted)
+
+
+def _is_empty(forced: Sequence[int]) -> bool:
+    """An exhausted lexer can make a byte seem forced. If it hides one, the mask that follows still has only that."""
+    return not forced
