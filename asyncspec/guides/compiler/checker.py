@@ -1,11 +1,11 @@
 """The final check of a finished reply. It parses the text again, and relies on nothing that the guide did."""
 
-import json
-from typing import Any, NoReturn
+from typing import Any
 
 from llguidance import LLMatcher
 
 from asyncspec.guides.compiler.artifacts import Artifacts
+from asyncspec.guides.compiler.decoder import decode_start
 from asyncspec.guides.positions.matcher import new_matcher
 from asyncspec.guides.positions.vocabulary import byte_vocabulary
 from asyncspec.guides.schema import Validator
@@ -102,14 +102,10 @@ def _take_marker(text: str, marker: str) -> str:
     return text.removeprefix(marker.strip()).lstrip()
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a number")
-
-
 def _take_json(text: str) -> tuple[Any, str]:
     """The value at the start of the text, and what follows it."""
     try:
-        value, end = json.JSONDecoder(parse_constant=_refuse_constant).raw_decode(text)
-    except (ValueError, RecursionError) as error:
+        value, end = decode_start(text)
+    except ValueError as error:
         raise GuideError(f"The reply is not valid JSON: {error}.") from None
     return value, text[end:].lstrip()

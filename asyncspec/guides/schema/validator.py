@@ -1,12 +1,12 @@
 """The final check of a value: the jsonschema library, on the schema as the user wrote it.
 
 Some of the library's keywords are replaced, because they would reject a correct reply or never return. It matches
-patterns with Python's backtracking engine and syntax, and it tests `multipleOf` by dividing floats.
+patterns with Python's backtracking engine and syntax, and it tests `multipleOf` by dividing floats. Its
+`uniqueItems` compares every pair.
 """
 
 import math
 import re
-import time
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from functools import cache
@@ -17,6 +17,7 @@ from jsonschema import Draft7Validator, ValidationError, validators
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
+from asyncspec.guides.schema.descent import Descent, identity
 from asyncspec.guides.schema.document import Dialect, Document
 from asyncspec.guides.schema.formats import FORMATS
 from asyncspec.guides.schema.patterns import read_pattern
@@ -24,33 +25,55 @@ from asyncspec.guides.schema.terms import exact
 from asyncspec.types.constraint import Schema
 from asyncspec.types.errors import GuideError
 
-MAX_SECONDS = 2.0  # of the checking thread's own time
+# The limits on steps grow with the value and the schema, so only work that multiplies itself reaches them.
+BASE_STEPS = 100_000
+STEPS_PER_PAIR = 20  # for each pair of a value and a subschema
+STEPS_PER_CHARACTER = 2000  # of patterns, and one more for each character of the schema
 MAX_MESSAGE = 300  # characters; the library quotes whole values
 
 _SPELLED_AS_IN_DRAFT_7 = ("dependencies", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 
 Errors = Iterator[ValidationError]
 Json = dict[str, Any]
-_deadline: ContextVar[float] = ContextVar("deadline")
+
+
+class _Check(Descent):
+    """Counts steps, not seconds, so that a reply fares alike under any load."""
+
+    def __init__(self, value: Any, schema_text: str) -> None:
+        super().__init__(value)
+        self.steps = BASE_STEPS + STEPS_PER_PAIR * self.values * schema_text.count("{")
+        self.pattern_steps = (STEPS_PER_CHARACTER + len(schema_text)) * (self.values + self.characters)
+
+    def spend(self, steps: int = 0, pattern_steps: int = 0) -> None:
+        self.steps -= steps
+        self.pattern_steps -= pattern_steps
+        if self.steps < 0 or self.pattern_steps < 0:
+            raise TimeoutError
+
+
+_check: ContextVar[_Check] = ContextVar("check")
 
 
 class Validator:
     def __init__(self, schema: Schema) -> None:
         """Raises RequestError if the schema is too large or of an unsupported draft."""
         document = Document(schema)
+        self._text = document.text
         self._validator = _validator_class(document.dialect)(document.schema, registry=Registry())
 
     def check(self, value: Any) -> None:
         """Raises GuideError unless the value is valid."""
-        watch = _deadline.set(time.thread_time() + MAX_SECONDS)
+        check = _Check(value, self._text)
+        previous = _check.set(check)
         try:
-            error = next(self._validator.iter_errors(value), None)
+            error = check.first_error(self._validator)
         except TimeoutError:
             raise GuideError("The reply took too long to check against its schema.") from None
         except (Unresolvable, RecursionError, ArithmeticError, AttributeError, TypeError, ValueError) as cause:
             raise GuideError(f"The reply cannot be checked against its schema: {cause!s:.{MAX_MESSAGE}}.") from None
         finally:
-            _deadline.reset(watch)
+            _check.reset(previous)
         if error is not None:
             raise GuideError(f"The reply breaks its schema at {error.json_path}: {error.message:.{MAX_MESSAGE}}.")
 
@@ -58,7 +81,8 @@ class Validator:
 @cache
 def _validator_class(dialect: Dialect) -> Any:
     def applicable(schema: Any) -> Iterable[tuple[str, Any]]:
-        _check_deadline()
+        if check := _check.get(None):
+            check.spend(1)
         return dialect.keywords(schema).items()
 
     def items(validator: Any, _: Any, value: Any, schema: Json) -> Errors:
@@ -66,6 +90,15 @@ def _validator_class(dialect: Dialect) -> Any:
         for index, item in enumerate(value if isinstance(value, list) else ()):
             if (subschema := prefix[index] if index < len(prefix) else rest) is not None:
                 yield from validator.descend(item, subschema, path=index)
+
+    def descend(
+        validator: Any, instance: Any, schema: Any, path: Any = None, schema_path: Any = None, resolver: Any = None
+    ) -> Errors:
+        check = _check.get()
+        if not check.puts_off(instance, schema, by_reference=resolver is not None):
+            return iter(descend_at_once(validator, instance, schema, path, schema_path, resolver))
+        resolver = resolver or dialect.enter(validator._resolver, schema)
+        return check.errors(validator, resolver, instance, schema, path)
 
     base = dialect.validator_class
     ours = {
@@ -75,6 +108,8 @@ def _validator_class(dialect: Dialect) -> Any:
         "additionalProperties": _additional_properties,
         "unevaluatedProperties": _unevaluated_properties,
         "multipleOf": _multiple_of,
+        "uniqueItems": _unique_items,
+        "anyOf": _any_of,
         "items": items,
         "additionalItems": lambda *_: None,  # part of `items`
         **{name: Draft7Validator.VALIDATORS[name] for name in _SPELLED_AS_IN_DRAFT_7},
@@ -87,16 +122,13 @@ def _validator_class(dialect: Dialect) -> Any:
         applicable_validators=applicable,
     )
     made.evolve = attrs.evolve  # the library's `evolve` goes back to its stock keywords at every "$schema"
+    descend_at_once, made.descend = made.descend, descend
     return made
 
 
-def _check_deadline(_steps: int = 0) -> None:
-    if time.thread_time() > _deadline.get(math.inf):
-        raise TimeoutError
-
-
 def _search(source: str, text: str) -> bool:
-    return read_pattern(source).search(text, _check_deadline)
+    check = _check.get()
+    return read_pattern(source).search(text, lambda steps: check.spend(pattern_steps=steps))
 
 
 def _has_format(name: str, text: str) -> bool:
@@ -117,6 +149,24 @@ def _format(validator: Any, name: Any, value: Any, schema: Json) -> Errors:
 def _multiple_of(validator: Any, step: float, value: Any, schema: Json) -> Errors:
     if validator.is_type(value, "number") and (abs(value) == math.inf or exact(value) % exact(step)):
         yield ValidationError(f"{value!r} is not a multiple of {step}")
+
+
+def _unique_items(validator: Any, unique: Any, value: Any, schema: Json) -> Errors:
+    if unique and isinstance(value, list) and len(set(map(identity, value))) < len(value):
+        yield ValidationError("an array has equal items")
+
+
+def _any_of(validator: Any, branches: list[Any], value: Any, schema: Json) -> Errors:
+    """Goes on past a branch that is only assumed to hold, or else each one that fails would cost another run."""
+    put_off, holds = _check.get().put_off, False
+    for branch in branches:
+        before = len(put_off)
+        if next(validator.descend(value, branch), None) is None:
+            holds = True
+            if len(put_off) == before:
+                break
+    if not holds:
+        yield ValidationError(f"{value!r} is not valid under any of the given schemas")
 
 
 def _pattern_properties(validator: Any, patterns: Json, value: Any, schema: Json) -> Errors:

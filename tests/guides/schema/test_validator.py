@@ -50,7 +50,7 @@ def test_a_reference_is_never_read_from_disk(tmp_path):
 
 
 def test_a_check_that_would_never_end_is_stopped(monkeypatch):
-    monkeypatch.setattr("asyncspec.guides.schema.validator.MAX_SECONDS", 0.05)
+    monkeypatch.setattr("asyncspec.guides.schema.validator.BASE_STEPS", 1000)
     doubling = {f"d{level}": {"allOf": [{"$ref": f"#/$defs/d{level + 1}"}] * 2} for level in range(60)}
     with pytest.raises(GuideError, match="too long"):
         Validator({"$ref": "#/$defs/d0", "$defs": doubling | {"d60": {}}}).check(1)
