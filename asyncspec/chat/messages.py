@@ -10,7 +10,7 @@ from asyncspec.types.constraint import Tool
 from asyncspec.types.errors import RequestError
 
 MAX_TOOLS = 128
-_TOOL_NAME = re.compile(r'[^\s"\\\x00-\x1f]{1,128}')  # reads the same inside a JSON string, and holds no whitespace
+_TOOL_NAME = re.compile(r'[^\s"\\\x00-\x1f\x7f]{1,128}')  # reads the same in a JSON string, and holds no whitespace
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "refusal")
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -96,7 +96,8 @@ class Function(Struct, frozen=True):
     def for_guide(self) -> Tool:
         if not _TOOL_NAME.fullmatch(self.name):
             raise RequestError(
-                f"A tool's name takes 1 to 128 characters and no space, quote or backslash: {self.name[:130]!r}.",
+                "A tool's name takes 1 to 128 characters and no space, quote, backslash or control character: "
+                f"{self.name[:130]!r}.",
                 "tools",
             )
         schema = self.parameters or _NO_PARAMETERS

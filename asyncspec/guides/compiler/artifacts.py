@@ -9,7 +9,10 @@ from typing import Any
 from msgspec import Struct
 
 from asyncspec.guides.budget.samples import pattern_samples
-from asyncspec.guides.grammars import gbnf, lark
+from asyncspec.guides.grammars import fixed_text, gbnf, lark, user_lark
+from asyncspec.guides.grammars.exact import exact_lark
+from asyncspec.guides.grammars.nodes import Grammar
+from asyncspec.guides.grammars.regexes import regex_atom, to_rust
 from asyncspec.guides.positions.index import Index, build_index, schema_regex
 from asyncspec.guides.positions.matcher import new_matcher
 from asyncspec.guides.positions.vocabulary import byte_vocabulary
@@ -38,6 +41,7 @@ class Artifacts(Struct):
     relaxed: dict[str, dict[str, Any]] = {}  # by tool name, the schema that stands in for one we cannot enforce
     samples: list[bytes] = []  # moves for the search for an ending; see budget/samples.py
     notes: list[str] = []
+    fixed_characters: dict[str, set[str]] = {}  # by parameter, those that the model must be able to write
 
 
 def build_artifacts(build_input: BuildInput) -> Artifacts:
@@ -53,17 +57,22 @@ def build_artifacts(build_input: BuildInput) -> Artifacts:
         prepared = _prepare({"type": "object"} if constraint.json is None else constraint.json, "json")
         schema, artifacts.notes = prepared.schema, list(prepared.notes)
         artifacts.value_grammar = _checked(lark.json_grammar(schema, whitespace, padded=padded), "The schema", "json")
+        artifacts.fixed_characters["json"] = fixed_text.in_schema(schema)
     elif constraint.regex is not None:
-        artifacts.value_grammar = _checked(lark.regex_grammar(constraint.regex), "The regex", "regex")
+        regex = to_rust(constraint.regex, "regex")
+        artifacts.value_grammar = _checked(lark.regex_grammar(regex), "The regex", "regex")
+        artifacts.fixed_characters["regex"] = fixed_text.in_nodes(regex_atom(regex))
     elif constraint.choice is not None:
         artifacts.value_grammar = _checked(lark.choice_grammar(constraint.choice), "The choice", "choice")
+        artifacts.fixed_characters["choice"] = set("".join(constraint.choice))
     elif constraint.grammar is not None:
-        text = constraint.grammar.removeprefix("\ufeff").replace("\r\n", "\n")
-        grammar = gbnf.to_lark(text) if gbnf.is_gbnf(text) else lark.user_grammar(text)
-        artifacts.value_grammar = _checked(grammar, "The grammar", "grammar")
+        grammar = _read_grammar(constraint.grammar.removeprefix("\ufeff").replace("\r\n", "\n"))
+        artifacts.fixed_characters["grammar"] = fixed_text.in_nodes(*grammar.rules.values())
+        artifacts.value_grammar = _checked(exact_lark(grammar), "The grammar", "grammar")
 
     if constraint.calls:
         schemas = _prepare_tools(constraint.calls, artifacts)
+        artifacts.fixed_characters["tools"] = fixed_text.in_schema(schemas).union(*constraint.calls.heads)
         artifacts.calls_grammar = lark.calls_grammar(
             constraint.calls, schemas, constraint.whitespace_pattern, padded=padded
         )
@@ -78,6 +87,17 @@ def build_artifacts(build_input: BuildInput) -> Artifacts:
         except (ValueError, TypeError) as error:
             artifacts.notes.append(f"Served by llguidance, since Outlines cannot express this: {_cause(str(error))}.")
     return artifacts
+
+
+def _read_grammar(text: str) -> Grammar:
+    if gbnf.is_gbnf(text):
+        return gbnf.read_gbnf(text)
+    respelled = user_lark.respelled(text)
+    if error := new_matcher(respelled, byte_vocabulary()).get_error():
+        as_written = new_matcher(text, byte_vocabulary()).get_error()  # has the user's own columns
+        cause = as_written if as_written and "invalid regex" not in as_written else error
+        raise RequestError(f"The grammar cannot be compiled: {_cause(cause, located=True)}.", "grammar")
+    return user_lark.read_lark(respelled)
 
 
 def _prepare(schema: Schema, param: str, *, subject: str = "", relax: bool = False) -> Prepared:
@@ -108,7 +128,7 @@ def _outlines_regex(constraint: Constraint, schema: dict[str, Any] | None, padde
         pattern = constraint.whitespace_pattern
         return schema_regex(schema, None if pattern is None else lark.whitespace_regex(pattern), padded=padded)
     if constraint.regex is not None:
-        return constraint.regex
+        return to_rust(constraint.regex, "regex")
     if constraint.choice is not None:
         return "|".join("".join(f"\\x{{{ord(char):x}}}" for char in choice) for choice in constraint.choice)
     raise ValueError("it is a grammar")
@@ -118,7 +138,7 @@ def _checked(grammar: str, subject: str, param: str) -> str:
     """Returns the grammar, having compiled it under the sandbox's limits to show that the server can afford to."""
     matcher = new_matcher(grammar, byte_vocabulary())
     if matcher.is_error():
-        raise RequestError(f"{subject} cannot be compiled: {_cause(matcher.get_error(), param == 'grammar')}.", param)
+        raise RequestError(f"{subject} cannot be compiled: {_cause(matcher.get_error())}.", param)
     if len(matcher.compute_ff_bytes()) > _MAX_FORCED_BYTES:
         raise RequestError(f"{subject} starts with more than {_MAX_FORCED_BYTES} bytes of fixed text.", param)
     matcher.compute_bitmask()

@@ -18,6 +18,8 @@ class CompiledConstraint:
     """Implements the CompiledGuide protocol."""
 
     def __init__(self, constraint: Constraint, artifacts: Artifacts, vocabulary: Vocabulary) -> None:
+        for param, characters in artifacts.fixed_characters.items():
+            _check_writable(characters, vocabulary, param)
         self._constraint = constraint
         self._artifacts = artifacts
         self._vocabulary = vocabulary
@@ -62,3 +64,12 @@ class CompiledConstraint:
         begun = first.read(text)
         assert begun
         return (Marker if call_format.opening else LeadingMarker)(vocabulary, text, begun, required=False).waiting()
+
+
+def _check_writable(characters: set[str], vocabulary: Vocabulary, param: str) -> None:
+    for char in sorted(characters):
+        data = char.encode()
+        if len(vocabulary.tokenize_by_byte(data)) == len(data):
+            continue
+        if b"".join(vocabulary.tokens[token] for token in vocabulary.tokenize(data)) != data:
+            raise RequestError(f"{param} has the character U+{ord(char):04X}, which this model has no tokens for.", param)

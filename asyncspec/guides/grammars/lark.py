@@ -1,7 +1,6 @@
 """Writes each kind of constraint as a grammar in llguidance's dialect of Lark."""
 
 import json
-import re
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -12,8 +11,6 @@ from asyncspec.types.errors import RequestError
 # Allows any usual layout, because forcing one makes answers worse. It is bounded so that a reply cannot go on writing
 # whitespace for ever.
 DEFAULT_WHITESPACE = r" |(\r?\n){1,2}[ \t]{0,40}"
-
-_LARK_QUOTED = re.compile(r'"(?:\\.|[^"\\])*"|(?:#|//).*|/(?:\\.|[^/\\])+/')
 
 
 def whitespace_regex(pattern: str | None) -> str:
@@ -37,12 +34,6 @@ def choice_grammar(choices: list[str]) -> str:
     if not choices:
         raise RequestError("choice needs at least one string.", "choice")
     return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}\n"
-
-
-def user_grammar(text: str) -> str:
-    if "<" in _LARK_QUOTED.sub("", text):
-        raise RequestError("A grammar describes text, so it cannot name tokens as <...>.", "grammar")
-    return text
 
 
 def calls_grammar(calls: ToolCalls, schemas: list[dict[str, Any]], whitespace: str | None, *, padded: bool) -> str:
