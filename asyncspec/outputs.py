@@ -57,6 +57,8 @@ def advance(output: RequestOutput, event: events.Event, tokenizer: Tokenizer) ->
     output = replace(output, outputs=choices)
     if event.prompt_logprobs is not None:
         output = replace(output, prompt_logprobs=[None, *_tables(event.prompt_logprobs, tokenizer)])
+    if event.steered and output.guide:
+        output = replace(output, guide=output.guide.adding(event.steered))
     if event.finish and event.index == 0:
         output = replace(output, num_cached_tokens=event.finish.cached_tokens)
     return output

@@ -20,7 +20,6 @@ from tqdm import tqdm
 
 from asyncspec.guides.compiler.cache import GuideCompiler
 from asyncspec.guides.compiler.compiled import CompiledConstraint
-from asyncspec.guides.positions.base import Position
 from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.types.constraint import Constraint, Schema
@@ -116,9 +115,7 @@ async def measure(entries: list[SchemaTests], tokenizer: Tokenizer, samples: int
 
 def _try_instances(entry: SchemaTests, compiled: CompiledConstraint, report: Report) -> None:
     def admits(value: Any) -> bool:
-        assert isinstance(first, Position)
-        end = first.read(json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace"))
-        return end is not None and end.can_end
+        return first.can_end_after(json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace"))
 
     first = compiled.start(sys.maxsize)
     for test in entry.tests:
@@ -160,7 +157,9 @@ def describe(report: Report) -> str:
         row("Served with a note of narrowing", counts["narrowed"], "served"),
         *(row(f"Refused: {cause}", count, "schemas") for cause, count in report.refusals.most_common()),
         row("Valid instances admitted as written", counts["admitted as written"], "valid"),
-        row("Valid instances blocked, undeclared keys and key order aside", counts["blocked"], "valid"),
+        row(
+            "Valid instances blocked, undeclared keys and the order of required keys aside", counts["blocked"], "valid"
+        ),
         row("Invalid instances let through", counts["let through"], "invalid"),
         row("Sampled outputs that are invalid", counts["invalid sample"], "samples"),
         row("Sampled outputs that did not finish", counts["unfinished sample"], "samples"),

@@ -1,24 +1,22 @@
-"""Rewrites a valid instance as a guide would offer it: without undeclared keys, and with the keys in its order."""
+"""Rewrites a valid instance as a guide would offer it: without undeclared keys, and with required keys in order."""
 
-from contextlib import suppress
 from typing import Any
 
-from asyncspec.guides.schema import Validator, prepare
+from asyncspec.guides.schema import Prepared, prepare
 from asyncspec.guides.schema.document import Document
-from asyncspec.guides.schema.patterns import read_pattern
 from asyncspec.guides.schema.reader import Reader
+from asyncspec.guides.schema.shapes import Layout
 from asyncspec.guides.schema.solver import SubsetSolver
-from asyncspec.guides.schema.terms import Array, Object, Term, clauses_within
+from asyncspec.guides.schema.terms import Array, Object, Term, clauses_within, freeze
 from asyncspec.guides.schema.work_limit import WorkLimit
 from asyncspec.types.constraint import Schema
-from asyncspec.types.errors import GuideError
 
 
 def as_offered(value: Any, schema: Schema) -> Any:
-    """The value without the keys that `schema` declares in none of its branches, in the order of the guide."""
+    """The value without the keys that `schema` declares in none of its branches. Optional keys stay where they are."""
     root = Reader(Document(schema), set(), lambda _: None).root()
-    prepared = prepare(schema).schema
-    return _ordered(_declared(value, root, SubsetSolver(WorkLimit())), prepared, prepared.get("$defs", {}))
+    prepared = prepare(schema)
+    return _ordered(_declared(value, root, SubsetSolver(WorkLimit())), prepared.root, prepared)
 
 
 def _declared(value: Any, term: Term, solver: SubsetSolver) -> Any:
@@ -39,25 +37,23 @@ def _declared(value: Any, term: Term, solver: SubsetSolver) -> Any:
     }
 
 
-def _ordered(value: Any, schema: Any, definitions: dict[str, Any]) -> Any:
-    if not isinstance(value, dict | list) or not isinstance(schema, dict):
-        return value
-    if "$ref" in schema:
-        return _ordered(value, definitions[schema["$ref"].rpartition("/")[2]], definitions)
-    for option in schema.get("anyOf", ()):
-        with suppress(GuideError):
-            Validator(option | {"$defs": definitions}).check(value)
-            return _ordered(value, option, definitions)
-    if "enum" in schema:
-        return next((listed for listed in schema["enum"] if listed == value), value)
-    if isinstance(value, list):
-        places = schema.get("prefixItems", []) + [schema.get("items")] * len(value)
-        return [_ordered(item, place, definitions) for item, place in zip(value, places, strict=False)]
-    names = [name for name in schema.get("properties", {}) | value if name in value]
-    return {name: _ordered(value[name], _member(schema, name), definitions) for name in names}
+def _ordered(value: Any, term: Term, prepared: Prepared) -> Any:
+    """In the order of the first shape that it fits."""
 
+    def fits(part: Any, term: Term) -> bool:
+        return SubsetSolver(WorkLimit()).accepts(term, freeze(part))
 
-def _member(schema: dict[str, Any], name: str) -> Any:
-    groups = schema.get("patternProperties", {})
-    matching = (groups[source] for source in groups if read_pattern(source).search(name, lambda _: None))
-    return schema.get("properties", {}).get(name) or next(matching, schema.get("additionalProperties"))
+    for shape in prepared.shapes.get(term, ()):
+        if isinstance(shape, Array) and isinstance(value, list):
+            if shape.fits(len(value)) and all(fits(item, shape.item(at)) for at, item in enumerate(value)):
+                return [_ordered(item, shape.item(at), prepared) for at, item in enumerate(value)]
+        elif isinstance(shape, Layout) and isinstance(value, dict) and value.keys() >= set(shape.required):
+            free = [group.value for group in shape.wanted + shape.free]
+            options = {name: [shape.named[name]] if name in shape.named else free for name in value}
+            terms = {name: [term for term in options[name] if fits(member, term)] for name, member in value.items()}
+            if all(terms.values()):
+                required = iter(shape.required)
+                names = [next(required) if name in shape.required else name for name in value if name in shape.named]
+                names += [name for name in value if name not in shape.named]
+                return {name: _ordered(value[name], terms[name][0], prepared) for name in names}
+    return value

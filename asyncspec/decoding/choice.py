@@ -3,6 +3,8 @@
 from itertools import zip_longest
 from typing import Literal
 
+from msgspec.structs import replace
+
 from asyncspec.decoding.detokenizer import Detokenizer
 from asyncspec.decoding.noise import choice_key, row_key
 from asyncspec.decoding.rules import Rules, check_request
@@ -11,7 +13,7 @@ from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.scheduling.sequence import Sequence
 from asyncspec.types.errors import GuideError, RequestError
 from asyncspec.types.events import Event, Finish, Logprob, Source, Speculation
-from asyncspec.types.guide import CompiledGuide, Guide
+from asyncspec.types.guide import CompiledGuide, Guide, Steering
 from asyncspec.types.plan import Row
 from asyncspec.types.request import Request
 
@@ -31,6 +33,9 @@ class Choice(Sequence):
         self._detokenizer = Detokenizer(request.params.stop_strings)
         may_be_cut = request.params.stop_strings or rules.stop_ids
         self._trail = Trail(request.params.stop_strings) if rules.guide and may_be_cut else None
+        self._steered: list[Steering] = []  # since the last event
+        self._cut_by_budget = False
+        self._note(rules.start)
         self._move(rules.start)
 
     @property
@@ -69,22 +74,27 @@ class Choice(Sequence):
     def resume(self, tokens: list[int]) -> None:
         """Commits output that was produced elsewhere. Its text has been delivered already."""
         for position, token in enumerate(tokens):
-            if not self.finish_reason and (self.guide.allows(token) if self.forced is None else token == self.forced):
-                self._take(token, self.guide)
+            guide = self.guide
+            if not self.finish_reason and (guide.allows(token) if self.forced is None else token == self.forced):
+                ahead = guide if token in self.rules.eos_ids else guide.after(token)
+                if not ahead.retry:
+                    self._take(token, guide)
+                    self._note(ahead)
+                    self._move(ahead)
             if self.written == position:
                 raise GuideError(f"The reply cannot have token {token} at position {position}.")
-            if not self.finish_reason:
-                self._move(self.guide.after(token))
         self._detokenizer.release(final=bool(self.finish_reason))
 
     def commit(self, tokens: list[int], guides: list[Guide]) -> None:
         """Takes tokens one at a time, each picked at its own guide, until the reply finishes."""
         for token, guide, ahead in zip_longest(tokens, guides[: len(tokens)], guides[1 : len(tokens)]):
             ahead = ahead or (guide if token in self.rules.eos_ids else guide.after(token))
-            if ahead.retry:  # the token leaves no room to finish, so this position is picked again
+            if ahead.retry:  # the token is taken back, and this position is picked again
+                self._note(ahead.retry)
                 self._move(ahead.retry)
                 return
             self._take(token, guide)
+            self._note(ahead)
             if self.finish_reason:
                 return
         self._move(ahead)
@@ -95,6 +105,7 @@ class Choice(Sequence):
     def event(self, sources: list[Source], rejected: int, logprobs: list[Logprob]) -> Event:
         """Reports the latest `len(sources)` tokens."""
         prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
+        steered, self._steered = self._steered, []
         cached = min(self.cached_tokens, self.prompt_length)
         return Event(
             self.index,
@@ -105,7 +116,13 @@ class Choice(Sequence):
             None if self.rules.sampling.logprobs is None else logprobs[: len(sources)],
             prompt_logprobs,
             self.finish_reason and Finish(self.finish_reason, self.stop_reason, self.written, cached, self.speculation),
+            tuple(steered),
         )
+
+    def _note(self, guide: Guide) -> None:
+        for steering in guide.steered:
+            self._steered.append(replace(steering, choice=self.index))
+            self._cut_by_budget |= steering.cause == "budget"
 
     def _move(self, guide: Guide) -> None:
         self.guide, self.forced = guide, guide.forced()
@@ -122,7 +139,7 @@ class Choice(Sequence):
         if token in rules.eos_ids and rules.ends_at_eos:
             if rules.guide:
                 rules.guide.check(text.text())
-            return True, "budget" if guide.steered else None
+            return True, "budget" if self._cut_by_budget else None
 
         keep_stop = rules.request.params.include_stop_str_in_output
         may_stop = self.written > rules.request.params.min_tokens

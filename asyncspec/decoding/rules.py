@@ -15,7 +15,7 @@ Category = tuple[bool, bool]  # (free text, greedy); drafters do about equally w
 class Unguided:
     """The guide of free text."""
 
-    steered = False
+    steered = ()
     retry = None
 
     def forced(self) -> None:

@@ -63,6 +63,7 @@ class Constraint(Struct, frozen=True, kw_only=True):
     calls: ToolCalls | None = None
 
     whitespace_pattern: str | None = None  # between JSON tokens
+    disable_additional_properties: bool = False  # an empty `properties` or a `patternProperties` lists all the keys
     backend: Backend | None = None  # None: the engine's default
     finish_within_budget: bool = False
     after: str | None = None  # until this marker has been written, any text is allowed and the reply cannot end
@@ -82,6 +83,7 @@ class GuideOptions(Struct, frozen=True):
     whitespace_pattern: str | None = None
     backend: str | None = None  # checked only if there is something to guide
     finish_within_budget: bool = False
+    disable_additional_properties: bool = False
 
     def apply(self, constraint: Constraint) -> Constraint:
         if self.backend and self.backend not in _BACKENDS:
@@ -91,4 +93,5 @@ class GuideOptions(Struct, frozen=True):
             whitespace_pattern=self.whitespace_pattern,
             backend=_BACKENDS[self.backend] if self.backend else None,
             finish_within_budget=self.finish_within_budget,
+            disable_additional_properties=self.disable_additional_properties,
         )

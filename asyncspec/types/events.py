@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from asyncspec.types.guide import Steering
+
 Source = Literal["forced", "suffix", "prediction", "draft_model", "sampled"]
 
 
@@ -55,6 +57,7 @@ class Event(Struct, frozen=True):
     logprobs: list[Logprob] | None = None  # one for each token, if asked for
     prompt_logprobs: list[Logprob] | None = None  # on a choice's first event, for the prompt after its first token
     finish: Finish | None = None
+    steered: tuple[Steering, ...] = ()  # a reply that moves to another replica may say some again
 
 
 class Stats(Struct):

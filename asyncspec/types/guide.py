@@ -1,10 +1,24 @@
 """The boundary between the engine and a constraint."""
 
-from typing import Protocol
+from collections.abc import Collection
+from typing import Literal, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from asyncspec.types.mask import Mask
+
+Cause = Literal["digits", "budget", "narrowing", "repeat"]
+_MAX_DIGIT_NOTES = 20
+
+
+class Steering(Struct, frozen=True):
+    """A value that the guide may have made other than the model meant it."""
+
+    cause: Cause
+    pointer: str | None = None  # a JSON pointer; None outside any JSON value
+    call: int | None = None  # for a pointer into a tool call's arguments or a tag's value: which, from 0
+    choice: int = 0
 
 
 class Guide(Protocol):
@@ -31,22 +45,32 @@ class Guide(Protocol):
         """Whether the reply could end after these further bytes, as it does where a stop string cuts a token."""
 
     @property
-    def steered(self) -> bool:
-        """Whether the budget has restricted a token here or earlier, in which case a value may be cut short."""
+    def steered(self) -> tuple[Steering, ...]:
+        """What was steered in coming here, or is steered here. An earlier position may have said the same."""
 
     @property
     def retry(self) -> "Guide | None":
-        """None, unless the token that led here leaves no room to finish within the budget.
+        """None, unless the token that led here repeats an item or a key, or leaves no room within the budget.
 
-        In that case, drop the token and continue from the position returned, which forces one that leaves room.
+        In that case, drop the token and pick again from the position returned, which does not allow it.
         """
 
 
-class GuideReport(Struct, frozen=True):
+class GuideReport(Struct, frozen=True, omit_defaults=True):
     """What a reply says about its guide."""
 
     backend: str
-    notes: list[str] = []  # a change of back end, or a keyword that was relaxed
+    # A change of back end, a keyword that was narrowed or relaxed, or a number that was cut. Sent even when empty.
+    notes: list[str] = field(default_factory=lambda: [])
+    steered: list[Steering] = []
+
+    def adding(self, steered: Collection[Steering]) -> "GuideReport":
+        if not steered:
+            return self
+        every = list(dict.fromkeys([*self.steered, *steered]))
+        cut = [steering.pointer for steering in every if steering.cause == "digits"][:_MAX_DIGIT_NOTES]
+        notes = [f"The number at #{pointer} was ended by the limit on its digits." for pointer in cut]
+        return replace(self, notes=list(dict.fromkeys(self.notes + notes)), steered=every)
 
 
 class CompiledGuide(Protocol):

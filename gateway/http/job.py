@@ -14,7 +14,7 @@ from asyncspec.chat.messages import text_of
 from asyncspec.chat.prompt import ChatPrompt
 from asyncspec.engine.stream import Stream
 from asyncspec.types.events import Event, Finish, Speculation
-from asyncspec.types.guide import GuideReport
+from asyncspec.types.guide import GuideReport, Steering
 from asyncspec.types.request import Request
 from gateway.http.errors import CLIENT_LEFT, REQUEST_ID, ApiError, as_api_error, logger
 from gateway.http.service import Service
@@ -36,6 +36,7 @@ class Job:
         self.hides_output = False  # for a client that wants only its prompt's logprobs
         self._streams: list[Stream] = []
         self._n = 1
+        self._steered: list[Steering] = []
 
     async def prepare_chat(self, conversation: Conversation) -> ChatPrompt:
         """`Chat.prepare`, off the loop."""
@@ -72,6 +73,8 @@ class Job:
                 if self.hides_output:
                     event = _without_output(event)
                 self.completion_tokens += len(event.tokens)
+                if event.steered:
+                    self._steered += [replace(steering, choice=choice) for steering in event.steered]
                 if event.finish:
                     self.finishes[choice] = event.finish
                 yield choice, event
@@ -85,7 +88,8 @@ class Job:
 
     @property
     def guide(self) -> GuideReport | None:
-        return self._streams[0].guide
+        report = self._streams[0].guide
+        return report and report.adding(self._steered)
 
     @property
     def cut_short(self) -> bool:
@@ -150,7 +154,7 @@ def _record(job: Job, route: str, status: int) -> None:
 
 def _without_output(event: Event) -> Event:
     finish = event.finish and replace(event.finish, reason="length", stop_reason=None, completion_tokens=0)
-    return replace(event, tokens=[], text="", sources=[], logprobs=[], finish=finish)
+    return replace(event, tokens=[], text="", sources=[], logprobs=[], finish=finish, steered=())
 
 
 async def _numbered(stream: Stream, first: int) -> AsyncIterator[tuple[int, Event]]:

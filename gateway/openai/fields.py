@@ -20,9 +20,9 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     choice: list[str] | None = None
     grammar: str | None = None
     whitespace_pattern: str | None = None
-    # Declared because some clients send vLLM's whole settings object, defaults included.
     disable_any_whitespace: bool | None = None
-    disable_additional_properties: Literal[False] | None = None
+    disable_additional_properties: bool | None = None
+    # Declared because some clients send vLLM's whole settings object, defaults included.
     disable_fallback: Literal[False] | None = None
     structural_tag: None = None
     _backend: None = None
@@ -106,6 +106,7 @@ class GenerationFields(Struct, kw_only=True):
             self.guided_whitespace_pattern if whitespace is None else whitespace,
             self.guided_decoding_backend,
             self.finish_within_budget,
+            bool(outputs.disable_additional_properties),
         )
 
     def to_conversation(self, messages: list[Message], options: ChatOptions, params: SamplingParams) -> Conversation:

@@ -97,6 +97,7 @@ class ResponseRenderer:
         yield from self._output.finish("completed" if whole else "incomplete")
 
         response = replace(self.response, output=self._output.items, usage=self._usage(), metrics=metrics_of(self._job))
+        response.guide = self._job.guide
         if finish:
             response.status = "completed" if whole else "incomplete"
             response.incomplete_details = None if whole else IncompleteDetails()

@@ -13,7 +13,7 @@ class Reply:
     tokens: list[int]
     text: str
     ended: bool
-    steered: bool
+    steered: list
 
 
 class Writer:
@@ -35,27 +35,30 @@ class Writer:
 
     def write(self, compiled, *, budget=200, seed=0, bias=None, junk=None):
         """`bias` is by token id. `junk` is a generator for drafts, which are walked before each token and dropped."""
-        random, tokens = np.random.default_rng(seed), []
-        guide = compiled.start(budget)
-        while len(tokens) < budget:
+        random, tokens, steered = np.random.default_rng(seed), [], {}
+        guide, ended = compiled.start(budget), False
+        while len(tokens) < budget and not ended:
             if junk is not None:
                 self._walk_aside(guide, junk)
             logits = random.gumbel(size=self.tokenizer.vocab_size)
             for token, amount in (bias or {}).items():
                 logits[token] += amount
-            token = guide.forced()
-            if token is None:
-                allowed = self.allowed(guide)
-                token = int(allowed[logits[allowed].argmax()])
-            if token not in self.tokenizer.eos_ids and (retry := guide.after(token).retry):
-                guide, token = retry, retry.forced()
-            if token in self.tokenizer.eos_ids:
-                text = self.tokenizer.decode(tokens)
-                compiled.check(text)
-                return Reply(tokens, text, True, guide.steered)
-            tokens.append(token)
-            guide = guide.after(token)
-        return Reply(tokens, self.tokenizer.decode(tokens), False, guide.steered)
+            while True:
+                steered |= dict.fromkeys(guide.steered)
+                token = guide.forced()
+                if token is None:
+                    allowed = self.allowed(guide)
+                    token = int(allowed[logits[allowed].argmax()])
+                if (ended := token in self.tokenizer.eos_ids) or not (moved := guide.after(token)).retry:
+                    break
+                guide = moved.retry
+            if not ended:
+                tokens.append(token)
+                guide = moved
+        text = self.tokenizer.decode(tokens)
+        if ended:
+            compiled.check(text)
+        return Reply(tokens, text, ended, list(steered))
 
     def follow(self, compiled, *parts, budget=1000):
         """The position after some text, or None. A part that is one token is written as that token."""
@@ -69,6 +72,8 @@ class Writer:
                     return None
                 token = max(fitting, key=lambda token: (len(pieces[token]), token))
                 guide, data = guide.after(token), data[len(pieces[token]) :]
+                if guide.retry:
+                    return None
         return guide
 
     def accepts(self, compiled, *parts):

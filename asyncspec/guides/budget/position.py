@@ -4,14 +4,18 @@ A token after which no ending fits is taken back (`retry`). Once the ending need
 forced. Until then the masks are the plain guide's, so a reply that fits is unchanged.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from asyncspec.guides.budget.search import EndingSearch, ends_with
+from asyncspec.guides.budget.search import EndingSearch
 from asyncspec.guides.positions.base import Position
 from asyncspec.guides.positions.markers import BeforeMarker, CallsOrValue
 from asyncspec.guides.positions.matcher import MatcherPosition
+from asyncspec.guides.positions.retry import RetryingGuide
 from asyncspec.guides.positions.vocabulary import Vocabulary
+from asyncspec.guides.values.position import JsonPosition
 from asyncspec.types.errors import GuideError, RequestError
+from asyncspec.types.guide import Steering
 from asyncspec.types.mask import Mask
 
 _MAX_ENDING_BYTES = 8192
@@ -46,9 +50,11 @@ class EndingFinder:
         if found is None or len(found) + 1 < left:
             return None if found is None else Ending(found)
         ending = self._tokenized(found)
-        if ending.cost >= left and isinstance(in_bytes, MatcherPosition):
-            shorter = self._tokenized(EndingSearch(self._samples, steps // 5).shorten(in_bytes, found))
-            return min(shorter, ending, key=lambda ending: ending.cost)
+        grammar = in_bytes.grammar if isinstance(in_bytes, JsonPosition) else in_bytes
+        if ending.cost >= left and isinstance(grammar, MatcherPosition):
+            shorter = self._tokenized(EndingSearch(self._samples, steps // 5).shorten(grammar, found))
+            if shorter.cost <= ending.cost and in_bytes.can_end_after(shorter.text):
+                return shorter
         return ending
 
     def _tokenized(self, text: bytes) -> Ending:
@@ -59,6 +65,8 @@ class EndingFinder:
             return b""
         if isinstance(in_bytes, MatcherPosition):
             return search.find(in_bytes, hint, _MAX_ENDING_BYTES)
+        if isinstance(in_bytes, JsonPosition):
+            return _without_repeats(in_bytes, hint, search)
         if isinstance(in_bytes, BeforeMarker):
             then = in_bytes.marker.then
             if then not in self._after_marker:
@@ -67,7 +75,7 @@ class EndingFinder:
             return None if rest is None else in_bytes.marker.text[len(in_bytes.seen) :] + rest
         assert isinstance(in_bytes, CallsOrValue)
         found = (self._shortest(branch, hint, _LATER_STEPS) for branch in (in_bytes.value, in_bytes.calls))
-        valid = [ending for ending in found if ending is not None and (end := in_bytes.read(ending)) and end.can_end]
+        valid = [ending for ending in found if ending is not None and in_bytes.can_end_after(ending)]
         return min(valid, key=len, default=None)
 
     def _shortest(self, in_bytes: Position, hint: bytes, steps: int) -> bytes | None:
@@ -75,7 +83,22 @@ class EndingFinder:
         return ending.text if ending else None
 
 
-def within_budget(guide: Position, in_bytes: Position, finder: EndingFinder, budget: int) -> "BudgetPosition":
+def _without_repeats(position: JsonPosition, hint: bytes, search: EndingSearch) -> bytes | None:
+    """Follows the grammar's ending up to its first repeat, steps around that, and searches again."""
+    done = b""
+    while (found := search.find(position.grammar, hint, _MAX_ENDING_BYTES - len(done))) is not None:
+        if position.can_end_after(found):
+            return done + found
+        good = 0
+        while moved := position.read(found[good : good + 1]):
+            position, good = moved, good + 1
+        if not (way_out := position.way_out()) or not (moved := position.read(way_out)):
+            break
+        position, done, hint = moved, done + found[:good] + way_out, found[good:]
+    return None
+
+
+def within_budget(guide: RetryingGuide, in_bytes: Position, finder: EndingFinder, budget: int) -> "BudgetPosition":
     """`guide` and `in_bytes` are the same first position, in the model's vocabulary and in the byte vocabulary."""
     ending = finder.find(in_bytes, b"", budget, _FIRST_STEPS)
     if ending is None:
@@ -91,17 +114,23 @@ class BudgetPosition:
     """A guide's position, together with an ending that fits in the tokens that are left."""
 
     finder: EndingFinder
-    guide: Position
+    guide: RetryingGuide
     in_bytes: Position  # the same position as `guide`, in the byte vocabulary
     ending: Ending
     left: int  # tokens left in the budget, EOS included
-    was_steered: bool = False
+    arrived: tuple[Steering, ...] = ()  # what the last token steered
+    was_cut: bool = False  # the ending has been forced on the reply
     second_try: bool = False  # a token was taken back here, so the ending's first token is forced
     retry: "BudgetPosition | None" = None
 
     @property
-    def steered(self) -> bool:
-        return self.was_steered or self.second_try or (self._forcing and self.forced() != self.guide.forced())
+    def steered(self) -> tuple[Steering, ...]:
+        cuts = self.second_try or (not self.was_cut and self._restricts)
+        return (*self.arrived, self.in_bytes.steering("budget")) if cuts else self.arrived
+
+    @property
+    def _restricts(self) -> bool:
+        return self.second_try or (self._forcing and self.forced() != self.guide.forced())
 
     @property
     def _forcing(self) -> bool:
@@ -125,22 +154,37 @@ class BudgetPosition:
 
     def after(self, token: int) -> "BudgetPosition":
         guide, left = self.guide.after(token), self.left - 1
+        if guide.retry and not self._forcing:
+            return replace(self, retry=replace(self, guide=guide.retry, arrived=guide.retry.steered))
         piece = self.finder.vocabulary.tokens[token]
-        in_bytes = None if self.retry else self.in_bytes.read(piece)
+        in_bytes = None if self.retry or guide.retry else self.in_bytes.read(piece)
         ending = self._next_ending(token, piece, in_bytes) if in_bytes else None
         if in_bytes is None or ending is None or ending.cost > left:
             # If even the forced token leaves no ending, another try would force it again, for ever.
             if self.second_try and not self.retry and token == self.forced():
                 raise GuideError("The guide cannot continue: the ending that it had found does not hold.")
             return replace(self, guide=guide, retry=self.retry or replace(self, second_try=True))
-        return BudgetPosition(self.finder, guide, in_bytes, ending, left, self.steered)
+        restricts = self._restricts
+        steered = (*guide.steered, *_values_begun(self.in_bytes, piece)) if restricts else guide.steered
+        was_cut = self.was_cut or (restricts and not self.second_try)
+        return BudgetPosition(self.finder, guide, in_bytes, ending, left, steered, was_cut)
 
     def _next_ending(self, token: int, piece: bytes, in_bytes: Position) -> Ending | None:
         known, left = self.ending, self.left - 1
         hint = known.text.removeprefix(piece)
         if known.tokens and known.tokens[0] == token:
             return Ending(hint, known.tokens[1:])
-        still_valid = hint != known.text or (isinstance(in_bytes, MatcherPosition) and ends_with(in_bytes, hint))
+        still_valid = hint != known.text or (
+            isinstance(in_bytes, MatcherPosition | JsonPosition) and in_bytes.can_end_after(hint)
+        )
         if still_valid and len(hint) + 1 < left:
             return Ending(hint)
         return self.finder.find(in_bytes, hint, left, _LATER_STEPS)
+
+
+def _values_begun(in_bytes: Position, data: bytes) -> Iterator[Steering]:
+    """The values that begin in text which the budget has dictated."""
+    for at in range(len(data)):
+        before, in_bytes = in_bytes, in_bytes.read(data[at : at + 1]) or in_bytes
+        if isinstance(in_bytes, JsonPosition) and isinstance(before, JsonPosition):
+            yield from [in_bytes.steering("budget")] if in_bytes.reader.values > before.reader.values else ()

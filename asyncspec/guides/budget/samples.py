@@ -24,11 +24,17 @@ _MINIMAL_FORMS = {"*": "{0}", "+": "", ",": "}", ".": r"\."}  # what replaces a 
 def pattern_samples(grammar: str) -> list[bytes]:
     """A match of each pattern in a Lark grammar, as it would stand in the reply."""
     if "%json" in grammar:
-        patterns = [json.loads(text) for text in re.findall(f'"pattern": ({_STRING})', grammar)]
-        samples = [json.dumps(sample, ensure_ascii=False)[1:-1] for sample in _matches(patterns)]
-    else:
-        parts = re.findall(rf"({_STRING})|/((?:\\.|[^/\\\n])+)/", grammar)
-        samples = list(_matches([regex or re.sub(r"[^\w\\]", _hex, literal[1:-1]) for literal, regex in parts]))
+        return string_samples([json.loads(text) for text in re.findall(f'"pattern": ({_STRING})', grammar)])
+    parts = re.findall(rf"({_STRING})|/((?:\\.|[^/\\\n])+)/", grammar)
+    return _moves(_matches([regex or re.sub(r"[^\w\\]", _hex, literal[1:-1]) for literal, regex in parts]))
+
+
+def string_samples(patterns: list[str]) -> list[bytes]:
+    """A match of each pattern, as it would stand in a JSON string."""
+    return _moves(json.dumps(sample, ensure_ascii=False)[1:-1] for sample in _matches(patterns))
+
+
+def _moves(samples: Iterator[str]) -> list[bytes]:
     return [sample.encode() for sample in dict.fromkeys(samples) if len(sample) > 1]
 
 

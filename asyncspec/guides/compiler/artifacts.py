@@ -4,19 +4,23 @@ This is the costly half of compiling, and its input is untrusted, so it runs in 
 """
 
 import re
-from typing import Any
 
 from msgspec import Struct
 
-from asyncspec.guides.budget.samples import pattern_samples
+from asyncspec.guides.budget.samples import pattern_samples, string_samples
 from asyncspec.guides.grammars import fixed_text, gbnf, lark, user_lark
+from asyncspec.guides.grammars.calls import marker_rules, write_calls
 from asyncspec.guides.grammars.exact import exact_lark
+from asyncspec.guides.grammars.json_text.builder import Builder
+from asyncspec.guides.grammars.json_text.outline import schema_regex
+from asyncspec.guides.grammars.json_text.rules import write_value
 from asyncspec.guides.grammars.nodes import Grammar
 from asyncspec.guides.grammars.regexes import regex_atom, to_rust
-from asyncspec.guides.positions.index import Index, build_index, schema_regex
+from asyncspec.guides.positions.index import Index, build_index
 from asyncspec.guides.positions.matcher import new_matcher
-from asyncspec.guides.positions.vocabulary import byte_vocabulary
+from asyncspec.guides.positions.vocabulary import Vocabulary, byte_vocabulary
 from asyncspec.guides.schema import Prepared, prepare
+from asyncspec.guides.signals import Signal, signal_rules
 from asyncspec.types.constraint import Constraint, Schema, ToolCalls
 from asyncspec.types.errors import RequestError
 
@@ -32,13 +36,21 @@ class BuildInput(Struct, frozen=True):
     outlines: tuple[list[bytes], list[int]] | None = None  # only for Outlines: token bytes, and EOS ids
 
 
+class Lark(Struct, frozen=True):
+    text: str
+    signals: frozenset[Signal] | None = None  # those that it has, if it holds JSON that a reader follows
+
+    def complete(self, vocabulary: Vocabulary, markers: str = "") -> str:
+        return self.text + markers + (signal_rules(vocabulary.size) if self.signals else "")
+
+
 class Artifacts(Struct):
     """What the sandbox sends back: plain data from which a request's guide is quick to make."""
 
-    value_grammar: str | None = None  # for the JSON schema, regex, choice or grammar
-    calls_grammar: str | None = None  # for tool calls; `lark.marker_rules` completes it
+    value_grammar: Lark | None = None  # for the JSON schema, regex, choice or grammar
+    calls_grammar: Lark | None = None  # for tool calls; `marker_rules` completes it
     index: Index | None = None  # the value's automaton, if Outlines serves it
-    relaxed: dict[str, dict[str, Any]] = {}  # by tool name, the schema that stands in for one we cannot enforce
+    relaxed: dict[str, list[str]] = {}  # by tool name, the pointers of the keywords that are not enforced
     samples: list[bytes] = []  # moves for the search for an ending; see budget/samples.py
     notes: list[str] = []
     fixed_characters: dict[str, set[str]] = {}  # by parameter, those that the model must be able to write
@@ -52,41 +64,51 @@ def build_artifacts(build_input: BuildInput) -> Artifacts:
     if constraint.whitespace_pattern is not None:
         _check_whitespace(whitespace)
 
-    schema = None
+    value, schemas = None, []
     if constraint.json is not None or constraint.json_object:
-        prepared = _prepare({"type": "object"} if constraint.json is None else constraint.json, "json")
-        schema, artifacts.notes = prepared.schema, list(prepared.notes)
-        artifacts.value_grammar = _checked(lark.json_grammar(schema, whitespace, padded=padded), "The schema", "json")
-        artifacts.fixed_characters["json"] = fixed_text.in_schema(schema)
+        value = _prepare({"type": "object"} if constraint.json is None else constraint.json, "json", constraint)
+        schemas.append(value)
+        artifacts.notes += value.notes
+        artifacts.value_grammar = _checked(json_grammar(value, whitespace, padded=padded), "The schema", "json")
     elif constraint.regex is not None:
         regex = to_rust(constraint.regex, "regex")
-        artifacts.value_grammar = _checked(lark.regex_grammar(regex), "The regex", "regex")
+        artifacts.value_grammar = _checked(Lark(lark.regex_grammar(regex)), "The regex", "regex")
         artifacts.fixed_characters["regex"] = fixed_text.in_nodes(regex_atom(regex))
     elif constraint.choice is not None:
-        artifacts.value_grammar = _checked(lark.choice_grammar(constraint.choice), "The choice", "choice")
+        artifacts.value_grammar = _checked(Lark(lark.choice_grammar(constraint.choice)), "The choice", "choice")
         artifacts.fixed_characters["choice"] = set("".join(constraint.choice))
     elif constraint.grammar is not None:
         grammar = _read_grammar(constraint.grammar.removeprefix("\ufeff").replace("\r\n", "\n"))
         artifacts.fixed_characters["grammar"] = fixed_text.in_nodes(*grammar.rules.values())
-        artifacts.value_grammar = _checked(exact_lark(grammar), "The grammar", "grammar")
+        artifacts.value_grammar = _checked(Lark(exact_lark(grammar)), "The grammar", "grammar")
 
-    if constraint.calls:
-        schemas = _prepare_tools(constraint.calls, artifacts)
-        artifacts.fixed_characters["tools"] = fixed_text.in_schema(schemas).union(*constraint.calls.heads)
-        artifacts.calls_grammar = lark.calls_grammar(
-            constraint.calls, schemas, constraint.whitespace_pattern, padded=padded
-        )
-        _checked(artifacts.calls_grammar + lark.marker_rules(constraint.calls.call_format), "A tool's schema", "tools")
+    if calls := constraint.calls:
+        tools, builder = _prepare_tools(constraint, calls, artifacts), Builder()
+        schemas += tools
+        write_calls(calls, tools, constraint.whitespace_pattern, builder, padded=padded)
+        artifacts.calls_grammar = _checked(_built(builder), "A tool's schema", "tools", marker_rules(calls.call_format))
+        artifacts.fixed_characters["tools"] = set("".join(calls.heads))
 
     if constraint.finish_within_budget:
-        artifacts.samples = pattern_samples(artifacts.value_grammar or "")
-        artifacts.samples += pattern_samples(artifacts.calls_grammar or "")
+        artifacts.samples = string_samples([pattern for schema in schemas for pattern in schema.patterns])
+        if artifacts.value_grammar and not value:
+            artifacts.samples += pattern_samples(artifacts.value_grammar.text)
     if build_input.outlines:
         try:
-            artifacts.index = build_index(_outlines_regex(constraint, schema, padded), *build_input.outlines)
+            artifacts.index = build_index(_outlines_regex(constraint, value, padded), *build_input.outlines)
         except (ValueError, TypeError) as error:
             artifacts.notes.append(f"Served by llguidance, since Outlines cannot express this: {_cause(str(error))}.")
     return artifacts
+
+
+def json_grammar(schema: Prepared, whitespace: str, *, padded: bool) -> Lark:
+    builder = Builder()
+    write_value(schema, whitespace, builder, padded=padded)
+    return _built(builder)
+
+
+def _built(builder: Builder) -> Lark:
+    return Lark(builder.text(), frozenset(builder.signals))
 
 
 def _read_grammar(text: str) -> Grammar:
@@ -100,28 +122,27 @@ def _read_grammar(text: str) -> Grammar:
     return user_lark.read_lark(respelled)
 
 
-def _prepare(schema: Schema, param: str, *, subject: str = "", relax: bool = False) -> Prepared:
+def _prepare(schema: Schema, param: str, constraint: Constraint, subject: str = "", **options: bool) -> Prepared:
     try:
-        return prepare(schema, relax=relax)
+        return prepare(schema, closed=constraint.disable_additional_properties, **options)
     except RequestError as error:
         raise RequestError(f"{subject}{error}", param) from None
 
 
-def _prepare_tools(calls: ToolCalls, artifacts: Artifacts) -> list[dict[str, Any]]:
+def _prepare_tools(constraint: Constraint, calls: ToolCalls, artifacts: Artifacts) -> list[Prepared]:
     if not calls.tools or len({tool.name for tool in calls.tools}) < len(calls.tools):
         raise RequestError("tools needs at least one tool, and no two with the same name.", "tools")
     schemas = []
     for tool in calls.tools:
         subject = f"Tool {tool.name}: "
-        prepared = _prepare(tool.parameters, "tools", subject=subject, relax=not tool.strict)
-        schemas.append(prepared.schema)
-        if prepared.notes and not tool.strict:
-            artifacts.relaxed[tool.name] = prepared.schema
+        prepared = _prepare(tool.parameters, "tools", constraint, subject, relax=not tool.strict, arguments=True)
+        schemas.append(prepared)
+        artifacts.relaxed[tool.name] = prepared.relaxed
         artifacts.notes += [subject + note for note in prepared.notes]
     return schemas
 
 
-def _outlines_regex(constraint: Constraint, schema: dict[str, Any] | None, padded: bool) -> str:
+def _outlines_regex(constraint: Constraint, schema: Prepared | None, padded: bool) -> str:
     if constraint.calls:
         raise ValueError("it has tool calls")
     if schema is not None:
@@ -134,9 +155,9 @@ def _outlines_regex(constraint: Constraint, schema: dict[str, Any] | None, padde
     raise ValueError("it is a grammar")
 
 
-def _checked(grammar: str, subject: str, param: str) -> str:
+def _checked(grammar: Lark, subject: str, param: str, markers: str = "") -> Lark:
     """Returns the grammar, having compiled it under the sandbox's limits to show that the server can afford to."""
-    matcher = new_matcher(grammar, byte_vocabulary())
+    matcher = new_matcher(grammar.complete(byte_vocabulary(), markers), byte_vocabulary())
     if matcher.is_error():
         raise RequestError(f"{subject} cannot be compiled: {_cause(matcher.get_error())}.", param)
     if len(matcher.compute_ff_bytes()) > _MAX_FORCED_BYTES:
@@ -151,7 +172,7 @@ def _checked(grammar: str, subject: str, param: str) -> str:
 
 def _check_whitespace(regex: str) -> None:
     param = "whitespace_pattern"
-    _checked(f"start: /{regex}/\n", param, param)
+    _checked(Lark(f"start: /{regex}/\n"), param, param)
     other = new_matcher(f"start: OTHER\nOTHER: /{regex}/ & /(?s:.*[^ \\t\\r\\n].*)/", byte_vocabulary())
     other.compute_bitmask()
     if not other.is_error():

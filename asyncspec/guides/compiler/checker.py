@@ -23,12 +23,12 @@ def call_heads(calls: ToolCalls) -> list[str]:
 class ReplyChecker:
     def __init__(self, constraint: Constraint, artifacts: Artifacts) -> None:
         self._constraint = constraint
-        self._grammar = artifacts.value_grammar
+        self._grammar = artifacts.value_grammar and artifacts.value_grammar.text
         schema = {"type": "object"} if constraint.json_object else constraint.json
         self._validator = None if schema is None else Validator(schema)
         self._matcher = self._new_matcher() if schema is None and self._grammar else None
         tools = constraint.calls.tools if constraint.calls else []
-        self._tools = {tool.name: Validator(artifacts.relaxed.get(tool.name, tool.parameters)) for tool in tools}
+        self._tools = {tool.name: Validator(tool.parameters, artifacts.relaxed[tool.name]) for tool in tools}
 
     def check(self, text: str) -> None:
         constraint = self._constraint

@@ -2,14 +2,24 @@
 
 from abc import ABC, abstractmethod
 
+from asyncspec.types.guide import Cause, Steering
 from asyncspec.types.mask import Mask, contains
 
 
 class Position(ABC):
-    """A Guide that can also advance by bytes, because a marker can end, or an ending begin, in mid-token."""
+    """A Guide that can also advance by bytes, because a marker can end, or an ending begin, in mid-token.
 
-    steered = False
-    retry = None
+    Where a Guide has `retry`, a position refuses to move.
+    """
+
+    @property
+    def steered(self) -> tuple[Steering, ...]:
+        """What the last move steered."""
+        return ()
+
+    def steering(self, cause: Cause) -> Steering:
+        """For the value that is being written."""
+        return Steering(cause)
 
     @property
     @abstractmethod
@@ -19,8 +29,8 @@ class Position(ABC):
     def mask(self) -> Mask | None: ...
 
     @abstractmethod
-    def after(self, token: int) -> "Position":
-        """Takes any token whose bytes may come next, even where another is forced."""
+    def after(self, token: int) -> "Position | None":
+        """Takes any token whose bytes the grammar allows, even where another is forced. None if it makes a repeat."""
 
     @abstractmethod
     def read(self, data: bytes) -> "Position | None":

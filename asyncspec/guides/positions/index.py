@@ -1,20 +1,12 @@
 """The Outlines back end: its finite-state index, and positions that follow it."""
 
-import json
-from typing import Any
-
 import numpy as np
 from msgspec import Struct
 
 from asyncspec.guides.positions.base import Position
 from asyncspec.guides.positions.vocabulary import Vocabulary
+from asyncspec.types.guide import Cause, Steering
 from asyncspec.types.mask import Mask
-
-# Each character of whitespace is a state, and each state is a pass over the vocabulary, so indents are kept short.
-_WHITESPACE = r" |\n[ \t]{0,12}"
-# Keywords that are hidden from Outlines and enforced by llguidance alone. Outlines is very slow with counts (a
-# maxLength of 20 takes over a minute), and it does not escape patterns for JSON.
-_LEFT_TO_THE_EXACT_GUIDE = {"minLength", "maxLength", "minItems", "maxItems", "pattern", "allOf", "$defs"}
 
 
 class Index(Struct, frozen=True):
@@ -30,15 +22,6 @@ class Index(Struct, frozen=True):
     def edges(self, state: int) -> tuple[np.ndarray, np.ndarray]:
         start, end = 4 * self.offsets[state], 4 * self.offsets[state + 1]
         return np.frombuffer(self.tokens[start:end], np.int32), np.frombuffer(self.targets[start:end], np.int32)
-
-
-def schema_regex(schema: dict[str, Any], whitespace: str | None, *, padded: bool) -> str:
-    """Raises ValueError if Outlines cannot express the schema."""
-    from outlines_core.json_schema import build_regex_from_schema  # type: ignore[import-untyped]
-
-    simplified = _for_outlines(schema, schema.get("$defs", {}))
-    regex: str = build_regex_from_schema(json.dumps(simplified), f"(?:{whitespace or _WHITESPACE})?")
-    return rf"[ \n]{{0,2}}(?:{regex})" if padded else regex
 
 
 def build_index(regex: str, pieces: list[bytes], eos_ids: list[int]) -> Index:
@@ -67,36 +50,6 @@ def build_index(regex: str, pieces: list[bytes], eos_ids: list[int]) -> Index:
     return Index(offsets, memoryview(tokens), memoryview(targets))
 
 
-def _for_outlines(schema: Any, definitions: dict[str, Any], within: tuple[str, ...] = ()) -> Any:
-    """A prepared schema without references, and without the keywords that are left to llguidance.
-
-    Raises ValueError for a schema that Outlines would accept but serve with some valid values missing.
-    """
-    if schema is False:
-        return False
-    if schema is True or not schema.keys() - {"$defs"}:
-        raise ValueError("a value of any type is recursive")
-    if "$ref" in schema:
-        name = schema["$ref"].rpartition("/")[2]
-        if name in within:
-            raise ValueError("the schema is recursive")
-        return _for_outlines(definitions[name], definitions, (*within, name))
-    if "patternProperties" in schema or ("properties" in schema and schema.get("additionalProperties")):
-        raise ValueError("an object has keys that the schema does not list")
-    if "prefixItems" in schema and (schema.get("items") or schema.get("minItems") != len(schema["prefixItems"])):
-        raise ValueError("a tuple may vary in length")
-
-    simplified = {keyword: value for keyword, value in schema.items() if keyword not in _LEFT_TO_THE_EXACT_GUIDE}
-    for keyword, value in simplified.items():
-        if keyword == "properties":
-            simplified[keyword] = {name: _for_outlines(child, definitions, within) for name, child in value.items()}
-        elif keyword in ("anyOf", "prefixItems"):
-            simplified[keyword] = [_for_outlines(child, definitions, within) for child in value]
-        elif keyword in ("items", "additionalProperties"):
-            simplified[keyword] = _for_outlines(value, definitions, within)
-    return simplified
-
-
 class IndexPosition(Position):
     """Allows what both the index and an exact guide allow, since Outlines ignores some keywords.
 
@@ -115,6 +68,13 @@ class IndexPosition(Position):
     def can_end(self) -> bool:
         return self.allows(self._vocabulary.eos_token_id)
 
+    @property
+    def steered(self) -> tuple[Steering, ...]:
+        return self._exact.steered
+
+    def steering(self, cause: Cause) -> Steering:
+        return self._exact.steering(cause)
+
     def forced(self) -> int | None:
         return self._exact.forced()
 
@@ -128,8 +88,9 @@ class IndexPosition(Position):
             self._mask = shared if shared.any() else exact
         return self._mask
 
-    def after(self, token: int) -> Position:
-        return self._moved(self._exact.after(token), [token])
+    def after(self, token: int) -> Position | None:
+        exact = self._exact.after(token)
+        return exact and self._moved(exact, [token])
 
     def read(self, data: bytes) -> Position | None:
         exact = self._exact.read(data)

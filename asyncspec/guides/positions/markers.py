@@ -4,7 +4,7 @@ import numpy as np
 
 from asyncspec.guides.positions.base import Position, Unconstrained
 from asyncspec.guides.positions.vocabulary import Vocabulary
-from asyncspec.types.errors import GuideError
+from asyncspec.types.guide import Cause, Steering
 from asyncspec.types.mask import Mask, mask_of
 
 
@@ -72,11 +72,8 @@ class BeforeMarker(Position):
                 self._mask = vocabulary.full_mask & ~mask_of(self._forbidden, vocabulary.size)
         return self._mask
 
-    def after(self, token: int) -> Position:
-        position = self.read(self.marker.vocabulary.tokens[token])
-        if position is None:
-            raise GuideError(f"Token {token} may not come next.")
-        return position
+    def after(self, token: int) -> Position | None:
+        return self.read(self.marker.vocabulary.tokens[token])
 
     def read(self, data: bytes) -> Position | None:
         return self.marker.read(self.seen, data)
@@ -101,19 +98,23 @@ class CallsOrValue(Position):
     def can_end(self) -> bool:
         return self.value.can_end
 
+    @property
+    def steered(self) -> tuple[Steering, ...]:
+        return self.value.steered
+
+    def steering(self, cause: Cause) -> Steering:
+        return self.value.steering(cause)
+
     def mask(self) -> Mask | None:
         calls, value = self.calls.mask(), self.value.mask()
         return None if calls is None or value is None else np.bitwise_or(calls, value)
 
-    def after(self, token: int) -> Position:
+    def after(self, token: int) -> Position | None:
         piece = self._vocabulary.tokens[token]
         calls, value = (
             branch.after(token) if branch.allows(token) else branch.read(piece) for branch in (self.calls, self.value)
         )
-        position = self._join(calls, value, piece)
-        if position is None:
-            raise GuideError(f"Token {token} may not come next.")
-        return position
+        return self._join(calls, value, piece)
 
     def read(self, data: bytes) -> Position | None:
         return self._join(self.calls.read(data), self.value.read(data), data)

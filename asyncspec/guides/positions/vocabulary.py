@@ -5,6 +5,7 @@ from functools import cache, lru_cache
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
+from asyncspec.guides.signals import Signal
 from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.types.mask import Mask, mask_of
 
@@ -32,7 +33,11 @@ class Vocabulary:
         self._byte_ids = [self._text_ids.get(bytes([byte])) for byte in range(256)]
         self.eos_mask = mask_of(eos_ids, self.size)
         self.full_mask = mask_of(range(self.size), self.size)
-        self.llguidance = LLTokenizer(TokenizerWrapper(self), eos_token=eos_ids, slices=slices)
+        wrapper = TokenizerWrapper(self)
+        wrapper.tokens = [*pieces, *(f"<{signal.rule}>".encode() for signal in Signal)]
+        wrapper.special_token_ids = [*special_ids, *range(self.size, len(wrapper.tokens))]
+        self.llguidance = LLTokenizer(wrapper, eos_token=eos_ids, slices=slices)
+        self.starting_with = lru_cache(maxsize=256)(self._starting_with)
         self.tokens_running_past = lru_cache(maxsize=16)(self._tokens_running_past)
 
     def __call__(self, data: bytes) -> list[int]:
@@ -57,6 +62,9 @@ class Vocabulary:
     def special_id(self, text: str) -> int | None:
         piece = text.encode()
         return next((t for t in self.special_token_ids if self.tokens[t] == piece and t not in self.eos_ids), None)
+
+    def _starting_with(self, data: bytes) -> Mask:
+        return mask_of((token for token, piece in enumerate(self.tokens) if piece.startswith(data)), self.size)
 
     def _tokens_running_past(self, byte: int) -> list[int]:
         """The tokens in which `byte` is followed by more bytes."""

@@ -1,6 +1,7 @@
 """A schema as a document: its draft, which keywords count, and where its references lead."""
 
 import json
+from collections.abc import Collection
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -68,6 +69,22 @@ class Dialect(Struct, frozen=True):
         return resolver.in_subresource(self.specification.create_resource(schema))
 
 
+def is_nullable(schema: dict[str, Any]) -> bool:
+    """OpenAPI's way to allow null, whatever the other keywords say."""
+    return schema.get("nullable") is True
+
+
+class _Hidden(dict[str, Any]):
+    """A schema that seems to lack some keywords, but still has them for a `$ref` that leads through one."""
+
+    def __init__(self, schema: dict[str, Any], keywords: set[str]) -> None:
+        super().__init__({name: value for name, value in schema.items() if name not in keywords})
+        self._whole = schema
+
+    def __missing__(self, keyword: str) -> Any:
+        return self._whole[keyword]
+
+
 _UNDECLARED = Dialect(2020, jsonschema.Draft202012Validator, declared=False)
 _DIALECTS = {
     "json-schema.org/draft-04/schema": Dialect(4, jsonschema.Draft4Validator),
@@ -107,6 +124,21 @@ class Document:
 
     def pointer(self, schema: Any, keyword: str) -> str:
         return f"{self._pointers.get(id(schema), '(a metaschema)')}/{keyword}"
+
+    def hide(self, pointers: Collection[str]) -> None:
+        """Takes out the keywords at these pointers."""
+
+        def copy(value: Any) -> Any:
+            if not isinstance(value, dict):
+                return list(map(copy, value)) if isinstance(value, list) else value
+            members = {name: copy(member) for name, member in value.items()}
+            hidden = {name for name in value if self.pointer(value, name) in pointers}
+            if "$ref" in hidden and self.dialect.draft < 2019:  # so are the keywords that it overrides
+                hidden |= set(filter(self.dialect.knows, value))
+            return _Hidden(members, hidden) if hidden else members
+
+        if pointers:
+            self.schema = copy(self.schema)
 
     @cached_property
     def _pointers(self) -> dict[int, str]:

@@ -1,30 +1,33 @@
-"""Writes a term's cases as a schema in the small dialect that llguidance enforces exactly."""
+"""Turns a term's cases into shapes, and keeps those that some value satisfies."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from asyncspec.guides.schema import arrays, numbers
-from asyncspec.guides.schema.objects import Layout, ObjectPlanner
+from asyncspec.guides.schema.objects import ObjectPlanner
 from asyncspec.guides.schema.problems import OnNarrow
-from asyncspec.guides.schema.solver import EVERYTHING, MAX_CASES, SubsetSolver
-from asyncspec.guides.schema.terms import Array, Case, FrozenValue, Number, Object, Term, Text, Values, thaw
+from asyncspec.guides.schema.shapes import Layout, Listed, Shape, children
+from asyncspec.guides.schema.solver import MAX_CASES, SubsetSolver
+from asyncspec.guides.schema.terms import (
+    NOTHING,
+    Array,
+    Case,
+    FrozenValue,
+    Number,
+    Object,
+    Term,
+    Text,
+    Values,
+    clauses_within,
+)
 from asyncspec.guides.schema.work_limit import WorkLimitError
 
 MAX_DEPTH = 100  # levels of members and items, also through references; a recursive schema counts once
-MAX_INLINE_DEPTH = 12  # llguidance's JSON reader limits nesting
-MAX_ITEMS = 100_000
-WRITE_STEPS = 15  # the cost of writing a part, chosen to keep a result under llguidance's limit of 50,000 parts
+WRITE_STEPS = 10  # the cost of writing one shape, or one of its children
 
-Json = dict[str, Any]
-
-
-class Option(Struct, frozen=True):
-    """One alternative of the `anyOf` that a term is written as."""
-
-    schema: Json  # with a term in the place of each subschema
-    needs: tuple[Term, ...] = ()  # the children that must be satisfiable for the option to be
+_MAY_BE_TYPED: Term = (Array(),)  # says nothing of a value, but makes `_may_ask_for_integers` hold
 
 
 class Narrowing(Struct, frozen=True):
@@ -39,17 +42,37 @@ class Emitter:
     def __init__(self, solver: SubsetSolver) -> None:
         self.solver = solver
         self.narrowings: list[Narrowing] = []
-        self._options: dict[Term, list[Option]] = {}
+        self._options: dict[Term, list[Shape]] = {}
         self._satisfiable: dict[Term, bool] = {}
-        self._written: dict[Term, Json] = {}
-        self._definitions: dict[str, Json] = {}
 
-    def emit(self, root: Term) -> Json:
-        """The root must be satisfiable. Raises RecursionError past MAX_DEPTH."""
-        schema = self._write(root, 0)
-        if "$ref" in schema:  # back ends and readers expect the root's type at the top
-            schema = self._definitions[schema["$ref"].rpartition("/")[2]]
-        return schema | ({"$defs": self._definitions} if self._definitions else {})
+    def emit(self, root: Term) -> dict[Term, list[Shape]]:
+        """The shapes of a satisfiable root and of all that it may hold. Raises RecursionError past MAX_DEPTH."""
+        found: dict[Term, list[Shape]] = {}
+
+        def visit(term: Term, depth: int) -> None:
+            self.solver.work_limit.spend(WRITE_STEPS)
+            if term not in found:
+                if depth > MAX_DEPTH:
+                    raise RecursionError
+                possible = [shape for shape in self.options(term) if _is_possible(shape, self.is_satisfiable)]
+                found[term] = [_pruned(shape, self.is_satisfiable) for shape in possible]
+                self.solver.work_limit.spend(WRITE_STEPS * (len(possible) - 1))
+                for shape in found[term]:
+                    for child in children(shape):
+                        visit(child, depth + 1)
+
+        visit(root, 0)
+        return found
+
+    def narrowed(self) -> set[Term]:
+        """The terms that lost values: by a narrowing of their own, or with a child that one left without any."""
+        found = {narrowing.term for narrowing in self.narrowings}
+        while lost := {term for term in found if not self._satisfiable.get(term)}:
+            parents = {t for t, shapes in self._options.items() if any(lost & {*children(s)} for s in shapes)}
+            if parents <= found:
+                break
+            found |= parents
+        return found
 
     def is_satisfiable(self, term: Term, pending: tuple[Term, ...] = ()) -> bool:
         """Whether some value of finite depth satisfies the term.
@@ -60,9 +83,12 @@ class Emitter:
         if term in self._satisfiable or term in pending:
             return self._satisfiable.get(term, False)
         self.solver.work_limit.spend(3)
-        needs = [option.needs for option in self.options(term)]
-        found = any(all(self.is_satisfiable(child, (*pending, term)) for child in children) for children in needs)
-        if found or not pending or all(any(self._satisfiable.get(child) is False for child in c) for c in needs):
+
+        def holds_if(satisfiable: Callable[[Term], bool]) -> bool:
+            return any(_is_possible(shape, satisfiable) for shape in self.options(term))
+
+        found = holds_if(lambda child: self.is_satisfiable(child, (*pending, term)))
+        if found or not pending or not holds_if(lambda child: self._satisfiable.get(child, True)):
             self._satisfiable[term] = found
         return found
 
@@ -71,19 +97,18 @@ class Emitter:
         path: list[Term] = []
         while term not in path:
             path.append(term)
-            needs = (child for option in self.options(term) for child in option.needs)
+            needs = (child for shape in self.options(term) for child in _needs(shape))
             term = next((child for child in needs if not self.is_satisfiable(child)), term)
         return path
 
-    def options(self, term: Term) -> list[Option]:
+    def options(self, term: Term) -> list[Shape]:
         def on_narrow(keywords: tuple[str, ...], reason: str) -> None:
             self.narrowings.append(Narrowing(term, keywords, reason))
 
         if term not in self._options:
             try:
                 cases = self.solver.cases(term)
-                found = (option for case in cases for option in self._case_options(case, on_narrow))
-                self._options[term] = [Option({})] if cases == EVERYTHING else list(found)
+                self._options[term] = [shape for case in cases for shape in self._shapes(term, case, on_narrow)]
             except WorkLimitError as error:
                 error.term = error.term or term
                 raise
@@ -91,107 +116,72 @@ class Emitter:
                 on_narrow((), f"has more than {MAX_CASES} cases, and only that many are offered")
         return self._options[term]
 
-    def _case_options(self, case: Case, on_narrow: OnNarrow) -> Iterator[Option]:
+    def _shapes(self, term: Term, case: Case, on_narrow: OnNarrow) -> Iterator[Shape]:
         match case:
             case Values(allowed):
-                yield from map(Option, _value_options(allowed, on_narrow))
+                yield from _listed_shapes(allowed, _may_ask_for_integers(term))
             case Number():
-                yield from map(Option, numbers.options(case, on_narrow))
+                yield from numbers.ranges(case, on_narrow)
             case Text():
-                yield from map(Option, self.solver.strings.options(case, on_narrow))
+                yield from self.solver.strings.shapes(case, on_narrow)
             case Array():
-                yield from map(_array_option, arrays.layouts(case, self.solver, on_narrow))
+                yield from arrays.layouts(case, self.solver, on_narrow)
             case Object():
-                yield from map(_object_option, ObjectPlanner(self.solver, on_narrow).layouts(case))
-
-    def _write(self, term: Term, depth: int) -> Json:
-        """A container is written in place at its first use, and moved to `$defs` at its second."""
-        self.solver.work_limit.spend(WRITE_STEPS)
-        if depth > MAX_DEPTH:
-            raise RecursionError
-        if term in self._written:
-            return self._share(term) if self._has_children(term) else self._written[term]
-        schema = self._written[term] = {}
-        options = [option.schema for option in self.options(term) if all(map(self.is_satisfiable, option.needs))]
-        self.solver.work_limit.spend(WRITE_STEPS * (len(options) - 1))
-        filled = [self._fill(option, depth + 1) for option in options]
-        body = self._definitions[schema["$ref"].rpartition("/")[2]] if schema else schema
-        body |= filled[0] if len(filled) == 1 else {"anyOf": filled}
-        return self._share(term) if depth and depth % MAX_INLINE_DEPTH == 0 and self._has_children(term) else schema
-
-    def _has_children(self, term: Term) -> bool:
-        return any(option.schema.get("type") in ("array", "object") for option in self.options(term))
-
-    def _share(self, term: Term) -> Json:
-        schema = self._written[term]
-        if "$ref" not in schema:
-            name = f"s{len(self._definitions)}"
-            self._definitions[name] = dict(schema)
-            schema.clear()
-            schema["$ref"] = f"#/$defs/{name}"
-        return schema
-
-    def _fill(self, option: Json, depth: int) -> Json:
-        def write(term: Term) -> Json | bool:
-            return self._write(term, depth) if self.is_satisfiable(term) else False
-
-        schema = dict(option)
-        for keyword, child in option.items():
-            if keyword in ("properties", "patternProperties"):
-                # Beside patterns, a forbidden property is still listed, as `false`, so that no pattern offers its name.
-                reserves = keyword == "properties" and "patternProperties" in option
-                schema[keyword] = {name: write(t) for name, t in child.items() if reserves or self.is_satisfiable(t)}
-            elif keyword == "prefixItems":
-                schema[keyword] = list(map(write, child))
-            elif isinstance(child, tuple):
-                schema[keyword] = write(child)
-        return schema
+                yield from ObjectPlanner(self.solver, on_narrow).layouts(case)
 
 
-def _value_options(allowed: tuple[FrozenValue, ...], on_narrow: OnNarrow) -> Iterator[Json]:
-    values = [thaw(frozen) for frozen in allowed if _is_writable(frozen)]
-    if len(values) < len(allowed):
-        on_narrow(("enum", "const"), "holds a number too large to write exactly, which is not offered")
-    if values == [None]:
-        yield {"type": "null"}
-    elif len(values) == 2 and all(isinstance(value, bool) for value in values):
-        yield {"type": "boolean"}
-    elif values:
-        yield {"enum": values}
+def _may_ask_for_integers(term: Term) -> bool:
+    """Whether a listed 2, or one inside a listed value, may be typed as an integer. Many clients then refuse 2.0."""
+    return any(isinstance(c, Array | Object) or (isinstance(c, Number) and c.step) for c in clauses_within(term))
 
 
-def _is_writable(frozen: FrozenValue) -> bool:
-    kind, content = frozen
-    if kind in ("array", "object"):
-        return all(_is_writable(part if kind == "array" else part[1]) for part in content)
-    return kind != "number" or abs(content) <= numbers.EXACT
+def _listed_shapes(allowed: tuple[FrozenValue, ...], integers: bool) -> Iterator[Shape]:
+    def only(frozen: FrozenValue) -> Term:
+        return Values((frozen,)), *_MAY_BE_TYPED * integers
+
+    if scalars := tuple(content for kind, content in allowed if kind not in ("array", "object")):
+        yield Listed(scalars, integers)
+    for kind, content in allowed:
+        if kind == "array":
+            yield Array(least=len(content), most=len(content), prefix=tuple(map(only, content)))
+        elif kind == "object":
+            yield Layout({name: only(member) for name, member in content}, tuple(name for name, _ in content))
 
 
-def _array_option(case: Array) -> Option:
-    schema: Json = {"type": "array"}
-    if case.prefix:
-        schema["prefixItems"] = list(case.prefix[: case.most])
-    schema["items"] = case.rest if case.most is None or case.most > len(case.prefix) else False
-    if case.least:
-        schema["minItems"] = case.least
-    if case.most is not None:
-        schema["maxItems"] = max(case.least, min(case.most, MAX_ITEMS))
-    return Option(schema, tuple(map(case.item, range(min(case.least, len(case.prefix) + 1)))))
+def _needs(shape: Shape) -> list[Term]:
+    """The children that every value of the shape has."""
+    match shape:
+        case Array(contains=(count,)):
+            return [count.term] if count.least else []
+        case Array():
+            return list(map(shape.item, range(min(shape.least, len(shape.prefix) + 1))))
+        case Layout():
+            return [*map(shape.named.__getitem__, shape.required), *(group.value for group in shape.wanted)]
+    return []
 
 
-def _object_option(layout: Layout) -> Option:
-    schema: Json = {"type": "object"}
-    if layout.named:
-        schema["properties"] = layout.named
-    if layout.required:
-        schema["required"] = list(layout.required)
-    if layout.free and None not in layout.free:
-        schema["patternProperties"] = layout.free
-    schema["additionalProperties"] = layout.free.get(None, False)
-    needs = [layout.named[name] for name in layout.required]
-    if layout.needs_free:
-        schema["minProperties"] = len(layout.required) + 1
-        needs.append(next(iter(layout.free.values())))
-    if layout.most_free is not None:
-        schema["maxProperties"] = len(layout.required) + min(layout.most_free, MAX_ITEMS)
-    return Option(schema, tuple(needs))
+def _is_possible(shape: Shape, satisfiable: Callable[[Term], bool]) -> bool:
+    if not all(map(satisfiable, _needs(shape))):
+        return False
+    if not isinstance(shape, Layout) or not shape.least:
+        return True
+    free = sum(group.size for group in shape.free if satisfiable(group.value)) - len(shape.wanted)
+    return max(free, 0) + sum(satisfiable(shape.named[name]) for name in shape.optional) >= shape.least
+
+
+def _pruned(shape: Shape, satisfiable: Callable[[Term], bool]) -> Shape:
+    """A possible shape, without the children that no value satisfies."""
+    match shape:
+        case Array(contains=(count,)):
+            if not satisfiable(count.term):
+                return _pruned(replace(shape, contains=()), satisfiable)
+            if not satisfiable(shape.rest):
+                return Array(rest=count.term, least=count.least, most=count.most, unique=shape.unique)
+        case Array():
+            for place in range(len(shape.prefix) + 1):
+                if place == shape.most or not satisfiable(shape.item(place)):
+                    return replace(shape, prefix=shape.prefix[:place], rest=NOTHING, most=place)
+        case Layout():
+            named = {name: term for name, term in shape.named.items() if satisfiable(term)}
+            return replace(shape, named=named, free=tuple(group for group in shape.free if satisfiable(group.value)))
+    return shape

@@ -1,29 +1,30 @@
-"""Number cases: which values they hold, and how to write them for llguidance.
+"""Number cases: which values they hold, and their ranges.
 
-llguidance is given only closed bounds, moved inward where the schema's are open. An open bound would leak:
-0.99999999999999999 is below 1 as text, but a client reads it as 1.
+A client reads an integer exactly, and any other number as the nearest float. So each spelling gets bounds of its own:
+0.99999999999999999 is below 1 as text, but is read as 1.
 """
 
 import math
+import sys
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import count, pairwise
-from typing import Any
 
 from msgspec.structs import replace
 
 from asyncspec.guides.schema.cases import common_multiple
 from asyncspec.guides.schema.problems import OnNarrow
-from asyncspec.guides.schema.terms import Number, thaw
+from asyncspec.guides.schema.shapes import Bound, Range
+from asyncspec.guides.schema.terms import Number
 
 EXACT = 2**53  # floats hold every integer up to here
 LARGEST = 9 * 10**18  # llguidance's integers have 64 bits
 FLOAT_GAP = 2048  # larger than the gap between any two neighbouring floats below LARGEST
 FLOAT_DIGITS = 15
-MAX_DECIMALS = 30  # decimal places of a bound; llguidance nests a group for each
+MAX_ENDINGS = 250  # different last digits of a step's multiples
 MAX_PERIODS = 32  # under a negated `multipleOf`, how many of its periods are offered on each side of the centre
 
-Bound = Fraction | float
+_LARGEST_MULTIPLE = Fraction(10**308)  # a larger one could be read as infinity, which is a multiple of nothing
 
 
 def holds(case: Number, value: Fraction) -> bool:
@@ -46,52 +47,92 @@ def is_empty(case: Number) -> bool:
 
 def listed(case: Number, limit: int) -> list[Fraction] | None:
     """Every value, if they are few."""
-    low, high = _closed_bounds(case)
-    if case.step is None or math.inf in (-low, high) or high - low > limit * case.step:
+    if case.step is None:
+        point = case.low[0]
+        return [point] * holds(case, point) if isinstance(point, Fraction) and point == case.high[0] else None
+    low, high = _multiples(case, case.step)
+    if math.inf in (-low, high) or high - low > limit * case.step:
         return None
     multiples = range(round(low / case.step), round(high / case.step) + 1)
     return [times * case.step for times in multiples if holds(case, times * case.step)]
 
 
-def options(case: Number, on_narrow: OnNarrow) -> Iterator[dict[str, Any]]:
+def ranges(case: Number, on_narrow: OnNarrow) -> Iterator[Range]:
     if is_empty(case):
         return
+    fractional = case.step is None or case.step.denominator > 1
     for step in _steps_by_decimals(case.step, on_narrow) if case.step else [None]:
         for piece in _pieces(replace(case, step=step), on_narrow):
-            low, high = _within_reach(*_closed_bounds(piece), step, on_narrow)
-            if _round_up(low, False, step) <= high:
-                yield from _range(low, high, step)
+            found = [_within_reach(piece, step, on_narrow)] if step and not is_decimal(step) else _spellings(piece)
+            inhabited = (part for part in found if part.low <= part.high and math.inf not in (part.low, -part.high))
+            yield from (part for part in inhabited if part.integers or fractional)
 
 
-def _closed_bounds(case: Number) -> tuple[Bound, Bound]:
-    (low, low_open), (high, high_closed) = case.low, case.high
-    return _round_up(low, low_open, case.step), -_round_up(-high, not high_closed, case.step)
+def is_decimal(step: Fraction) -> bool:
+    """Whether the last few digits of a number show that it is a multiple. Other steps are left to llguidance."""
+    if step.denominator > 1:
+        return step == Fraction(1, 10 ** decimals(step))
+    return last_digits(step) is not None
 
 
-def _round_up(low: Bound, is_open: bool, step: Fraction | None) -> Bound:
-    """The nearest closed lower bound that is at least as strict, and a multiple of `step` if there is one."""
-    if isinstance(low, float):  # infinite
-        return low
+def last_digits(step: Fraction) -> list[str] | None:
+    """The ways in which a multiple of a whole step can end, if they are few."""
+    for size in range(1, len(str(step)) + 3):
+        if 10**size % step == 0 and 10**size <= MAX_ENDINGS * step:
+            return [str(ending).zfill(size) for ending in range(0, 10**size, int(step))]
+    return None
+
+
+def decimals(number: Fraction) -> int:
+    return next(places for places in count() if 10**places % number.denominator == 0)
+
+
+def _spellings(case: Number) -> list[Range]:
+    step = case.step
+    whole = common_multiple(step or Fraction(1), Fraction(1))
+    integers = Range(*_multiples(case, whole), whole, integers=True)
+    if step and step > 1:
+        return [integers]
+    low, high = _least_float(*case.low), -_least_float(-case.high[0], not case.high[1])
     if step:
+        low, high = max(low, -_LARGEST_MULTIPLE), min(high, _LARGEST_MULTIPLE)
+        low, high = _multiples(Number(low=(low, False), high=(high, True)), step)
+    return [integers, Range(low, high, step, integers=False)]
+
+
+def _multiples(case: Number, step: Fraction) -> tuple[Bound, Bound]:
+    """The least and the greatest multiple between the bounds."""
+
+    def least(low: Bound, is_open: bool) -> Bound:
+        if isinstance(low, float):  # infinite
+            return low
         return step * (low // step + 1 if is_open else math.ceil(low / step))
-    low += is_open * Fraction(10) ** (len(str(int(abs(low)))) + 2 - FLOAT_DIGITS)
-    return Fraction(math.ceil(low * 10**MAX_DECIMALS), 10**MAX_DECIMALS)
+
+    return least(*case.low), -least(-case.high[0], not case.high[1])
 
 
-def _within_reach(low: Bound, high: Bound, step: Fraction | None, on_narrow: OnNarrow) -> tuple[Bound, Bound]:
-    """Clips the bounds to the numbers that llguidance can write and a client can read exactly enough."""
-    if step and step.denominator > 1:  # a longer multiple would stop being one when read as a float
-        reach = Fraction(10) ** (FLOAT_DIGITS - _decimals(step))
-    elif any(isinstance(bound, Fraction) and abs(bound) > EXACT for bound in (low, high)):
-        reach = Fraction(LARGEST)
-    else:
-        return low, high
+def _least_float(low: Bound, is_open: bool) -> Bound:
+    """The least float that meets a lower bound, as the decimal that it is written as."""
+    if isinstance(low, float) or low > sys.float_info.max:
+        return -math.inf if low == -math.inf else math.inf
+    nearest = float(low) if low > -sys.float_info.max else -sys.float_info.max
+    value = nearest if abs(low) >= EXACT else Fraction(repr(nearest))
+    if value < low or (is_open and value == low):
+        nearest = math.nextafter(nearest, math.inf)
+    return nearest if nearest == math.inf else Fraction(repr(nearest))
+
+
+def _within_reach(case: Number, step: Fraction, on_narrow: OnNarrow) -> Range:
+    """Clips the bounds to the multiples that llguidance can write and a client can read exactly enough."""
+    whole = step.denominator == 1
+    reach = Fraction(LARGEST) if whole else Fraction(10) ** (FLOAT_DIGITS - decimals(step))
+    low, high = _multiples(case, step)
     if low > reach or high < -reach:
-        on_narrow(
-            ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), "asks for a number too large to write"
-        )
+        on_narrow(("multipleOf",), "asks for a multiple too large to write")
+    clipped = low < -reach or high > reach
     low, high = max(low, -reach), min(high, reach)
-    return low + FLOAT_GAP * (not -EXACT <= low <= EXACT), high - FLOAT_GAP * (not -EXACT <= high <= EXACT)
+    low, high = low + FLOAT_GAP * (not -EXACT <= low <= EXACT), high - FLOAT_GAP * (not -EXACT <= high <= EXACT)
+    return Range(*_multiples(Number(low=(low, False), high=(high, True)), step), step, whole, clipped)
 
 
 def _pieces(case: Number, on_narrow: OnNarrow) -> Iterator[Number]:
@@ -117,8 +158,10 @@ def _steps_by_decimals(step: Fraction, on_narrow: OnNarrow) -> list[Fraction]:
 
     llguidance accepts 0.50 as a multiple of 0.25 but not 0.5, so the shorter spellings need coarser steps.
     """
-    steps = dict.fromkeys(common_multiple(step, Fraction(1, 10**places)) for places in range(_decimals(step), -1, -1))
-    usable = [coarser for coarser in steps if _is_read_exactly(coarser)]
+    if is_decimal(step):
+        return [step]
+    steps = dict.fromkeys(common_multiple(step, Fraction(1, 10**places)) for places in range(decimals(step), -1, -1))
+    usable = [coarser for coarser in steps if is_decimal(coarser) or _is_read_exactly(coarser)]
     if step not in usable:
         on_narrow(("multipleOf",), "has too many digits, so only some of its multiples are offered")
     return usable
@@ -126,27 +169,10 @@ def _steps_by_decimals(step: Fraction, on_narrow: OnNarrow) -> list[Fraction]:
 
 def _is_read_exactly(step: Fraction) -> bool:
     """llguidance multiplies the float by ten until it is whole, and then works in 32 bits."""
-    places = _decimals(step)
+    places = decimals(step)
     if places > 8 or step * 10**places >= 2**32 // 10:
         return False
     scaled = float(step)
     for _ in range(places):
         scaled *= 10
     return bool(scaled == step * 10**places)
-
-
-def _decimals(number: Fraction) -> int:
-    return next(places for places in count() if 10**places % number.denominator == 0)
-
-
-def _range(low: Bound, high: Bound, step: Fraction | None) -> Iterator[dict[str, Any]]:
-    whole = step is not None and step.denominator == 1
-    given = {"minimum": low, "maximum": high, "multipleOf": None if step == 1 else step}
-    written = {name: thaw(("number", value)) for name, value in given.items() if isinstance(value, Fraction)}
-    yield {"type": "integer" if whole else "number", **written}
-    # With a maximum of 0.25 llguidance wrongly rejects 0.2, so list each bound's truncations as well.
-    if step is None:
-        bounds = [bound for bound in (low, high) if isinstance(bound, Fraction)]
-        cut = {Fraction(int(b * 10**places), 10**places) for b in bounds for places in range(1, min(_decimals(b), 16))}
-        if forgotten := [float(value) for value in sorted(cut) if low <= value <= high and value.denominator > 1]:
-            yield {"enum": forgotten}

@@ -1,15 +1,15 @@
-"""From a user's schema to one that llguidance enforces: read it, solve it, emit it, and say what was lost."""
-
-from typing import Any
+"""From a user's schema to the shapes that a guide offers: read it, solve it, emit it, and say what was lost."""
 
 from msgspec import Struct
 
 from asyncspec.guides.schema.document import Document
 from asyncspec.guides.schema.emitter import MAX_DEPTH, Emitter
+from asyncspec.guides.schema.patterns.tree import render
 from asyncspec.guides.schema.problems import COMBINATORS, KeywordProblem, blame
 from asyncspec.guides.schema.reader import KeywordId, Reader
+from asyncspec.guides.schema.shapes import Layout, Shape, Strings
 from asyncspec.guides.schema.solver import EVERYTHING, SubsetSolver
-from asyncspec.guides.schema.terms import Kinds, Object, Term
+from asyncspec.guides.schema.terms import Clause, Kinds, Object, Subschema, Term, clauses_within
 from asyncspec.guides.schema.work_limit import MAX_STEPS, WorkLimit, WorkLimitError
 from asyncspec.types.constraint import Schema
 from asyncspec.types.errors import RequestError
@@ -21,6 +21,7 @@ _RESTRICTING_KEYWORDS = (
     "const",
     "minimum",
     "minLength",
+    "uniqueItems",
     "minItems",
     "minProperties",
     "$ref",
@@ -30,17 +31,29 @@ _RESTRICTING_KEYWORDS = (
 
 
 class Prepared(Struct, frozen=True):
-    schema: dict[str, Any]  # self-contained; its references have the form #/$defs/NAME
+    root: Term
+    shapes: dict[Term, list[Shape]]  # of the root and of all that it may hold
+    narrowed: set[Term]  # those that lack some of their valid values
     notes: list[str]  # each keyword that was narrowed or relaxed
+    relaxed: list[str]  # the JSON pointer of each keyword that was left out
+
+    @property
+    def patterns(self) -> list[str]:
+        """Those of its strings and keys, as regexes."""
+        shapes = [shape for shapes in self.shapes.values() for shape in shapes]
+        groups = (group for shape in shapes if isinstance(shape, Layout) for group in shape.wanted + shape.free)
+        shapes += [key for group in groups for key in group.keys]
+        return [render(pattern) for shape in shapes if isinstance(shape, Strings) for pattern in shape.patterns]
 
 
-def prepare(schema: Schema, *, relax: bool = False) -> Prepared:
+def prepare(schema: Schema, *, relax: bool = False, closed: bool = False, arguments: bool = False) -> Prepared:
     """Every value of the result is valid under `schema`; RequestError names the keyword that prevents this.
 
-    With `relax`, a keyword that cannot be enforced as written is left out instead.
+    With `relax`, a keyword that cannot be enforced as written is left out instead. `closed` is the Reader's. For a
+    tool's `arguments`, an empty `properties` at the root means that there are none.
     """
     try:
-        return _Preparation(Document(schema), relax).run()
+        return _Preparation(Document(schema), relax, closed, arguments).run()
     except RecursionError:
         raise RequestError(
             f'The schema nests more than {MAX_DEPTH} levels deep, or a "$ref" leads back to itself with no member or '
@@ -49,9 +62,11 @@ def prepare(schema: Schema, *, relax: bool = False) -> Prepared:
 
 
 class _Preparation:
-    def __init__(self, document: Document, relax: bool) -> None:
+    def __init__(self, document: Document, relax: bool, closed: bool, arguments: bool) -> None:
         self.document = document
         self.relax = relax
+        self.closed = closed
+        self.arguments = arguments
         self.work_limit = WorkLimit()
         self.retries = int(relax)  # when relaxing, one keyword that reaches the work limit may be dropped
         self.dropped: dict[KeywordId, KeywordProblem] = {}
@@ -59,35 +74,35 @@ class _Preparation:
     def run(self) -> Prepared:
         while True:
             dropped = len(self.dropped)
-            result = self.attempt()
-            if result is not None and len(self.dropped) == dropped:
-                schema, problems = result
-                notes = [self.describe(problem, ", so it is not enforced") for problem in self.dropped.values()]
-                notes += map(self.describe, problems)
-                return Prepared(schema, list(dict.fromkeys(notes))[:MAX_NOTES])
+            prepared = self.attempt()
+            if prepared is not None and len(self.dropped) == dropped:
+                return prepared
 
-    def attempt(self) -> tuple[dict[str, Any], list[KeywordProblem]] | None:
-        """The prepared schema and what was narrowed, or None if a keyword was dropped and another attempt is due."""
+    def attempt(self) -> Prepared | None:
+        """If it drops a keyword, another attempt is due."""
         self.work_limit.spend(len(self.dropped))
         emitter = Emitter(SubsetSolver(self.work_limit))
-        root = Reader(self.document, set(self.dropped), self.give_up).root()
+        root = Reader(self.document, set(self.dropped), self.give_up, self.closed).root()
         try:
+            if self.arguments and any(_lists_no_properties(clause) for clause in clauses_within(root)):
+                root = (*root, Object(declares=True))
             root = _assume_object(root, emitter.solver)
             if not emitter.is_satisfiable(root):
                 self.give_up(_explain_emptiness(root, emitter), ", so no reply is possible")
                 return None
-            schema = emitter.emit(root)
+            shapes = emitter.emit(root)
         except WorkLimitError as error:
             self.give_up_at_work_limit(error.term + root)
             return None
-        problems = []
+        notes = [self.describe(problem, ", so it is not enforced") for problem in self.dropped.values()]
         for narrowing in emitter.narrowings:
             problem = blame(narrowing.term, narrowing.keywords, narrowing.reason)
             if problem and self.relax and problem.keyword in narrowing.keywords and problem.keyword not in COMBINATORS:
                 self.give_up(KeywordProblem(problem.schema, problem.keyword, "cannot be written as a grammar"))
             elif problem:
-                problems.append(problem)
-        return schema, problems
+                notes.append(self.describe(problem))
+        relaxed = [self.document.pointer(problem.schema, problem.keyword) for problem in self.dropped.values()]
+        return Prepared(root, shapes, emitter.narrowed(), list(dict.fromkeys(notes))[:MAX_NOTES], relaxed)
 
     def give_up(self, problem: KeywordProblem | None, outcome: str = "") -> None:
         if problem is None:
@@ -108,6 +123,10 @@ class _Preparation:
     def describe(self, problem: KeywordProblem, outcome: str = "") -> str:
         pointer = self.document.pointer(problem.schema, problem.keyword)
         return f'"{problem.keyword}" at {pointer} {problem.reason}{outcome}.'
+
+
+def _lists_no_properties(clause: Clause) -> bool:
+    return isinstance(clause, Subschema) and clause.contents.get("properties") == {}
 
 
 def _assume_object(root: Term, solver: SubsetSolver) -> Term:

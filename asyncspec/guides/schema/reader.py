@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import lookup_recursive_ref
 
-from asyncspec.guides.schema.document import Document
+from asyncspec.guides.schema.document import Document, is_nullable
 from asyncspec.guides.schema.formats import FORMATS
 from asyncspec.guides.schema.patterns import read_pattern
 from asyncspec.guides.schema.problems import KeywordProblem
@@ -50,9 +50,19 @@ Route = tuple[Term, tuple["_Scope", ...]]  # a condition, and the schema objects
 
 
 class Reader:
-    """Leaves out the keywords in `dropped`, and reports the malformed ones to `refuse`, which may raise."""
+    """Leaves out the keywords in `dropped`, and reports the malformed ones to `refuse`, which may raise.
 
-    def __init__(self, document: Document, dropped: set[KeywordId], refuse: Callable[[KeywordProblem], None]) -> None:
+    With `closed`, an empty `properties` or a `patternProperties` also counts as the list of an object's keys.
+    """
+
+    def __init__(
+        self,
+        document: Document,
+        dropped: set[KeywordId],
+        refuse: Callable[[KeywordProblem], None],
+        closed: bool = False,
+    ) -> None:
+        self.closed = closed
         self.document = document
         self.dropped = dropped
         self.refuse = refuse
@@ -91,7 +101,7 @@ class _Scope:
                     term += self.read_keyword(keyword, value)
                 except ValueError as error:
                     self.reader.refuse(KeywordProblem(self.schema, keyword, str(error)))
-        return term
+        return either(term, (Kinds(frozenset(["null"])),)) if is_nullable(self.schema) else term
 
     def read_keyword(self, keyword: str, value: Any) -> Term:
         match keyword:
@@ -149,12 +159,12 @@ class _Scope:
                 return (Array(unique=True),)
             case "properties":
                 properties = {name: self.child(schema) for name, schema in _entries(value)}
-                return (Object(properties=Properties(properties), declares=bool(properties)),)
+                return (Object(properties=Properties(properties), declares=bool(properties) or self.reader.closed),)
             case "required":
                 return (Object(required=_names(value)),)
             case "patternProperties":
                 rules = (Members((_matching(source),), self.child(schema)) for source, schema in _entries(value))
-                return (Object(every=tuple(rules)),)
+                return (Object(every=tuple(rules), declares=self.reader.closed),)
             case "additionalProperties":
                 return (Object(every=(Members(self.undeclared_key(), self.child(value)),)),)
             case "propertyNames":
@@ -285,10 +295,10 @@ def _names(value: Any) -> tuple[str, ...]:
 
 
 def _number(value: Any) -> Fraction:
-    """Clamps to a float's range, which is more than a reply can use. Python writes an absent bound as infinity."""
+    """Python writes an absent bound as infinity, which is taken for the largest float."""
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ValueError("must hold a number")
-    return exact(min(max(value, -sys.float_info.max), sys.float_info.max))
+    return exact(value if isinstance(value, int) else min(max(value, -sys.float_info.max), sys.float_info.max))
 
 
 def _count(value: Any) -> int:

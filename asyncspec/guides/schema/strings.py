@@ -1,28 +1,21 @@
-"""String cases: which values they hold, and how to write them for llguidance."""
+"""String cases: which values they hold, and their shapes."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any
+
+from llguidance import LLMatcher
 
 from asyncspec.guides.schema.patterns import Pattern, conjuncts, enforceable
 from asyncspec.guides.schema.patterns.automaton import Automaton
-from asyncspec.guides.schema.patterns.tree import (
-    ANY_CHAR,
-    ANY_TEXT,
-    Lookahead,
-    Node,
-    Repeat,
-    TooComplexError,
-    any_text_but,
-    chain,
-)
+from asyncspec.guides.schema.patterns.tree import ANY_TEXT, Lookahead, Node, TooComplexError, chain, longest, render
 from asyncspec.guides.schema.problems import OnNarrow
+from asyncspec.guides.schema.shapes import Strings
 from asyncspec.guides.schema.terms import Text
 from asyncspec.guides.schema.work_limit import WorkLimit, WorkLimitError
 
 MAX_LENGTH = 1_000_000
-MAX_KEY_LENGTH = 40  # where a key has both a pattern and a maxLength, each character costs a level of nesting
 
 
 class StringSolver:
@@ -31,7 +24,9 @@ class StringSolver:
     def __init__(self, work_limit: WorkLimit) -> None:
         self._spend = work_limit.spend_on_automaton
         self._search = cache(partial(Pattern.search, spend=work_limit.spend))
-        self.pattern = cache(partial(enforceable, spend=self._spend))
+        self._enforceable = cache(partial(enforceable, spend=self._spend))
+        self._automaton = cache(partial(Automaton, spend=self._spend))
+        self._have_a_match = cache(_have_a_match)
 
     def holds(self, case: Text, text: str) -> bool:
         if not case.fits(len(text)) or text in case.excluded:
@@ -47,42 +42,52 @@ class StringSolver:
             return True
         if len(case.patterns) > 1 or _excludes(case):
             with suppress(TooComplexError):
-                return Automaton(_all_of(_conditions(case)), self._spend).example(case.least, case.most) is None
+                return not self._automaton(_all_of(_conditions(case))).matches_some(case.least, case.most)
         return False
 
-    def options(self, case: Text, on_narrow: OnNarrow) -> Iterator[dict[str, Any]]:
+    def listed(self, case: Text, limit: int) -> list[str] | None:
+        """Every value, unless they are many more than `limit`."""
+        if any(pattern.whole is None for pattern, _ in case.patterns):
+            return []  # none is offered
+        try:
+            automaton = self._automaton(_all_of(_conditions(case)))
+            texts = automaton.texts(case.least, case.most, limit + len(case.excluded))
+        except TooComplexError:
+            return None
+        return None if texts is None else [text for text in texts if text not in case.excluded]
+
+    def shapes(self, case: Text, on_narrow: OnNarrow) -> Iterator[Strings]:
+        """One shape, or none if it would have no value."""
         if not case.fits(case.least) or (_excludes(case) and self.is_empty(case)):
             return
         if case.least > MAX_LENGTH:
             on_narrow(("minLength",), f"is over {MAX_LENGTH}")
             return
+        most = None if case.most is None else min(case.most, MAX_LENGTH)
         try:
-            nodes = [part for node in _conditions(case) for part in conjuncts(node)]
-            nodes += [any_text_but(case.excluded)] if case.excluded else []
-            patterns = [{"pattern": self.pattern(node)[0]} for node in nodes]
+            patterns = tuple(self._enforceable(part) for node in _conditions(case) for part in conjuncts(node))
+            if not self._have_a_match(patterns, case.least, most):
+                return
         except TooComplexError:
             on_narrow(("pattern",), "has a backreference, a lookbehind or a flag, or needs too large an automaton")
             return
-        option: dict[str, Any] = {"type": "string"}
-        if case.least:
-            option["minLength"] = case.least
-        if case.most is not None:
-            option["maxLength"] = min(case.most, MAX_LENGTH)
-        yield option | ({"allOf": patterns} if len(patterns) > 1 else next(iter(patterns), {}))
+        if case.excluded:
+            size = min([math.inf if most is None else most, *map(longest, patterns)])
+            if size <= max(map(len, case.excluded)) and self.listed(case, 1) == []:
+                return
+        yield Strings(patterns, case.least, most, case.excluded)
 
-    def key_language(self, case: Text) -> Node:
-        """One regex tree for the whole case, as a key can have only one pattern. Raises TooComplexError."""
-        nodes = _conditions(case)
-        if excluded := [name for name in case.excluded if self.holds(Text(patterns=case.patterns), name)]:
-            nodes.append(any_text_but(excluded))
-        if case.least or case.most is not None:
-            most = min(case.most, max(case.least, MAX_KEY_LENGTH)) if nodes and case.most else case.most
-            nodes.append(Repeat(ANY_CHAR, case.least, most))
-        return _all_of(nodes)
 
-    def example(self, language: Node) -> str | None:
-        automaton = Automaton(language, self._spend)
-        return automaton.example(1, None) or automaton.example(0, 0)
+def _have_a_match(patterns: tuple[Node, ...], least: int, most: int | None) -> bool:
+    """llguidance is asked, because it is quick with large counts. Raises TooComplexError if it cannot tell."""
+    if len(patterns) + bool(least or most is not None) <= 1:
+        return all(longest(pattern) >= 0 for pattern in patterns)
+    parts = [{"pattern": f"^{render(pattern)}$"} for pattern in patterns]
+    schema = {"type": "string", "allOf": parts, "minLength": least} | ({} if most is None else {"maxLength": most})
+    error = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema))
+    if error and "Unsatisfiable" not in error:
+        raise TooComplexError
+    return not error
 
 
 def _excludes(case: Text) -> bool:

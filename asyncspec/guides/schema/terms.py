@@ -129,11 +129,11 @@ NOTHING: Term = (Either(()),)
 KIND_OF: dict[type, str] = {Number: "number", Text: "string", Array: "array", Object: "object"}
 
 
-class _Pairs(tuple[tuple[str, FrozenValue], ...]):
+class Pairs(tuple[tuple[str, FrozenValue], ...]):
     """An object's members, in order but compared without it."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Pairs) and set(self) == set(other)
+        return isinstance(other, Pairs) and set(self) == set(other)
 
     def __hash__(self) -> int:
         return hash(frozenset(self))
@@ -150,27 +150,18 @@ def freeze(value: Any) -> FrozenValue:
         case list():
             return "array", tuple(map(freeze, value))
         case dict():
-            return "object", _Pairs((name, freeze(member)) for name, member in value.items())
+            return "object", Pairs((name, freeze(member)) for name, member in value.items())
     return "null", None
 
 
-def thaw(frozen: FrozenValue) -> Any:
-    kind, content = frozen
-    match kind:
-        case "number":
-            return int(content) if content.denominator == 1 else float(content)
-        case "array":
-            return list(map(thaw, content))
-        case "object":
-            return {name: thaw(member) for name, member in content}
-    return content
-
-
 def exact(number: int | float) -> Fraction:
-    """The decimal that was written, not the binary fraction nearest to it."""
+    """The decimal that was written, not the binary fraction nearest to it.
+
+    A large float is the integer that it equals, since that is what Python compares other integers with.
+    """
     if isinstance(number, float) and not math.isfinite(number):
         raise ValueError(f"holds {number}, which is not a JSON number")
-    return Fraction(number if isinstance(number, int) else repr(number))
+    return Fraction(number if number % 1 == 0 else repr(number))
 
 
 def both(first: Term, second: Term) -> Term:

@@ -7,7 +7,7 @@ patterns with Python's backtracking engine and syntax, and it tests `multipleOf`
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -18,7 +18,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from asyncspec.guides.schema.descent import Descent, identity
-from asyncspec.guides.schema.document import Dialect, Document
+from asyncspec.guides.schema.document import Dialect, Document, is_nullable
 from asyncspec.guides.schema.formats import FORMATS
 from asyncspec.guides.schema.patterns import read_pattern
 from asyncspec.guides.schema.terms import exact
@@ -56,9 +56,10 @@ _check: ContextVar[_Check] = ContextVar("check")
 
 
 class Validator:
-    def __init__(self, schema: Schema) -> None:
-        """Raises RequestError if the schema is too large or of an unsupported draft."""
+    def __init__(self, schema: Schema, relaxed: Collection[str] = ()) -> None:
+        """Skips the keywords at the `relaxed` pointers. Raises RequestError if the schema cannot be read."""
         document = Document(schema)
+        document.hide(relaxed)
         self._text = document.text
         self._validator = _validator_class(document.dialect)(document.schema, registry=Registry())
 
@@ -114,9 +115,10 @@ def _validator_class(dialect: Dialect) -> Any:
         "additionalItems": lambda *_: None,  # part of `items`
         **{name: Draft7Validator.VALIDATORS[name] for name in _SPELLED_AS_IN_DRAFT_7},
     }
+    checks = base.VALIDATORS | {keyword: check for keyword, check in ours.items() if dialect.knows(keyword)}
     made: Any = validators.create(
         meta_schema=base.META_SCHEMA,
-        validators=base.VALIDATORS | {keyword: check for keyword, check in ours.items() if dialect.knows(keyword)},
+        validators={keyword: _unless_nullable(check) for keyword, check in checks.items()},
         type_checker=base.TYPE_CHECKER,
         id_of=base.ID_OF,
         applicable_validators=applicable,
@@ -124,6 +126,13 @@ def _validator_class(dialect: Dialect) -> Any:
     made.evolve = attrs.evolve  # the library's `evolve` goes back to its stock keywords at every "$schema"
     descend_at_once, made.descend = made.descend, descend
     return made
+
+
+def _unless_nullable(check: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(validator: Any, argument: Any, value: Any, schema: Json) -> Any:
+        return None if value is None and is_nullable(schema) else check(validator, argument, value, schema)
+
+    return checked
 
 
 def _search(source: str, text: str) -> bool:

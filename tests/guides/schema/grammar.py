@@ -1,9 +1,13 @@
-"""A prepared schema in llguidance itself, with a token for each byte."""
+"""A schema's guide, with a token for each byte."""
 
 import json
 
-import llguidance
+import numpy as np
 
+from asyncspec.guides.compiler.artifacts import json_grammar
+from asyncspec.guides.compiler.compiled import begin
+from asyncspec.guides.positions.retry import RetryingGuide
+from asyncspec.guides.positions.vocabulary import byte_vocabulary
 from asyncspec.guides.schema import prepare
 
 EOS = 256
@@ -11,49 +15,41 @@ PUNCTUATION = set(b'",[]{}') | {EOS}
 CLOSERS = set(b'"]}') | {EOS}
 
 
-class Bytes:
-    eos_token_id = EOS
-    bos_token_id = None
-    special_token_ids = (EOS,)
-    tokens = (*(bytes([byte]) for byte in range(256)), b"<eos>")
-
-    def __call__(self, text):
-        return list(text if isinstance(text, bytes) else text.encode())
-
-
-TOKENIZER = llguidance.LLTokenizer(llguidance.TokenizerWrapper(Bytes()))
-
-
 class Grammar:
     def __init__(self, schema, **options):
         self.prepared = prepare(schema, **options)
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(self.prepared.schema, {"whitespace_flexible": False})
-        self.first = llguidance.LLMatcher(TOKENIZER, grammar, log_level=0)
-        assert not self.first.is_error(), self.first.get_error()
+        self.first = begin(json_grammar(self.prepared, " ", padded=False), byte_vocabulary())
 
     def admits(self, value):
         return self.admits_text(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
 
     def admits_text(self, text):
-        matcher = self.first.deep_copy()
-        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+        """Byte by byte, so that no prefix may be taken for a dead end."""
+        position = self.after(text)
+        return position is not None and position.can_end
+
+    def after(self, text):
+        position = self.first
+        for byte in text.encode():
+            position = position and position.read(bytes([byte]))
+        return position
 
     def samples(self, random, count, length=300):
-        """The texts of random walks, less those that do not end in time."""
+        """The texts of random walks, less those that do not end in time. A dead end raises GuideError."""
         walks = (self._walk(random, length) for _ in range(count))
         return [text for text in walks if text is not None]
 
     def _walk(self, random, length):
-        matcher, written = self.first.deep_copy(), bytearray()
+        guide, written = RetryingGuide(byte_vocabulary(), self.first), bytearray()
         while len(written) < length:
-            allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
-            assert not matcher.is_error(), matcher.get_error()
+            allowed = np.flatnonzero(np.unpackbits(guide.mask().view(np.uint8), bitorder="little")).tolist()
             liked = (
                 CLOSERS if len(written) > length // 4 else random.choice([PUNCTUATION, set(b"ab01\\"), range(128), ()])
             )
             token = random.choice([token for token in allowed if token in liked] or allowed)
             if token == EOS:
                 return written.decode()
-            matcher.consume_token(token)
-            written.append(token)
+            moved = guide.after(token)
+            written += bytes([] if moved.retry else [token])
+            guide = moved.retry or moved
         return None

@@ -14,7 +14,6 @@ from asyncspec.guides.schema.patterns.tree import (
     TooComplexError,
     chain,
     choice,
-    longest,
     parts_of,
     render,
     unanchor,
@@ -54,14 +53,13 @@ def read_pattern(source: str) -> Pattern:
         return Pattern(source, None)
 
 
-def enforceable(node: Node, spend: automaton.Spend) -> tuple[str, float]:
-    """A pattern with no lookahead or inner assertion that matches what `node` does, and its `longest` match."""
+def enforceable(node: Node, spend: automaton.Spend) -> Node:
+    """A node with no lookahead or inner assertion that matches what `node` does."""
     try:
-        text = render(node)
+        render(node)
     except TooComplexError:
-        node = automaton.Automaton(node, spend).expression()
-        text = render(node)
-    return f"^{text}$", longest(node)
+        return automaton.Automaton(node, spend).expression()
+    return node
 
 
 def conjuncts(node: Node) -> list[Node]:

@@ -114,16 +114,35 @@ class Automaton:
             if state not in dead
         }
 
-    def example(self, least: int, most: int | None) -> str | None:
-        """A shortest text with a length in the range, in plain letters where it can be."""
-        texts = {0: ""} if self.moves else {}
+    def matches_some(self, least: int, most: int | None) -> bool:
+        """Whether it matches a text with a length in the range."""
+        states = {0} if self.moves else set()
         last = least + len(self.moves)
         for length in range(1 + (last if most is None else min(last, most))):
-            if length >= least and (ends := self.final & texts.keys()):
-                return texts[min(ends)]
-            self._count(len(texts) + 1)
-            texts = {to: text + _plainest(label) for at, text in texts.items() for to, label in self.moves[at].items()}
-        return None
+            if length >= least and self.final & states:
+                return True
+            self._spend(len(states) + 1)
+            states = {to for at in states for to in self.moves[at]}
+        return False
+
+    def texts(self, least: int, most: int | None, limit: int) -> list[str] | None:
+        """Every text with a length in the range, or None if more than `limit` of them begin differently."""
+        found: list[str] = []
+        begun = [("", 0)] if self.moves else []
+        while begun:
+            self._spend(len(begun))
+            found += [text for text, at in begun if at in self.final and len(text) >= least]
+            spans = [
+                (text, to, range(first, last + 1))
+                for text, at in begun
+                if len(text) != most
+                for to, label in self.moves[at].items()
+                for first, last in label.ranges
+            ]
+            if len(found) + sum(len(codes) for _, _, codes in spans) > limit:
+                return None
+            begun = [(text + chr(code), to) for text, to, codes in spans for code in codes]
+        return found
 
     def expression(self) -> Node:
         """The same language without assertions or lookaheads, by eliminating the cheapest state again and again."""
@@ -238,7 +257,3 @@ class _LetterTest:
         within = self.alphabet.within[found]
         self.alike = self.alike & within if self.letter in within else self.alike - within
         return self.letter in within
-
-
-def _plainest(label: Chars) -> str:
-    return chr(next(filter(label.holds, b"abcdefghijklmnopqrstuvwxyzA0_"), label.ranges[-1][0]))

@@ -4,12 +4,10 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import groupby
 
 from msgspec import Struct
 
 LAST = 0x10FFFF
-MAX_SHARED_PREFIX = 40  # characters; each nests two groups, and the back ends limit nesting
 
 
 class TooComplexError(Exception):
@@ -22,6 +20,9 @@ class Chars(Struct, frozen=True, cache_hash=True):
     def holds(self, code: int) -> bool:
         index = bisect_right(self.ranges, (code, LAST))
         return index > 0 and code <= self.ranges[index - 1][1]
+
+    def within(self, other: "Chars") -> "Chars":
+        return chars(self.inverse().ranges + other.inverse().ranges).inverse()
 
     def inverse(self) -> "Chars":
         firsts = [0, *(last + 1 for _, last in self.ranges)]
@@ -111,17 +112,6 @@ def _is_anchored(node: Node, side: int) -> bool:
     return node == (END if side else START)
 
 
-def any_text_but(words: Iterable[str], depth: int = 0) -> Node:
-    """Any text except the words. It also excludes texts that share a very long prefix with one of them."""
-    groups = {char: list(group) for char, group in groupby(sorted(words), lambda word: word[depth : depth + 1])}
-    options = [chain(one_of(char for char in groups if char).inverse(), ANY_TEXT)]
-    if groups.pop("", None) is None:
-        options.append(EMPTY)
-    if depth < MAX_SHARED_PREFIX:
-        options += [chain(one_of(char), any_text_but(group, depth + 1)) for char, group in groups.items()]
-    return choice(*options)
-
-
 def longest(node: Node) -> float:
     """The length of the longest text that a node without assertions or lookaheads matches; -inf if there is none."""
     match node:
@@ -155,7 +145,6 @@ def render(node: Node) -> str:
 @lru_cache(maxsize=1024)
 def _render_chars(node: Chars) -> str:
     """Leaves out surrogates: no text holds one, and the back ends cannot name one."""
-    node = chars([*node.inverse().ranges, *_disputed_chars(node)]).inverse()
     outside = chars([*node.inverse().ranges, SURROGATES])
     inside = outside.inverse()
     if len(inside.ranges) == 1 and inside.ranges[0][0] == inside.ranges[0][1]:
@@ -166,10 +155,12 @@ def _render_chars(node: Chars) -> str:
     return f"[^{_render_ranges(excluded)}]" if excluded.ranges else r"[\s\S]"
 
 
+def undisputed(node: Chars) -> Chars:
+    """The class without the invisible characters that a client's own engine might not count among it."""
+    return node.within(chars(_disputed_chars(node)).inverse())
+
+
 def _disputed_chars(node: Chars) -> Iterator[tuple[int, int]]:
-    """Invisible characters to leave out of the class, because llguidance or a client would mishandle them."""
-    if not (node.holds(ord('"')) and node.holds(ord("\\"))):
-        yield 0x1F, 0x1F  # llguidance admits a quote and a backslash to any class with all control characters
     if not node.holds(ord(" ")) and node.holds(0x1B):
         yield from [(0x1C, 0x1F), (0x85, 0x85)]  # \S in ECMAScript, but whitespace in Python
     if node.holds(ord(" ")) and not node.holds(0xFEFE):
@@ -182,6 +173,6 @@ def _render_ranges(node: Chars) -> str:
 
 def _escape(code: int) -> str:
     char = chr(code)
-    if char in r"\.+*?()|[]{}^$-&~":
+    if char in r"\.+*?()|[]{}^$-&~/":
         return "\\" + char
     return char if char.isprintable() or code > 0xFF else f"\\x{code:02x}"

@@ -1,0 +1,175 @@
+"""JSON values as Lark rules. Whitespace belongs to the punctuation beside it."""
+
+import json
+from fractions import Fraction
+
+from asyncspec.guides.grammars.json_text.builder import Builder, repeated
+from asyncspec.guides.grammars.json_text.numbers import listed_number, number
+from asyncspec.guides.grammars.json_text.strings import listed_string, string
+from asyncspec.guides.grammars.lark import DEFAULT_WHITESPACE
+from asyncspec.guides.schema import Prepared
+from asyncspec.guides.schema.shapes import Group, Layout, Listed, Range, Strings
+from asyncspec.guides.schema.terms import Array, Term
+from asyncspec.guides.signals import Signal
+
+MAX_ITEMS = 100_000
+_PARAMETER_BITS = 64
+
+
+def write_value(prepared: Prepared, whitespace: str, builder: Builder, *, padded: bool) -> None:
+    """A grammar of one value. `padded` allows whitespace before it."""
+    builder.define("start", f"/{DEFAULT_WHITESPACE}/? " * padded + JsonRules(prepared, whitespace, builder).start)
+
+
+class JsonRules:
+    """Writes the rules for one schema into a grammar. `start` is the rule of its values."""
+
+    def __init__(self, prepared: Prepared, whitespace: str, builder: Builder, *, embedded: bool = False) -> None:
+        """`embedded` is for a value that stands within other text."""
+        self._prepared = prepared
+        self._builder = builder
+        self._names: dict[Term, str] = {}
+        space = builder.terminal(f"/{whitespace}/") + "?"
+        self._comma, self._colon = (builder.terminal(f'{space} "{mark}" {space}') for mark in ",:")
+        self._opening = {mark: builder.terminal(f'"{mark}" {space}') for mark in "[{"}
+        self._closing = {mark: builder.terminal(f'{space} "{mark}"') for mark in "]}"}
+        shapes = (shape for shapes in prepared.shapes.values() for shape in shapes)
+        self._has_sets = any(isinstance(shape, Array) and shape.unique for shape in shapes)
+        root = self._value(prepared.root)
+        self.start = builder.rule(f"{builder.signal(Signal.START)}? {root}") if embedded else root
+
+    def _value(self, term: Term) -> str:
+        if term not in self._names:
+            builder, shapes = self._builder, self._prepared.shapes[term]
+            containers = [shape for shape in shapes if isinstance(shape, Array | Layout)]
+            if containers:  # it may hold itself
+                self._names[term] = builder.reserve()
+            scalars = [text for shape in shapes if isinstance(shape, Listed | Strings) for text in self._scalars(shape)]
+            options = [builder.terminal(" | ".join(scalars))] if scalars else []
+            options += number([shape for shape in shapes if isinstance(shape, Range)], builder)
+            options += [self._array(shape) if isinstance(shape, Array) else self._object(shape) for shape in containers]
+            body = " | ".join(options)
+            if term in self._prepared.narrowed:
+                body = f"{builder.signal(Signal.NARROWED)}? ({body})"
+            if containers:
+                builder.define(self._names[term], body)
+            else:
+                self._names[term] = builder.rule(body)
+        return self._names[term]
+
+    def _scalars(self, shape: Listed | Strings) -> list[str]:
+        if isinstance(shape, Strings):
+            return [string(shape, self._builder)]
+        return [
+            listed_string(value)
+            if isinstance(value, str)
+            else listed_number(value, shape.integers)
+            if isinstance(value, Fraction)
+            else f'"{json.dumps(value)}"'
+            for value in shape.values
+        ]
+
+    def _bracketed(self, brackets: str, inside: str | None, *, may_be_empty: bool, distinct: bool) -> str:
+        options = [f"{inside} {self._closing[brackets[1]]}"] if inside else []
+        options += [f'"{brackets[1]}"'] * may_be_empty
+        signal = f"{self._builder.signal(Signal.DISTINCT)}? " if distinct else ""
+        return f"{signal}{self._opening[brackets[0]]} ({' | '.join(options)})"
+
+    def _run(self, part: str, least: int, most: int | None) -> str:
+        """`part` with commas between, at least once."""
+        most = None if most is None else max(least, min(most, MAX_ITEMS)) - 1
+        return f"{part} " + repeated(f"({self._comma} {part})", max(least - 1, 0), most)
+
+    def _array(self, shape: Array) -> str:
+        def item(term: Term) -> str:
+            may_repeat = self._has_sets and not shape.unique
+            return self._value(term) + (f" {self._builder.signal(Signal.REPEAT)}?" if may_repeat else "")
+
+        size, inside = len(shape.prefix), None
+        if shape.contains:
+            [count] = shape.contains
+            inside = self._counted_items(item(shape.rest), item(count.term), count.least, count.most)
+        elif shape.most is None or shape.most > size:
+            inside = self._run(item(shape.rest), shape.least - size, None if shape.most is None else shape.most - size)
+        for place in reversed(range(size)):
+            rest = "" if inside is None else f" ({self._comma} {inside}){'?' * (place + 1 >= shape.least)}"
+            inside = item(shape.prefix[place]) + rest
+            inside = self._builder.rule(inside) if rest.endswith("?") or place % 16 == 0 else inside
+        may_be_empty = not shape.least and not any(count.least for count in shape.contains)
+        return self._bracketed("[]", inside, may_be_empty=may_be_empty, distinct=shape.unique)
+
+    def _counted_items(self, other: str, match: str, least: int, most: int | None) -> str:
+        """A rule for each number of matches so far. They recur to the left, which keeps parsing linear."""
+        names = [self._builder.reserve() for _ in range(1 + (least if most is None else most))]
+        for count, name in enumerate(names):
+            options = [f"{name} {self._comma} {other}", *[other, match][count : count + 1]]
+            options += [f"{names[count - 1]} {self._comma} {match}"] if count else []
+            self._builder.define(name, " | ".join(options))
+        return f"({' | '.join(names[least:])})"
+
+    def _object(self, layout: Layout) -> str:
+        fixed = [self._named(name, layout) for name in layout.required] + list(map(self._unnamed, layout.wanted))
+        optional = [self._named(name, layout) for name in layout.optional] if layout.most != 0 else []
+        free = f"({' | '.join(map(self._unnamed, layout.free))})" if layout.free else None
+        distinct = bool(free or layout.wanted)
+        if optional:
+            inside, tracks_all = self._any_order(layout, fixed, optional, free)
+            distinct |= not tracks_all
+        else:
+            inside = f" {self._comma} ".join(fixed)
+            if free:
+                run = self._run(free, layout.least, layout.most)
+                inside = f"{inside} ({self._comma} {run}){'?' * (not layout.least)}" if fixed else run
+        return self._bracketed("{}", inside, may_be_empty=not (fixed or layout.least), distinct=distinct)
+
+    def _named(self, name: str, layout: Layout) -> str:
+        key = self._builder.terminal(f"{listed_string(name)} {self._colon}")
+        return f"{key} {self._value(layout.named[name])}"
+
+    def _unnamed(self, group: Group) -> str:
+        key = self._builder.terminal(" | ".join(string(shape, self._builder) for shape in group.keys))
+        return f"{key} {self._colon} {self._value(group.value)}"
+
+    def _any_order(self, layout: Layout, fixed: list[str], optional: list[str], free: str | None) -> tuple[str, bool]:
+        """Parametric rules for the members, and whether they keep every optional key from repeating.
+
+        From its lowest bit, the parameter counts the fixed members, then the others if their number is bounded, and
+        then has a bit for each optional key. The reader sees to the keys for which no bit is left.
+        """
+        builder, comma = self._builder, self._comma
+        most = layout.most if layout.most is None else max(layout.least, min(layout.most, MAX_ITEMS))
+        counts = max(layout.least, most or 0)
+        fixed_end = max(len(fixed).bit_length(), 1)
+        first_bit = fixed_end + counts.bit_length()
+        last_bit = min(first_bit + len(optional), _PARAMETER_BITS)
+        at, others = f"[0:{fixed_end}]", f"[{fixed_end}:{first_bit}]"
+        named, member, more, tally = (builder.reserve() for _ in range(4))
+
+        done = f"eq({at}, {len(fixed)})"
+        room = "true" if most is None else f"lt({others}, {most})"
+        enough = f"ge({others}, {layout.least})" if layout.least else "true"
+        tracks_all = last_bit - first_bit == len(optional)
+        unused = f"not(is_ones([{first_bit}:{last_bit}]))" if tracks_all else "true"
+        after_other = tally if counts else more
+        options = [f"{part} {more}::incr({at}) %if eq({at}, {index})" for index, part in enumerate(fixed)]
+        for bit, part in enumerate(optional, first_bit):
+            mark, is_new = (f"set_bit({bit})", f"bit_clear({bit})") if bit < last_bit else ("_", "true")
+            options.append(f"{part} {after_other}::{mark} %if and({is_new}, {room})")
+        builder.define(f"{named}::_", " | ".join(options))
+        if counts:
+            builder.define(f"{tally}::_", f"{more}::incr({others})")
+
+        def going_on(rule: str, any_left: str) -> str:
+            return f'{comma} {rule}::_ %if or(not({done}), and({any_left}, {room})) | "" %if and({done}, {enough})'
+
+        if not free:
+            builder.define(f"{more}::_", going_on(named, unused))
+            return f"{named}::0x0", tracks_all
+        if counts:
+            then = f"{free} {tally}::_"
+        else:  # a run of free members is one part, since each step of these rules makes later ones slower
+            builder.define(f"{tally}::_", going_on(named, unused))
+            then = f"{self._run(free, 1, None)} {tally}::_"
+        builder.define(f"{member}::_", f"{named}::_ | {then} %if and({done}, {room})")
+        builder.define(f"{more}::_", going_on(member, "true"))
+        return f"{member}::0x0", tracks_all

@@ -1,0 +1,220 @@
+"""Reads JSON text a byte at a time. The grammar has already judged its syntax."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import NamedTuple, Protocol
+
+from asyncspec.guides.signals import Signal
+from asyncspec.types.guide import Cause, Steering
+
+_STARTS = frozenset(b'{["-0123456789tfn')
+_IN_WORD = frozenset(b"+-.0123456789Eabcdefghijklmnopqrstuvwxyz")
+_LITERALS = (b"true", b"false", b"null")
+_QUOTE, _BACKSLASH = b'"\\'
+_FEWEST_CAPPED = 15  # characters; no cap ends a shorter number
+
+
+class Grammar(Protocol):
+    """The grammar, just before the byte that is being read."""
+
+    def takes(self, *tokens: Signal | bytes) -> bool:
+        """Whether these may come next."""
+
+    def write(self, last_byte: bytes, signal: Signal) -> bool:
+        """Writes the signal if it may come next: after the byte if that is given, and otherwise before it."""
+
+
+class Value(NamedTuple):
+    """A finished value. Two have the same text exactly when JSON Schema calls them equal."""
+
+    text: bytes  # a string's is a quote and its characters, and a container's is its bracket and a digest
+    members: Mapping[int | bytes, "Value"] = {}  # by index, or by the key's text
+
+
+class Member(NamedTuple):
+    earlier: "Member | None"
+    place: int | bytes
+    value: Value
+
+
+class Container(NamedTuple):
+    """An array or object that is still open."""
+
+    parent: "Container | None"
+    bracket: bytes
+    place: int | bytes | None  # of the current member; None until its key is complete
+    used: tuple[Value, ...] | None  # its items or keys so far, if they must be distinct
+    rivals: tuple[Value, ...]  # the earlier values that it could still come to equal, and make a repeat of some item
+    is_kept: bool  # it is within an item that must be distinct, so `last` has its members
+    last: Member | None = None
+
+
+@dataclass(slots=True)
+class Reader:
+    """It holds only immutable values, so a shallow copy can go on alone."""
+
+    signals: frozenset[Signal]  # those that the grammar has
+    container: Container | None = None
+    scalar: bytes = b""  # the string, number or literal that is being written; a string as in Value, if it is needed
+    escape: bytes = b""  # the unfinished escape at its end
+    rivals: tuple[Value, ...] = ()  # as a container's, for the scalar or key that is being written or is due
+    roots: int = 0  # values begun at the top level
+    values: int = 0  # values begun at any level
+    steered: tuple[Steering, ...] = ()  # since it was copied
+
+    def copy(self) -> "Reader":
+        return Reader(self.signals, self.container, self.scalar, self.escape, self.rivals, self.roots, self.values)
+
+    @property
+    def in_string(self) -> bool:
+        return self.scalar[:1] == b'"'
+
+    @property
+    def needs_text(self) -> bool:
+        """Whether the characters of the current string matter."""
+        container = self.container
+        return container is not None and (container.place is None or container.is_kept or container.used is not None)
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether all that is written of some item or key agrees with an earlier one that it must differ from."""
+        container = self.container
+        if container is None or self.rivals:
+            return container is not None
+        return bool(container.rivals) and (container.place is None or not self.scalar)
+
+    def steering(self, cause: Cause) -> Steering:
+        """For the innermost value that is being written."""
+        container, places = self.container, []
+        if container is None and not self.scalar:
+            return Steering(cause)
+        if container and (container.place is None or not self.scalar):
+            container = container.parent
+        while container:
+            place = container.place
+            places.append(place[1:].decode(errors="replace") if isinstance(place, bytes) else str(place))
+            container = container.parent
+        pointer = "".join(f"/{place.replace('~', '~0').replace('/', '~1')}" for place in reversed(places))
+        return Steering(cause, pointer, self.roots - 1 if Signal.START in self.signals else None)
+
+    def read(self, byte: int, grammar: Grammar) -> bool:
+        """False if the byte would finish a repeat."""
+        if self.in_string:
+            return self._in_string(byte, grammar)
+        if self.scalar:
+            if byte in _IN_WORD:
+                return self._in_word(byte, grammar)
+            if not self._finish(Value(_number(self.scalar)), grammar, b""):
+                return False
+        container = self.container
+        if byte in _STARTS:
+            self._begin(bytes([byte]), grammar)
+        elif container and byte == ord(","):
+            place = container.place + 1 if isinstance(container.place, int) else None
+            self.container, self.rivals = container._replace(place=place), container.used or ()
+        elif container and byte in b"]}":
+            self.container = container.parent
+            return self._finish(_closed(container), grammar, bytes([byte]))
+        return True
+
+    def _begin(self, first: bytes, grammar: Grammar) -> None:
+        def is_signalled(signal: Signal) -> bool:
+            return signal in self.signals and grammar.takes(signal, first)
+
+        parent = self.container
+        if parent is None:
+            if Signal.START in self.signals and not grammar.takes(Signal.START, first):
+                return
+            self.roots += 1
+        elif parent.place is None:
+            self.scalar = first
+            return
+        elif parent.rivals:
+            self.rivals += tuple(r.members[parent.place] for r in parent.rivals if parent.place in r.members)
+        self.values += 1
+        if first in b"[{":
+            is_kept = parent is not None and (parent.is_kept or (parent.used is not None and parent.bracket == b"["))
+            used = () if is_signalled(Signal.DISTINCT) else None
+            rivals, self.rivals = _starting(self.rivals, first), ()
+            self.container = Container(parent, first, 0 if first == b"[" else None, used, rivals, is_kept)
+        else:
+            self.scalar, self.rivals = first, _starting(self.rivals, b"#" if first in b"-0123456789" else first)
+        if is_signalled(Signal.NARROWED):
+            self.steered += (self.steering("narrowing"),)
+
+    def _in_string(self, byte: int, grammar: Grammar) -> bool:
+        text = bytes([byte])
+        if self.escape or byte == _BACKSLASH:
+            self.escape += text
+            if not _is_whole(self.escape):
+                return True
+            text, self.escape = json.loads(b'"' + self.escape + b'"').encode(), b""
+        elif byte == _QUOTE:
+            return self._finish(Value(self.scalar), grammar, text)
+        self.extend(text)
+        return True
+
+    def extend(self, characters: bytes) -> None:
+        """Adds to the current string."""
+        if self.needs_text:
+            self.scalar += characters
+            self.rivals = _starting(self.rivals, self.scalar)
+
+    def _in_word(self, byte: int, grammar: Grammar) -> bool:
+        text = bytes([byte])
+        self.scalar += text
+        if self.scalar in _LITERALS:
+            return self._finish(Value(self.scalar), grammar, text)
+        may_be_capped = len(self.scalar) >= _FEWEST_CAPPED and Signal.CAPPED in self.signals
+        longer = (grammar.takes(text, bytes([digit])) for digit in b"0123456789")
+        if may_be_capped and grammar.takes(text, Signal.CAPPED) and not any(longer):
+            self.steered += (self.steering("digits"),)
+        return True
+
+    def _finish(self, value: Value, grammar: Grammar, last_byte: bytes) -> bool:
+        container, self.scalar, self.rivals = self.container, b"", ()
+        if container is None:
+            return True
+        place, used, rivals = container.place, container.used, container.rivals
+        if used is not None and (place is None or container.bracket == b"["):
+            if all(value.text != other.text for other in used):
+                used = (*used, value)
+            elif place is not None and grammar.write(last_byte, Signal.REPEAT):
+                used = None
+            else:
+                return False
+        if place is None:
+            rivals = tuple(rival for rival in rivals if value.text in rival.members)
+            self.container = container._replace(place=value.text, used=used, rivals=rivals)
+        elif container.is_kept or container.used is not None:
+            rivals = tuple(r for r in rivals if place in r.members and r.members[place].text == value.text)
+            last = Member(container.last, place, value) if container.is_kept else None
+            self.container = container._replace(used=used, rivals=rivals, last=last)
+        return True
+
+
+def _starting(values: tuple[Value, ...], text: bytes) -> tuple[Value, ...]:
+    return tuple([value for value in values if value.text.startswith(text)]) if values else ()
+
+
+def _is_whole(escape: bytes) -> bool:
+    if escape[1:2] != b"u":
+        return len(escape) == 2
+    return len(escape) == (12 if b"d8" <= escape[2:4].lower() <= b"db" else 6)
+
+
+def _number(text: bytes) -> bytes:
+    """As a client reads it, so 1.0 equals 1, and two decimals that round to one float are equal."""
+    number = json.loads(text)
+    return b"#%r" % (int(number) if number % 1 == 0 else number)
+
+
+def _closed(container: Container) -> Value:
+    members, member = {}, container.last
+    while member:
+        members[member.place] = member.value
+        member = member.earlier
+    contents = sorted((place, value.text) for place, value in members.items())
+    return Value(container.bracket + blake2b(repr(contents).encode(), digest_size=16).digest(), members)
