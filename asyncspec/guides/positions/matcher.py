@@ -41,7 +41,7 @@ def first_position(lark: str, vocabulary: Vocabulary, *, from_user: bool = False
     row_items = _ROW_ITEMS
     if from_user:
         row_items = min(_USER_ROW_ITEMS + sum(map(lark.count, ":|?*")), _MAX_USER_ROW_ITEMS)
-    origin = Origin(lambda: new_matcher(lark, vocabulary, row_items), vocabulary.tokenize(b"a")[0])
+    origin = Origin(lambda: new_matcher(lark, vocabulary, row_items), vocabulary.eos_mask)
     return MatcherPosition(vocabulary, Track(origin), origin.path)
 
 

@@ -8,9 +8,11 @@ trace in the answers at another.
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import numpy as np
 from llguidance import LLMatcher
 
 from asyncspec.types.errors import GuideError
+from asyncspec.types.mask import Mask
 
 _SHORT_TOKENS = 512  # up to here a copy costs less than moving back does
 _MOVES_PER_REFILL = 1000  # only a mask refills the lexer's fuel, so a long replay needs some
@@ -36,20 +38,24 @@ class Path:
 class Origin:
     """One request's matcher at the start of its grammar. All its copies share a lexer, which grows as it is used."""
 
-    def __init__(self, make: Callable[[], LLMatcher], text_token: int) -> None:
+    def __init__(self, make: Callable[[], LLMatcher], eos_mask: Mask) -> None:
         self._make = make
-        self._text_token = text_token
         self.path = Path()
-        self.renew()
+        mask = self.renew()
+        allowed = np.frombuffer(mask, np.uint32, len(eos_mask)) & ~eos_mask
+        # A probe needs a token that is accepted, because a refusal may take the time to capture a backtrace.
+        self._first_token = int(np.unpackbits(allowed.view(np.uint8), bitorder="little").argmax())
 
-    def renew(self) -> None:
+    def renew(self) -> bytes:
+        """Starts again with an empty lexer. Returns the first mask, which sets the lexer's limits."""
         self.matcher = self._make()
         self.matcher.compute_ff_bytes()
+        return self.matcher.compute_bitmask()
 
     def is_exhausted(self) -> bool:
         """A lexer past its limits silently refuses every byte, and says so only when given a token or a mask."""
         probe = self.matcher.deep_copy()
-        return not probe.consume_token(self._text_token) and "lexer error" in probe.get_error()
+        return not probe.consume_token(self._first_token) and "lexer error" in probe.get_error()
 
 
 class Track:

@@ -1,8 +1,8 @@
 """Runs a jsonschema validator without recursion into the value, so that the value may nest to any depth.
 
-Where the library would descend into an array or object, or follow a reference on one, it is told that all is well and
-the visit is put off. Its caller is run again if a visit then fails. Each visit is made once, however many branches of
-the schema lead to it, so the work is linear in the value.
+Where the library would descend into an array or object that holds others, or follow a reference on any, it is told that
+all is well and the visit is put off. Its caller is run again if a visit then fails. Each visit is made once, however
+many branches of the schema lead to it, so the work is linear in the value.
 """
 
 from collections.abc import Iterator
@@ -23,6 +23,7 @@ class Array(list[Any]):
     """The library quotes the value in every error, even of a branch that does not matter. So quoting is made cheap."""
 
     identity = 0  # the same for equal values
+    nests = False  # whether it holds an array or object
 
     def __repr__(self) -> str:
         return "an array"
@@ -30,14 +31,18 @@ class Array(list[Any]):
 
 class Object(dict[str, Any]):
     identity = 0
+    nests = False
 
     def __repr__(self) -> str:
         return "an object"
 
 
+_CONTAINERS = Array, Object
+
+
 def identity(value: Any) -> tuple[Any, ...]:
     """Equal for the values that JSON Schema calls equal, among those of one Descent."""
-    return (value.identity,) if isinstance(value, Array | Object) else (value, isinstance(value, bool))
+    return (value.identity,) if isinstance(value, _CONTAINERS) else (value, isinstance(value, bool))
 
 
 class Descent:
@@ -52,11 +57,13 @@ class Descent:
         containers: list[Array | Object] = []
         self._root = self._adopt(value, containers)
         for container in containers:  # grows as they are found
+            found = len(containers)
             if isinstance(container, Array):
                 container[:] = [self._adopt(item, containers) for item in container]
             else:
                 container.update({key: self._adopt(member, containers) for key, member in container.items()})
                 self.characters += sum(map(len, container))
+            container.nests = len(containers) > found
         known: dict[object, int] = {}
         for container in reversed(containers):
             if isinstance(container, Array):
@@ -86,8 +93,9 @@ class Descent:
         return next(_errors(results[root]), None)
 
     def puts_off(self, value: Any, schema: Any, *, by_reference: bool) -> bool:
-        nested = isinstance(value, Array | Object) and isinstance(schema, dict)
-        return nested and (by_reference or value is not self._visited)
+        if not isinstance(value, _CONTAINERS) or not isinstance(schema, dict):
+            return False
+        return by_reference or (value.nests and value is not self._visited)
 
     def errors(self, validator: Any, resolver: Any, value: Any, schema: Any, path: Any) -> Iterator[ValidationError]:
         """What a visit has found, or nothing if it is still to be made."""

@@ -97,7 +97,8 @@ def _validator_class(dialect: Dialect) -> Any:
     ) -> Errors:
         check = _check.get()
         if not check.puts_off(instance, schema, by_reference=resolver is not None):
-            return iter(descend_at_once(validator, instance, schema, path, schema_path, resolver))
+            errors: Errors = descend_at_once(validator, instance, schema, path, schema_path, resolver)
+            return errors
         resolver = resolver or dialect.enter(validator._resolver, schema)
         return check.errors(validator, resolver, instance, schema, path)
 

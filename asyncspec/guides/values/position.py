@@ -22,42 +22,30 @@ _IN_SYNTAX = b']},:"123456789{[0tfn-.eE+ruals'
 _IN_STRING = bytes(dict.fromkeys([*b'"', *string.ascii_letters.encode(), *string.digits.encode(), *range(0x20, 0xF5)]))
 
 
-class _Written:
-    """What has been written after a grammar's position, as tokens of one byte and signals."""
+class _Move:
+    """Bytes that a reader is going through, after a position of the grammar. Implements the reader's Grammar."""
 
-    def __init__(self, vocabulary: Vocabulary, grammar: MatcherPosition, before: list[int], data: bytes) -> None:
+    def __init__(self, vocabulary: Vocabulary, grammar: MatcherPosition, data: bytes) -> None:
         self._vocabulary = vocabulary
-        self._grammar = grammar
-        self._data = data
-        self._tokens = before  # up to the byte at `_end`
-        self._end = 0
-        self.at = 0  # the byte that is being read
-        self.has_signals = False
-
-    def tokens(self, *more: Signal | bytes) -> list[int]:
-        vocabulary, tokens = self._vocabulary, list(self._tokens)
-        for part in self._data[self._end : self.at], *more:
-            tokens += vocabulary.tokenize_by_byte(part) if isinstance(part, bytes) else [vocabulary.size + part]
-        return tokens
+        self.grammar = grammar
+        self.rest = data  # what follows `grammar`, which moves on when a signal is written
+        self.read = 0  # how much of it the reader has finished
 
     def takes(self, *more: Signal | bytes) -> bool:
-        return self._grammar.admits(self.tokens(*more))
+        return self.grammar.admits(self._tokens(more))
 
     def write(self, last_byte: bytes, signal: Signal) -> bool:
-        if self.takes(last_byte, signal):
-            self._tokens, self._end, self.has_signals = self.tokens(last_byte, signal), self.at + len(last_byte), True
-            return True
-        return False
+        if not self.takes(last_byte, signal):
+            return False
+        self.grammar = self.grammar.moved(self._tokens((last_byte, signal)))
+        self.rest, self.read = self.rest[self.read + len(last_byte) :], -len(last_byte)
+        return True
 
-    def read_by(self, reader: Reader) -> Reader | None:
-        """The reader after all of it, or None if it has a repeat."""
-        reader = reader.copy()
-        for at, byte in enumerate(self._data):
-            self.at = at
-            if not reader.read(byte, self):
-                return None
-        self.at = len(self._data)
-        return reader
+    def _tokens(self, more: tuple[Signal | bytes, ...]) -> list[int]:
+        vocabulary, tokens = self._vocabulary, []
+        for part in self.rest[: self.read], *more:
+            tokens += vocabulary.tokenize_by_byte(part) if isinstance(part, bytes) else [vocabulary.size + part]
+        return tokens
 
 
 class JsonPosition(Position):
@@ -92,11 +80,11 @@ class JsonPosition(Position):
         return self.grammar.can_end_after(data) and not (may_repeat and self.read(data) is None)
 
     def after(self, token: int) -> "JsonPosition | None":
-        return self._moved(self._vocabulary.tokens[token], self.grammar.after(token))
+        return _unless_stuck(self._moved(self._vocabulary.tokens[token], self.grammar.after(token)))
 
     def read(self, data: bytes) -> "JsonPosition | None":
         grammar = self.grammar.read(data)
-        return None if grammar is None else self._moved(data, grammar)
+        return None if grammar is None else _unless_stuck(self._moved(data, grammar))
 
     def way_out(self) -> bytes | None:
         """Text after which the current item or key cannot be a repeat, whatever follows. None if there is none.
@@ -104,43 +92,45 @@ class JsonPosition(Position):
         The search goes deep first, but puts off escapes and digits, with which one value has very many spellings.
         """
         order = count()
-        queue: list[tuple[int, int, bytes, list[int], Reader]] = [(0, 0, b"", [], self.reader)]
+        queue = [(0, 0, b"", self)]
         for _ in range(_MAX_SEARCH):
             if not queue:
                 break
-            cost, _, text, tokens, reader = heapq.heappop(queue)
+            cost, _, text, position = heapq.heappop(queue)
             found = []
-            for byte, moved_tokens, moved in self._next_bytes(tokens, reader):
-                if not moved.may_repeat:
+            for byte, moved in position._next_bytes():
+                if not moved.reader.may_repeat:
                     return text + byte
-                is_dear = byte == b"\\" or (moved.scalar and not moved.in_string)
-                found.append((cost + bool(is_dear), text + byte, moved_tokens, moved))
-            for cost, text, tokens, reader in reversed(found):
-                heapq.heappush(queue, (cost, -next(order), text, tokens, reader))
+                is_dear = byte == b"\\" or bool(moved.reader.scalar and not moved.reader.in_string)
+                found.append((cost + is_dear, text + byte, moved))
+            for cost, text, moved in reversed(found):
+                heapq.heappush(queue, (cost, -next(order), text, moved))
         return None
 
-    def _next_bytes(self, tokens: list[int], reader: Reader) -> Iterator[tuple[bytes, list[int], Reader]]:
+    def _next_bytes(self) -> Iterator[tuple[bytes, "JsonPosition"]]:
         vocabulary, grammar = self._vocabulary, self.grammar
-        for token in vocabulary.tokenize_by_byte(_IN_STRING if reader.in_string else _IN_SYNTAX):
-            if grammar.admits([*tokens, token]):
-                written = _Written(vocabulary, grammar, tokens, vocabulary.tokens[token])
-                if moved := written.read_by(reader):
-                    yield vocabulary.tokens[token], written.tokens(), moved
+        forced = grammar.forced_bytes()[:1]
+        tokens = vocabulary.tokenize_by_byte(forced or (_IN_STRING if self.reader.in_string else _IN_SYNTAX))
+        for token in tokens:
+            if forced or grammar.bitmask()[token >> 3] >> (token & 7) & 1:
+                byte = vocabulary.tokens[token]
+                if moved := self._moved(byte, grammar.moved([token])):
+                    yield byte, moved
 
     def _moved(self, data: bytes, grammar: MatcherPosition) -> "JsonPosition | None":
-        """`grammar` is the position after the data, unless a signal has to be written within it."""
-        reader: Reader | None = self.reader
-        if not self.reader.in_string or self.reader.escape or b'"' in data or b"\\" in data:
-            written = _Written(self._vocabulary, self.grammar, [], data)
-            reader = written.read_by(self.reader)
-            if reader and written.has_signals:
-                if not written.takes():
-                    return None
-                grammar = self.grammar.moved(written.tokens())
-        elif self.reader.needs_text:
-            reader = self.reader.copy()
+        """None at a repeat. `grammar` is the position after the data, unless a signal has to be written within it."""
+        reader = self.reader.copy()
+        if reader.in_string and not reader.escape and b'"' not in data and b"\\" not in data:
             reader.extend(data)
-        if reader is None:
-            return None
-        position = JsonPosition(self._vocabulary, grammar, reader)
-        return None if reader.may_repeat and position.way_out() is None else position
+            return JsonPosition(self._vocabulary, grammar, reader)
+        move = _Move(self._vocabulary, self.grammar, data)
+        for byte in data:
+            if not reader.read(byte, move):
+                return None
+            move.read += 1
+        moved = grammar if move.grammar is self.grammar else move.grammar.read(move.rest)
+        return None if moved is None else JsonPosition(self._vocabulary, moved, reader)
+
+
+def _unless_stuck(position: JsonPosition | None) -> JsonPosition | None:
+    return None if position is None or (position.reader.may_repeat and position.way_out() is None) else position

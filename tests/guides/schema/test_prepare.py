@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from asyncspec.guides.schema import Validator, prepare
-from asyncspec.types.errors import RequestError
+from asyncspec.types.errors import GuideError, RequestError
 from tests.guides.schema.grammar import Grammar
 
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
@@ -118,7 +118,7 @@ def test_no_spelling_slips_an_invalid_value_through(schema, text):
 
 def test_no_comma_is_offered_when_the_named_keys_use_up_a_pattern():
     grammar = Grammar(AB | {"patternProperties": {"^[ab]$": True}})
-    assert grammar.first.validate_tokens(list(b'{"b":1,')) == len('{"b":1')
+    assert grammar.after('{"b":1,"a":1') and not grammar.after('{"b":1,"a":1,')
 
 
 def test_random_ranges_hold_only_their_numbers():
@@ -162,30 +162,41 @@ def test_pydantic_reads_whatever_its_schema_admits():
 
 def test_properties_keep_their_order_through_references():
     schema = {"allOf": [{"$ref": "#/$defs/base"}], **record(c=INTEGER, a=INTEGER), "$defs": {"base": record(z=STRING)}}
-    assert list(prepare(schema).schema["properties"]) == ["z", "c", "a"]
+    assert Grammar(schema).admits({"z": "", "c": 1, "a": 1})
 
 
 def test_wide_unions_are_served_whole():
     codes = {"oneOf": [{"const": f"c{number}", "title": "A code"} for number in range(500)]}
-    assert len(prepare(codes).schema["enum"]) == 500
+    assert all(map(Grammar(codes).admits, (f"c{number}" for number in range(500))))
     events = {"oneOf": [record(kind={"const": number}, size=INTEGER) for number in range(200)]}
-    assert len(prepare(events).schema["anyOf"]) == 200
+    assert all(map(Grammar(events).admits, ({"kind": number, "size": 1} for number in range(200))))
 
 
 def test_narrowing_is_noted_and_relaxing_replaces_it():
-    schema = record(tags=UNIQUE | {"items": STRING})
+    schema = record(tags={"type": "array", "items": INTEGER, "minItems": 2, "contains": {"const": 0}})
     narrowed, relaxed = Grammar(schema), Grammar(schema, relax=True)
-    assert narrowed.admits({"tags": ["a"]}) and not narrowed.admits({"tags": ["a", "a"]})
-    assert relaxed.admits({"tags": ["a", "b"]}) and not relaxed.admits({"tags": [1]})
-    place = '"uniqueItems" at #/properties/tags/uniqueItems'
-    assert narrowed.prepared.notes == [f"{place} is met by limiting the length to 1."]
+    assert narrowed.admits({"tags": [1, 0]}) and not narrowed.admits({"tags": [1] * 5 + [0]})
+    assert relaxed.admits({"tags": [1, 1]}) and not relaxed.admits({"tags": ["", ""]})
+    place = '"contains" at #/properties/tags/contains'
+    assert narrowed.prepared.notes == [f"{place} is met within the first 5 items."]
     assert relaxed.prepared.notes == [f"{place} cannot be written as a grammar, so it is not enforced."]
+    Validator(schema, relaxed.prepared.relaxed).check({"tags": [1, 1]})
+    with pytest.raises(GuideError, match="tags"):
+        Validator(schema, relaxed.prepared.relaxed).check({"tags": [1]})
+
+
+def test_a_reference_still_leads_through_a_relaxed_keyword():
+    schema = record(a={"oneOf": [STRING, STRING]}, b={"$ref": "#/properties/a/oneOf/0"})
+    validator = Validator(schema, prepare(schema, relax=True).relaxed)
+    validator.check({"a": 1, "b": ""})
+    with pytest.raises(GuideError, match="breaks"):
+        validator.check({"a": 1, "b": 1})
 
 
 @pytest.mark.parametrize(
     ("child", "keyword"),
     [
-        (UNIQUE | {"items": STRING, "minItems": 2}, "uniqueItems"),
+        (UNIQUE | {"items": {"type": "boolean"}, "minItems": 3}, "uniqueItems"),
         (STRING | {"pattern": r"(a)\1"}, "pattern"),
         (STRING | {"pattern": "(a"}, "pattern"),
         ({"$ref": "other.json"}, "$ref"),

@@ -1,6 +1,7 @@
 """JSON values as Lark rules. Whitespace belongs to the punctuation beside it."""
 
 import json
+from collections import defaultdict
 from fractions import Fraction
 
 from asyncspec.guides.grammars.json_text.builder import Builder, repeated
@@ -69,9 +70,9 @@ class JsonRules:
             for value in shape.values
         ]
 
-    def _bracketed(self, brackets: str, inside: str | None, *, may_be_empty: bool, distinct: bool) -> str:
-        options = [f"{inside} {self._closing[brackets[1]]}"] if inside else []
-        options += [f'"{brackets[1]}"'] * may_be_empty
+    def _bracketed(self, brackets: str, rest: str | None, *, may_be_empty: bool, distinct: bool) -> str:
+        """`rest` is the contents and the closing bracket."""
+        options = ([rest] if rest else []) + [f'"{brackets[1]}"'] * may_be_empty
         signal = f"{self._builder.signal(Signal.DISTINCT)}? " if distinct else ""
         return f"{signal}{self._opening[brackets[0]]} ({' | '.join(options)})"
 
@@ -96,6 +97,7 @@ class JsonRules:
             inside = item(shape.prefix[place]) + rest
             inside = self._builder.rule(inside) if rest.endswith("?") or place % 16 == 0 else inside
         may_be_empty = not shape.least and not any(count.least for count in shape.contains)
+        inside = inside and f"{inside} {self._closing[']']}"
         return self._bracketed("[]", inside, may_be_empty=may_be_empty, distinct=shape.unique)
 
     def _counted_items(self, other: str, match: str, least: int, most: int | None) -> str:
@@ -108,68 +110,72 @@ class JsonRules:
         return f"({' | '.join(names[least:])})"
 
     def _object(self, layout: Layout) -> str:
-        fixed = [self._named(name, layout) for name in layout.required] + list(map(self._unnamed, layout.wanted))
-        optional = [self._named(name, layout) for name in layout.optional] if layout.most != 0 else []
+        fixed = [self._named([name], layout) for name in layout.required] + list(map(self._unnamed, layout.wanted))
         free = f"({' | '.join(map(self._unnamed, layout.free))})" if layout.free else None
         distinct = bool(free or layout.wanted)
-        if optional:
-            inside, tracks_all = self._any_order(layout, fixed, optional, free)
+        if layout.optional and layout.most != 0:
+            rest, tracks_all = self._any_order(layout, fixed, free)
             distinct |= not tracks_all
         else:
-            inside = f" {self._comma} ".join(fixed)
+            rest = f" {self._comma} ".join(fixed)
             if free:
                 run = self._run(free, layout.least, layout.most)
-                inside = f"{inside} ({self._comma} {run}){'?' * (not layout.least)}" if fixed else run
-        return self._bracketed("{}", inside, may_be_empty=not (fixed or layout.least), distinct=distinct)
+                rest = f"{rest} ({self._comma} {run}){'?' * (not layout.least)}" if fixed else run
+            rest = rest and f"{rest} {self._closing['}']}"
+        return self._bracketed("{}", rest, may_be_empty=not (fixed or layout.least), distinct=distinct)
 
-    def _named(self, name: str, layout: Layout) -> str:
-        key = self._builder.terminal(f"{listed_string(name)} {self._colon}")
-        return f"{key} {self._value(layout.named[name])}"
+    def _named(self, names: list[str], layout: Layout) -> str:
+        """A member with any of these names, whose values have one rule."""
+        key = self._builder.terminal(f"({' | '.join(map(listed_string, names))}) {self._colon}")
+        return f"{key} {self._value(layout.named[names[0]])}"
 
     def _unnamed(self, group: Group) -> str:
         key = self._builder.terminal(" | ".join(string(shape, self._builder) for shape in group.keys))
         return f"{key} {self._colon} {self._value(group.value)}"
 
-    def _any_order(self, layout: Layout, fixed: list[str], optional: list[str], free: str | None) -> tuple[str, bool]:
-        """Parametric rules for the members, and whether they keep every optional key from repeating.
+    def _any_order(self, layout: Layout, fixed: list[str], free: str | None) -> tuple[str, bool]:
+        """Parametric rules for the members and the closing brace, and whether no optional key can repeat in them.
 
         From its lowest bit, the parameter counts the fixed members, then the others if their number is bounded, and
         then has a bit for each optional key. The reader sees to the keys for which no bit is left.
         """
-        builder, comma = self._builder, self._comma
+        builder, optional = self._builder, layout.optional
         most = layout.most if layout.most is None else max(layout.least, min(layout.most, MAX_ITEMS))
         counts = max(layout.least, most or 0)
         fixed_end = max(len(fixed).bit_length(), 1)
         first_bit = fixed_end + counts.bit_length()
-        last_bit = min(first_bit + len(optional), _PARAMETER_BITS)
-        at, others = f"[0:{fixed_end}]", f"[{fixed_end}:{first_bit}]"
-        named, member, more, tally = (builder.reserve() for _ in range(4))
+        tracked, untracked = optional[: _PARAMETER_BITS - first_bit], defaultdict(list)
+        for name in optional[len(tracked) :]:
+            untracked[self._value(layout.named[name])].append(name)
 
+        at, others = f"[0:{fixed_end}]", f"[{fixed_end}:{first_bit}]"
         done = f"eq({at}, {len(fixed)})"
         room = "true" if most is None else f"lt({others}, {most})"
         enough = f"ge({others}, {layout.least})" if layout.least else "true"
-        tracks_all = last_bit - first_bit == len(optional)
-        unused = f"not(is_ones([{first_bit}:{last_bit}]))" if tracks_all else "true"
-        after_other = tally if counts else more
+        unused = "true" if untracked else f"not(is_ones([{first_bit}:{first_bit + len(tracked)}]))"
+
+        def rule(options: list[str], name: str = "") -> str:
+            name = name or builder.reserve()
+            builder.define(f"{name}::_", " | ".join(options))
+            return name
+
+        def going_on(member: str, any_left: str) -> list[str]:
+            return [
+                f"{self._comma} {member}::_ %if or(not({done}), and({any_left}, {room}))",
+                f"{self._closing['}']} %if and({done}, {enough})",
+            ]
+
+        more = builder.reserve()
+        # Without a condition, llguidance takes the rule for another name of `more`, and drops the increment.
+        counted = rule([f"{more}::incr({others}) %if ge(_, 0)"]) if counts else more
         options = [f"{part} {more}::incr({at}) %if eq({at}, {index})" for index, part in enumerate(fixed)]
-        for bit, part in enumerate(optional, first_bit):
-            mark, is_new = (f"set_bit({bit})", f"bit_clear({bit})") if bit < last_bit else ("_", "true")
-            options.append(f"{part} {after_other}::{mark} %if and({is_new}, {room})")
-        builder.define(f"{named}::_", " | ".join(options))
-        if counts:
-            builder.define(f"{tally}::_", f"{more}::incr({others})")
-
-        def going_on(rule: str, any_left: str) -> str:
-            return f'{comma} {rule}::_ %if or(not({done}), and({any_left}, {room})) | "" %if and({done}, {enough})'
-
-        if not free:
-            builder.define(f"{more}::_", going_on(named, unused))
-            return f"{named}::0x0", tracks_all
-        if counts:
-            then = f"{free} {tally}::_"
-        else:  # a run of free members is one part, since each step of these rules makes later ones slower
-            builder.define(f"{tally}::_", going_on(named, unused))
-            then = f"{self._run(free, 1, None)} {tally}::_"
-        builder.define(f"{member}::_", f"{named}::_ | {then} %if and({done}, {room})")
-        builder.define(f"{more}::_", going_on(member, "true"))
-        return f"{member}::0x0", tracks_all
+        for bit, name in enumerate(tracked, first_bit):
+            options.append(f"{self._named([name], layout)} {counted}::set_bit({bit}) %if and(bit_clear({bit}), {room})")
+        options += [f"{self._named(names, layout)} {counted}::_ %if {room}" for names in untracked.values()]
+        member = rule(options)
+        if free and counts:
+            member = rule([f"{member}::_", f"{free} {counted}::_ %if and({done}, {room})"])
+        elif free:  # a run of free members is one part, since each step of these rules makes later ones slower
+            member = rule([f"{member}::_", f"{self._run(free, 1, None)} {rule(going_on(member, unused))}::_ %if {done}"])
+        rule(going_on(member, "true" if free else unused), more)
+        return f"{member}::0x0", not untracked
