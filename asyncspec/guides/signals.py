@@ -1,4 +1,4 @@
-"""How a JSON grammar and the reader that follows its text talk to each other.
+"""How a JSON grammar talks with the code that follows its text.
 
 A signal is a token that no model has, and that a grammar may take at certain places. So asking whether it may come next
 tells the reader what the schema says there, in whichever branches are still possible.
@@ -13,6 +13,7 @@ class Signal(IntEnum):
     DISTINCT = 2  # before an array whose items, or an object whose keys, the reader must keep from repeating
     CAPPED = 3  # after a number that would be allowed more digits by its schema
     REPEAT = 4  # after an item that may equal an earlier one; writing it ends the branches that want them distinct
+    REQUIRED = 5  # before a required key that optional ones may precede; the search for an ending writes it to skip those
 
     @property
     def rule(self) -> str:

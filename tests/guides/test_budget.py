@@ -8,6 +8,7 @@ from asyncspec.guides.budget.position import Ending
 from asyncspec.guides.positions import matcher
 from asyncspec.types.constraint import CallFormat, Tool, ToolCalls
 from asyncspec.types.errors import GuideError, RequestError
+from asyncspec.types.guide import Steering
 from tests.guides.marks import slow_with_sentencepiece
 
 PERSON = {
@@ -96,7 +97,7 @@ async def test_a_branch_too_long_for_the_budget_is_taken_back(writer):
     compiled = await writer.compile(regex="a{300}|b[0-9]{3}", finish_within_budget=True)
     assert writer.write(compiled, budget=400, bias={writer.token("a"): 100}).text == "a" * 300
     reply = writer.write(compiled, budget=100, bias={writer.token("a"): 100, writer.token("7"): 100})
-    assert (reply.text, reply.steered) == ("b777", True)
+    assert (reply.text, reply.steered) == ("b777", [Steering("budget")])
 
 
 async def test_the_only_possible_reply_is_not_called_steered(writer):

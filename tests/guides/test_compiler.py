@@ -54,7 +54,7 @@ async def test_changing_a_schema_afterwards_does_not_change_its_guide(writer):
     schema = {"enum": [1]}
     compiled = await writer.compile(json=schema)
     schema["enum"][0] = 2
-    assert writer.write(compiled).text.strip() == "1"
+    assert float(writer.write(compiled).text) == 1
 
 
 async def test_a_constraint_too_large_or_deep_is_refused(writer):

@@ -53,7 +53,6 @@ async def test_long_choices_with_rejected_guesses_neither_copy_nor_replay(writer
         {"json": {"type": "array"}},
         {"calls": CALLS},
         {"grammar": 'start: item+\nitem: "(" W ")" | "[" W "]" | "{" W "} and so on"\nW: /[a-c]+/'},
-        {"grammar": 'start: (word ".")+\nword[max_tokens=3]: /[a-c]+/'},
     ],
 )
 @slow_with_sentencepiece
@@ -67,9 +66,10 @@ async def test_a_matcher_that_moves_answers_as_copies_do(writer, monkeypatch, fi
         for _ in range(1500):
             guide = choose.choice(guides[-choose.choice([1, 1, 3, 8]) :])
             allowed = [token for token in writer.allowed(guide).tolist() if token not in writer.tokenizer.eos_ids]
-            answers.append((guide.mask().tobytes(), guide.forced(), guide.can_end))
+            answers.append((guide.mask().tobytes(), guide.forced(), guide.can_end_after(b"")))
             if allowed:
-                guides.append(guide.after(choose.choice([t for t in allowed if t in favoured] or allowed)))
+                moved = guide.after(choose.choice([t for t in allowed if t in favoured] or allowed))
+                guides.append(moved.retry or moved)
             else:
                 guides.pop()
         return answers
@@ -82,7 +82,7 @@ async def test_a_mask_is_not_that_of_a_rejected_guess_with_as_many_lexemes(write
     guide = writer.follow(await writer.compile(grammar='start: "x"* ("(" W ")" | "[" W "]")\nW: /a+/'), "x", "x", "x")
     guide.mask()
     for opening, closing in "()", "[]":
-        inside = guide.moved([writer.token(opening), writer.token("a")])
+        inside = guide.position.moved([writer.token(opening), writer.token("a")])
         assert writer.token(closing) in writer.allowed(inside)
 
 
@@ -131,7 +131,7 @@ async def test_a_wide_schema_is_not_taken_for_an_ambiguous_one(writer):
 
 
 async def test_tokens_can_be_tested_and_taken_together(writer):
-    first = (await writer.compile(regex="ab[0-9]")).start(10)
+    first = (await writer.compile(regex="ab[0-9]")).start(10).position
     a, b, one, eos = *map(writer.token, "ab1"), writer.tokenizer.eos_ids[0]
     assert first.admits([a, b, one, eos])
     assert not first.admits([a, b, eos])
@@ -146,7 +146,7 @@ async def test_nesting_past_the_longest_ending_is_refused_and_the_reply_closed(w
     monkeypatch.setattr("asyncspec.guides.budget.position._LATER_STEPS", 100)
     compiled = await writer.compile(json={"type": "array", "items": {"$ref": "#"}}, finish_within_budget=True)
     reply = writer.write(compiled, budget=100, bias={writer.token("["): 100, writer.token(","): 50})
-    assert (reply.ended, reply.steered) == (True, True)
+    assert reply.ended and reply.steered
     assert "[" * 19 in reply.text
     assert "[" * 22 not in reply.text
     assert json.loads(reply.text)

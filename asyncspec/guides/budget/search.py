@@ -13,8 +13,10 @@ import numpy as np
 
 from asyncspec.guides.positions.matcher import MatcherPosition
 from asyncspec.guides.positions.track import DeadEndError
+from asyncspec.guides.signals import Signal
 
 _END = 256  # the byte vocabulary's EOS
+_REQUIRED = _END + 1 + Signal.REQUIRED
 _CLOSERS = b'"}])'
 _PUNCTUATION = _CLOSERS + b",:"  # where these are allowed, they nearly always lead towards an ending
 _LIKELY = _PUNCTUATION + f"0a@{string.digits}{string.ascii_letters}{string.punctuation}".encode().replace(b"\\", b"")
@@ -87,6 +89,9 @@ class EndingSearch:
             tail = self._rejoin_hint(position, options, hint, limit - len(path))
             if tail is not None:
                 return path + tail
+            if position.bitmask()[_REQUIRED >> 3] >> (_REQUIRED & 7) & 1:
+                position = position.moved([_REQUIRED])
+                options = self._options(position)
             move, position, next_options = self._choose(position, options, self._moves(options, tried, optimistic))
             if not (optimistic and move in _PUNCTUATION):
                 tried[options, move[0]] += 1

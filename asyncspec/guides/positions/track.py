@@ -75,8 +75,7 @@ class Track:
         """A copy, for a path that continues this one."""
         track = Track(self._origin)
         track._source, track._matcher, track.path = self._source, self._matcher.deep_copy(), self.path
-        # Grammars with `stop=` or `max_tokens=` cannot roll back.
-        track.moves = self.path.length > _SHORT_TOKENS and self._matcher.deep_copy().rollback(1)
+        track.moves = self.path.length > _SHORT_TOKENS
         return track
 
     def ask(self, path: Path, question: Callable[[LLMatcher], Answer], trusted: Callable[[Answer], object]) -> Answer:

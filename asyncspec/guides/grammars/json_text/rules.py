@@ -168,7 +168,8 @@ class JsonRules:
         more = builder.reserve()
         # Without a condition, llguidance takes the rule for another name of `more`, and drops the increment.
         counted = rule([f"{more}::incr({others}) %if ge(_, 0)"]) if counts else more
-        options = [f"{part} {more}::incr({at}) %if eq({at}, {index})" for index, part in enumerate(fixed)]
+        required = [f"{part} {more}::incr({at}) %if eq({at}, {index})" for index, part in enumerate(fixed)]
+        options = [f"{builder.signal(Signal.REQUIRED)}? {rule(required)}::_ %if not({done})"] if fixed else []
         for bit, name in enumerate(tracked, first_bit):
             options.append(f"{self._named([name], layout)} {counted}::set_bit({bit}) %if and(bit_clear({bit}), {room})")
         options += [f"{self._named(names, layout)} {counted}::_ %if {room}" for names in untracked.values()]
