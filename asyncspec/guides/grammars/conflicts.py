@@ -12,7 +12,7 @@ from operator import or_
 from typing import NamedTuple
 
 from asyncspec.guides.grammars.nodes import Chain, Choice, Lexeme, Node, Reference, Repeat, children, leaves
-from asyncspec.guides.grammars.patterns import ALL_BYTES, END, Bytes, is_keyword, is_run, opening, overlap, runs_past
+from asyncspec.guides.grammars.patterns import ALL_BYTES, END, Bytes, is_run, opening, overlap, runs_past, takes_in
 
 Lexemes = int  # a set, with one bit for each lexeme
 
@@ -27,11 +27,14 @@ class Conflict(NamedTuple):
 
 
 class Neighbours:
-    """Which lexemes can follow each lexeme, and which can start together with it."""
+    """Which lexemes can follow each lexeme. With `gaps`, in those texts that have a blank in each gap."""
 
-    def __init__(self, rules: dict[str, Node]) -> None:
+    def __init__(self, rules: dict[str, Node], gaps: dict[Node, Node] | None = None) -> None:
         self._rules = rules
+        self._gaps = gaps or {}
         self.lexemes = [leaf for leaf in leaves(*rules.values()) if isinstance(leaf, Lexeme)]
+        self.optional: set[Node] = set()  # those that a parse can do without, wherever it has one
+        self.repeated: set[Node] = set()  # those that may come again any number of times
         self._bits = {lexeme: 2 << number for number, lexeme in enumerate(self.lexemes)}
         self._firsts = dict.fromkeys(rules, 0)
         self._after: dict[Node, Lexemes] = defaultdict(int, dict.fromkeys(rules.values(), 0))
@@ -48,24 +51,36 @@ class Neighbours:
                 if walked.get(node) != self._after[node]:
                     walked[node] = self._after[node]
                     self._walk(node, walked[node])
-        self._rivals = self._find_rivals()
 
-    def conflicts(self, separators: Bytes = 0) -> Iterator[Conflict]:
-        """With `separators`, only those that remain when one of these bytes follows each lexeme that has an %ignore."""
+    def conflicts(self, gaps: dict[Node, Node]) -> Iterator[Conflict]:
+        """Two lexemes with a gap between them may need a blank there, as `a from` does in any language."""
+        following = Neighbours(self._rules, gaps).following if gaps else self.following
         first_bytes = cache(lambda lexemes: _union(opening(one.pattern) for one in self._each(lexemes)) & ALL_BYTES)
-        for short in self.lexemes:
-            if short.lazy or not self.following[short]:  # a lazy lexeme ends every other as soon as it matches
+        for short, rivals in self._rivals().items():
+            # A lazy lexeme ends every other as soon as it matches.
+            if short.lazy or short.is_comment or not self.following[short]:
                 continue
-            is_separated = separators and short.ignored is not None
-            following = separators if is_separated else first_bytes(self.following[short])
-            for long in self._each(self._rivals[short]):
-                # "GROUP BY" keeps a name from being GROUP, as any keyword does.
-                if is_separated and is_keyword(long.pattern) and not is_keyword(short.pattern):
-                    continue
+            needed = None
+            for long in self._each(rivals):
                 # Inside a %json, llguidance follows no lexemes but its own.
-                nests = long.schema and not short.schema and opening(long.pattern) & opening(short.pattern) & _JSON_NESTS
-                if nests or runs_past(long.pattern, short.pattern, following):
-                    yield Conflict(long, short, following)
+                if long.schema and not short.schema and opening(long.pattern) & opening(short.pattern) & _JSON_NESTS:
+                    yield Conflict(long, short, ALL_BYTES)
+                elif following[short] and runs_past(long.pattern, short.pattern, first_bytes(following[short])):
+                    if needed is None:
+                        apart = (one for one in self._each(following[short]) if not self._can_merge(short, one))
+                        needed = first_bytes(_union(self._bits[one] for one in apart))
+                    if needed and runs_past(long.pattern, short.pattern, needed):
+                        yield Conflict(long, short, needed)
+
+    def _can_merge(self, first: Lexeme, second: Lexeme) -> bool:
+        """Whether one of the two can match the text of both, as in `SPACE? TEXT`. Then the first need not end."""
+        if first.schema or second.schema:
+            return False
+        both = Chain((first.pattern, second.pattern))
+        takes_first = first in self.optional and not opening(first.pattern) & ~opening(second.pattern) & ALL_BYTES
+        return (takes_first and takes_in(second.pattern, both)) or (
+            second in self.optional and takes_in(first.pattern, both)
+        )
 
     def _first(self, node: Node) -> Lexemes:
         match node:
@@ -74,7 +89,7 @@ class Neighbours:
             case Reference(name):
                 return self._firsts[name]
             case Repeat(body, 0):
-                return self._first(body) | _NO_TEXT
+                return self._first(self._gaps[node]) if node in self._gaps else self._first(body) | _NO_TEXT
             case Chain(parts):
                 first = _NO_TEXT
                 for part in parts:
@@ -83,8 +98,13 @@ class Neighbours:
         return _union(map(self._first, children(node)))
 
     def _walk(self, node: Node, after: Lexemes) -> None:
+        if isinstance(node, Repeat) and node.least <= 1:
+            options = self._options(node.body, None)
+            self.optional.update(options if node.least == 0 else ())
+            self.repeated.update(options if node.most is None else ())
         match node:
-            case Lexeme(pieces=None):
+            case Lexeme(pattern, pieces=None):
+                self.optional.update([node] if opening(pattern) & END else ())
                 self.following[node] |= after
             case Reference(name):
                 self._after[self._rules[name]] |= after
@@ -102,15 +122,16 @@ class Neighbours:
                 for child in children(node):
                     self._walk(child, after)
 
-    def _options(self, node: Node, seen: set[str]) -> list[Node]:
-        if isinstance(node, Reference) and not node.argument and node.name not in seen:
+    def _options(self, node: Node, seen: set[str] | None) -> list[Node]:
+        """Without `seen` no rule is entered, since a rule may have other uses."""
+        if isinstance(node, Reference) and not node.argument and seen is not None and node.name not in seen:
             seen.add(node.name)
             return self._options(self._rules[node.name], seen)
         if isinstance(node, Choice | Lexeme) and children(node):
             return [option for child in children(node) for option in self._options(child, seen)]
         return [node]
 
-    def _find_rivals(self) -> dict[Lexeme, Lexemes]:
+    def _rivals(self) -> dict[Lexeme, Lexemes]:
         """For each lexeme, those that can start at the same place and with the same byte."""
         by_opening: dict[Bytes, Lexemes] = defaultdict(int)
         for lexeme, bit in self._bits.items():

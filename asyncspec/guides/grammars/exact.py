@@ -7,10 +7,14 @@ That ends, since a single character runs past nothing.
 
 import json
 from collections import defaultdict
+from functools import reduce
 from itertools import groupby
+from operator import or_
 
 from asyncspec.guides.grammars.conflicts import Conflict, Neighbours
+from asyncspec.guides.grammars.ignored import with_ignored_text
 from asyncspec.guides.grammars.nodes import (
+    EMPTY,
     Atom,
     Both,
     Chain,
@@ -37,29 +41,32 @@ from asyncspec.guides.grammars.patterns import (
     opened,
     opening,
     overlap,
-    runs_past,
+    repeated_options,
+    word_of,
 )
 from asyncspec.types.errors import RequestError
 
 _MAX_ADDED_LEXEMES = 2000
 _MAX_PIECES = 16  # a longer chain or choice is split in halves, of which one can often stay whole
-_BLANKS = b" \t\r\n"
 
 
 def exact_lark(grammar: Grammar) -> str:
     _check_rules_end(grammar.rules)
-    rules = grammar.rules
-    if grammar.source is not None:
-        neighbours = Neighbours(rules)
-        if _can_stay(grammar, neighbours):
-            return grammar.source
-        rules = _with_ignored_text(grammar, neighbours)
+    spaced = with_ignored_text(grammar)
+    # Without recursion it costs nothing to need no blanks, but then a comment could end before its line does.
+    is_regular = next(iter(spaced.rules)) in _Folder(spaced.rules, {}, fold_lazy=False).patterns
+    gaps = {} if is_regular and not spaced.has_comments else spaced.gaps
+    if grammar.source is not None and not _is_ever_ignored(grammar) and not any(Neighbours(spaced.rules).conflicts(gaps)):
+        return grammar.source
+    names = grammar.names
     try:
-        rules = _without_conflicts(_Folder(rules, grammar.names, fold_lazy=False).folded(), grammar.names)
+        rules = spaced.rules if gaps else _Folder(spaced.rules, names, fold_lazy=False).folded()
+        _split_until_exact(rules, gaps, names)
     except RequestError:
-        if not any(isinstance(leaf, Lexeme) and leaf.lazy for leaf in leaves(*rules.values())):
+        if gaps or not any(isinstance(leaf, Lexeme) and leaf.lazy for leaf in leaves(*spaced.rules.values())):
             raise
-        rules = _without_conflicts(_Folder(rules, grammar.names, fold_lazy=True).folded(), grammar.names)
+        rules = _Folder(spaced.rules, names, fold_lazy=True).folded()
+        _split_until_exact(rules, gaps, names)
     return write(rules) + (f"%llguidance {json.dumps(grammar.options)}\n" if grammar.options else "")
 
 
@@ -82,43 +89,10 @@ def _check_rules_end(rules: dict[str, Node]) -> None:
         raise RequestError(f"The grammar's rule {next(iter(endless))} never ends, so it matches no text.", "grammar")
 
 
-def _can_stay(grammar: Grammar, neighbours: Neighbours) -> bool:
-    """With %ignore, a conflict is harmless if a blank settles it: `a from` and not `afrom`, as in any language."""
-    ignores = {lexeme.ignored for lexeme in neighbours.lexemes if lexeme.ignored is not None}
-    if not ignores:
-        return not any(neighbours.conflicts())
-    ignored = joined(Choice, list(ignores))
-    blanks = sum(1 << byte for byte in _BLANKS if opening(Both((ignored, characters(1 << byte)))))
-    if not blanks or any(neighbours.conflicts(blanks)):
-        return False
-    for pattern in {lexeme.pattern for lexeme in neighbours.lexemes}:
-        shared = opening(pattern) & opening(ignored) & ALL_BYTES
-        if shared and (shared & blanks or overlap(pattern, ignored) or runs_past(ignored, pattern, blanks)):
-            return False
-    # Without recursion it costs nothing to be exact there too, but a comment must not end before its line does.
-    has_comments = opening(ignored) & ALL_BYTES & ~sum(1 << byte for byte in _BLANKS + b"\f\v") & (1 << 128) - 1
-    is_regular = next(iter(grammar.rules)) in _Folder(grammar.rules, {}, fold_lazy=False).patterns
-    return bool(has_comments) or not is_regular or not any(neighbours.conflicts())
-
-
-def _with_ignored_text(grammar: Grammar, neighbours: Neighbours) -> dict[str, Node]:
-    """The rules with their %ignore written out, which would else apply between the pieces of a lexeme."""
-    most = 1 if grammar.options.get("ignore_once") else None
-    # As with %ignore, nothing follows a lexeme that can only be last, so that the reply ends there.
-    followed = {lexeme.pattern for lexeme in neighbours.lexemes if neighbours.following[lexeme]}
-
-    def gap(lexeme: Lexeme) -> list[Node]:
-        return [] if lexeme.ignored is None else [Lexeme(Repeat(lexeme.ignored, 0, most), "%ignore")]
-
-    def spaced(node: Node) -> Node:
-        if isinstance(node, Lexeme) and node.pattern in followed:
-            return joined(Chain, [node, *gap(node)])
-        return rebuilt(node, spaced)
-
-    rules = {name: spaced(node) for name, node in grammar.rules.items()}
-    if grammar.options.get("allow_initial_skip") and neighbours.lexemes:
-        return {"": Chain((*gap(neighbours.lexemes[0]), Reference("start")))} | rules
-    return rules
+def _is_ever_ignored(grammar: Grammar) -> bool:
+    """Whether a lexeme can match ignored text. llguidance would skip that text, and never find the lexeme."""
+    pairs = {(leaf.pattern, leaf.ignored) for leaf in leaves(*grammar.rules.values()) if isinstance(leaf, Lexeme)}
+    return any(other is not None and opening(one) & opening(other) and overlap(one, other) for one, other in pairs)
 
 
 class _Folder:
@@ -173,64 +147,69 @@ def _links(node: Node) -> list[Node]:
     return [link for part in node.parts for link in _links(part)] if isinstance(node, Chain) else [node]
 
 
-def _without_conflicts(rules: dict[str, Node], names: dict[Node, str]) -> dict[str, Node]:
+def _split_until_exact(rules: dict[str, Node], gaps: dict[Node, Node], names: dict[Node, str]) -> None:
     neighbours = Neighbours(rules)
     most = len(neighbours.lexemes) + _MAX_ADDED_LEXEMES
-    splitter = _Splitter(names)
-    while conflicts := list(neighbours.conflicts()):
-        cuts: dict[Lexeme, Bytes] = defaultdict(int)
+    first = None
+    while conflicts := list(neighbours.conflicts(gaps)):
+        first = first or conflicts[0]
+        by_lexeme = defaultdict(list)
         for conflict in conflicts:
-            cuts[conflict.long] |= conflict.following
+            by_lexeme[conflict.long].append(conflict)
+        for lexeme, its_conflicts in by_lexeme.items():
+            lexeme.pieces = _pieces(lexeme, its_conflicts, lexeme in neighbours.repeated, names)
         # One that cannot be split may be out of conflict once the others are.
-        if not any([splitter.split(lexeme, cut) for lexeme, cut in cuts.items()]) or len(neighbours.lexemes) > most:  # noqa: C419
+        if all(lexeme.pieces is None for lexeme in by_lexeme):
             raise _refusal(conflicts[0])
         neighbours = Neighbours(rules)
-    return rules
+        if len(neighbours.lexemes) > most:
+            raise _refusal(first)
 
 
-class _Splitter:
-    def __init__(self, names: dict[Node, str]) -> None:
-        self._names = names
-        self._runs: set[Lexeme] = set()  # those that a repeat encloses already
+def _pieces(lexeme: Lexeme, conflicts: list[Conflict], is_repeated: bool, names: dict[Node, str]) -> Node | None:
+    """A rule that matches what the lexeme does, and has ends of lexemes where the conflicts need them."""
 
-    def split(self, lexeme: Lexeme, cut: Bytes) -> bool:
-        """Gives the lexeme pieces, if it can have any. It needs to end before the bytes in `cut`."""
+    def piece(pattern: Node) -> Lexeme:
+        return Lexeme(pattern, lexeme.name if isinstance(pattern, Atom) else names.get(pattern, lexeme.name))
 
-        def piece(pattern: Node) -> Lexeme:
-            return Lexeme(pattern, lexeme.name if isinstance(pattern, Atom) else self._names.get(pattern, lexeme.name))
-
-        match None if lexeme.lazy or lexeme.schema else opened(lexeme.pattern):
-            case Chain(parts) | Choice(parts) as node:
-                if len(parts) > _MAX_PIECES:
-                    parts = type(node)(parts[: len(parts) // 2]), type(node)(parts[len(parts) // 2 :])
-                lexeme.pieces = type(node)(tuple(map(piece, parts)))
-            case Repeat(body, least, None) if least > 1:
-                lexeme.pieces = Chain((piece(Repeat(body, least - 1, least - 1)), piece(Repeat(body, 1))))
-            case Repeat(body, least, None):
-                # The parser is slow to take open text a character at a time, so runs between the cuts stay whole.
-                options = _repeated_options(body)
-                pieces = [piece(option) for option in options if not is_character(option)]
-                if singles := list(filter(is_character, options)):
-                    one = joined(Choice, singles)
-                    run = piece(Repeat(Both((one, characters(ALL_BYTES & ~cut))), 1))
-                    self._runs.add(run)
-                    pieces += [new for new in (run, piece(Both((one, characters(cut))))) if opening(new.pattern)]
-                lexeme.pieces = Choice(tuple(pieces))
-                if lexeme not in self._runs:
-                    lexeme.pieces = Repeat(lexeme.pieces, least if not opening(body) & END else 0)
-            case Repeat(body, least, most):
-                lexeme.pieces = Repeat(piece(body), least, most)
-        return lexeme.pieces is not None
+    match None if lexeme.lazy or lexeme.schema else opened(lexeme.pattern):
+        case Chain(parts) if len(parts) > 1 and all(map(is_character, parts)):
+            at = min(_word_cut(parts, conflict) for conflict in conflicts)
+            return Chain((piece(word_of(parts[:at])), piece(word_of(parts[at:]))))
+        case Chain(parts) | Choice(parts) as node:
+            if len(parts) > _MAX_PIECES:
+                parts = type(node)(parts[: len(parts) // 2]), type(node)(parts[len(parts) // 2 :])
+            return type(node)(tuple(map(piece, parts)))
+        case Repeat(body, least, None) if least > 1:
+            return Chain((piece(Repeat(body, least - 1, least - 1)), piece(Repeat(body, 1))))
+        case Repeat(body, least, None):
+            # The parser is slow to take open text a character at a time, so the runs between a few cuts stay whole.
+            options = repeated_options(body)
+            pieces: list[Node] = [piece(option) for option in options if not is_character(option)]
+            if singles := list(filter(is_character, options)):
+                one, cut = joined(Choice, singles), reduce(or_, map(_run_cut, conflicts))
+                run, single = Repeat(Both((one, characters(ALL_BYTES & ~cut))), 1), Both((one, characters(cut)))
+                pieces += [piece(pattern) for pattern in (run, single) if opening(pattern)]
+            least = 0 if opening(body) & END else least
+            # A repeat within a repeat would give each text many parses.
+            return Choice((*pieces, *[EMPTY] * (1 - least))) if is_repeated else Repeat(Choice(tuple(pieces)), least)
+        case Repeat(body, least, most):
+            return Repeat(piece(body), least, most)
+    return None
 
 
-def _repeated_options(pattern: Node) -> list[Node]:
-    """Patterns whose choice, repeated, is this one repeated, but for the empty text."""
-    match opened(pattern):
-        case Choice(parts):
-            return [option for part in parts for option in _repeated_options(part)]
-        case Repeat(body, 0 | 1, most) if most != 0:
-            return _repeated_options(body)
-    return [pattern]
+def _word_cut(chars: tuple[Node, ...], conflict: Conflict) -> int:
+    """The first place in a word at which the short lexeme has to end."""
+    places = (at for at in range(1, len(chars)) if opening(chars[at]) & conflict.following)
+    return next((at for at in places if overlap(word_of(chars[:at]), conflict.short.pattern)), 1)
+
+
+def _run_cut(conflict: Conflict) -> Bytes:
+    """Bytes that settle the conflict if a run cannot hold them: what follows the short lexeme, or else its end."""
+    last = conflict.short.pattern
+    while isinstance(parts := opened(last), Chain) and parts.parts:
+        last = parts.parts[-1]
+    return min(conflict.following, opening(last), key=int.bit_count) if is_character(last) else conflict.following
 
 
 def _refusal(conflict: Conflict) -> RequestError:

@@ -57,6 +57,7 @@ class Lexeme:
     lazy: bool = False
     schema: str = ""  # a %json, whose outline is the pattern
     ignored: "Node | None" = None  # the %ignore that may follow it
+    is_comment: bool = False  # ignored text, which is meant to be greedy
     pieces: "Node | None" = None  # the rule that stands in for it, once it has been split
 
 
@@ -134,7 +135,7 @@ def write(rules: dict[str, Node]) -> str:
         match node:
             case Reference(name, argument):
                 return names[Reference(name)] + argument
-            case Lexeme(pattern, _, lazy, schema, _, pieces):
+            case Lexeme(pattern, lazy=lazy, schema=schema, pieces=pieces):
                 if pieces is not None:
                     return named(node, "r", pieces)
                 return named(node, "r", pattern, "[lazy]") if lazy else schema or in_pattern(pattern)

@@ -1,6 +1,6 @@
 """What is true of a pattern. llguidance's own regex engine answers, so the answers hold for its lexer."""
 
-import re
+import os
 from functools import cache
 
 from asyncspec.guides.grammars.lark import literal
@@ -13,7 +13,9 @@ from asyncspec.guides.grammars.nodes import (
     Choice,
     Lexeme,
     Node,
+    Not,
     Repeat,
+    joined,
     text_of,
     write,
 )
@@ -50,13 +52,19 @@ def overlap(one: Node, other: Node) -> bool:
         return text_of(one) == text_of(other)
     if is_character(one) and is_character(other):
         return True  # callers ask only of patterns that start alike
-    return bool(opening(Both((one, other))) & ALL_BYTES)
+    return not _start_apart(one, other) and bool(opening(Both((one, other))) & ALL_BYTES)
+
+
+@cache
+def takes_in(pattern: Node, other: Node) -> bool:
+    """Whether each match of `other`, which is the pattern with more text before or after it, is one of the pattern."""
+    return text_of(pattern) is None and not _start_apart(pattern, other) and not opening(Both((other, Not(pattern))))
 
 
 @cache
 def runs_past(long: Node, short: Node, following: Bytes) -> bool:
     """Whether a match of `long` can start with a match of `short` and one of the bytes that may follow that."""
-    if is_character(long):
+    if is_character(long) or _start_apart(long, short):
         return False
     if (text := text_of(long)) is not None and (start := text_of(short)) is not None:
         return text != start and text.startswith(start) and bool(following >> text[len(start) :].encode()[0] & 1)
@@ -84,6 +92,11 @@ def opened(pattern: Node) -> Node | None:
     return regex_parts(pattern.text[1:-1]) if pattern.text[0] == "/" else None
 
 
+def word_of(chars: tuple[Node, ...]) -> Node:
+    texts = [text for text in map(text_of, chars) if text]
+    return Atom(literal("".join(texts))) if len(texts) == len(chars) else joined(Chain, list(chars))
+
+
 def is_character(pattern: Node) -> bool:
     text = text_of(pattern)
     return isinstance(opened(pattern), Atom) if text is None else len(text) == 1
@@ -95,7 +108,27 @@ def is_run(pattern: Node) -> bool:
     return isinstance(parts, Repeat) and parts.most is None
 
 
-def is_keyword(pattern: Node) -> bool:
-    if isinstance(pattern, Choice):
-        return all(map(is_keyword, pattern.parts))
-    return isinstance(pattern, Atom) and bool(re.fullmatch(r'".*|/(\w| |\(\?i:\[\w\]\)|\(\?i:\[ \]\))+/', pattern.text))
+def repeated_options(pattern: Node) -> list[Node]:
+    """Patterns whose choice, repeated, is this one repeated, but for the empty text."""
+    match opened(pattern):
+        case Choice(parts):
+            return [option for part in parts for option in repeated_options(part)]
+        case Repeat(body, 0 | 1, most) if most != 0:
+            return repeated_options(body)
+    return [pattern]
+
+
+def _start_apart(one: Node, other: Node) -> bool:
+    """A quick test that spares most questions to llguidance."""
+    return not _prefix(one).startswith(_prefix(other)) and not _prefix(other).startswith(_prefix(one))
+
+
+@cache
+def _prefix(pattern: Node) -> str:
+    """Text that every match starts with."""
+    match pattern:
+        case Chain((first, *rest)):
+            return _prefix(first) + (_prefix(rest[0]) if rest and text_of(first) else "")
+        case Choice(parts):
+            return os.path.commonprefix(list(map(_prefix, parts)))
+    return text_of(pattern) or ""
