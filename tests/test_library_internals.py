@@ -95,6 +95,7 @@ async def test_uvicorn_calls_the_methods_that_we_override():
 
 
 def test_llguidance_parses_gbnf_into_the_nodes_that_we_match():
+    assert {"_parse_repetition", "_skip_space"} <= vars(gbnf.GrammarParser).keys()
     match gbnf.GrammarParser().parse('root ::= "a" [0-9]{2,3} | other')["root"].alternatives.simplify():
         case gbnf.AlternativeNode(
             [

@@ -29,6 +29,12 @@ gap ::= ([ \n] gap)?
         (r'root ::= [a&&b~~] [+--/] [\[\]^-] "\[\x41/\t"', ["&,^[A/\t", "b/-[A/\t"], ["c,^[A/\t", "a.^[A/\t"]),
         ('root ::= ("a"+)? ("b"?)+ "c"', ["aabbc", "c"], ["bac"]),
         ('root ::= "a"{2,} "b"{0,1} "c"{2} | ', ["aaabcc", "aacc", ""], ["acc", "aabbcc", "aac"]),
+        ('root ::= "a"  # one\n  # or\n  | "b" |\n "c"\n|"#|"', ["a", "b", "c", "#|"], ["", "ab"]),
+        (r'root ::= [a-c\-] [x\-z] [\x2d0\x5e] [\x5e] "\-"', ["---^-", "bz^^-"], ["ay0^-", "a--a-"]),
+        ('root ::= "a"{2}? "b"{0} "c" + * [] [z-ay]', ["y", "aaccy"], ["ay", "by", "z"]),
+        (r'root ::= [^\uD800-\uDFFFa] "\U0001F98A"', ["b🦊"], ["a🦊"]),
+        ('root ::= "(" [^<]* root? "." ")"', ["(a.)", "(a.).)", "((.).)"], ["(a)"]),
+        ('root ::= short root? "bd" | long root\nshort ::= "a"\nlong ::= "abc"', ["abd", "abcabd"], ["abc"]),
     ],
 )
 async def test_a_grammar_means_what_it_does_to_llama_cpp(writer, grammar, right, wrong):

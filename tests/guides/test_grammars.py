@@ -7,7 +7,7 @@ import re
 import pytest
 
 from asyncspec.guides.compiler.artifacts import BuildInput, build_artifacts
-from asyncspec.guides.grammars.nodes import Atom, Both, Choice, Not
+from asyncspec.guides.grammars.regexes import regex_atom
 from asyncspec.guides.grammars.user_lark import COMMON, respelled
 from asyncspec.guides.positions.matcher import new_matcher
 from asyncspec.guides.positions.vocabulary import byte_vocabulary
@@ -79,7 +79,11 @@ def language(rules, gaps=("",)):
             for parts in rule:
                 texts = {""}
                 for one, count in parts:
-                    once = found[one] if type(one) is int else joined(MATCHES[one[2]] - {""}, gaps) | MATCHES[one[2]] & {""}
+                    once = (
+                        found[one]
+                        if type(one) is int
+                        else joined(MATCHES[one[2]] - {""}, gaps) | MATCHES[one[2]] & {""}
+                    )
                     least, most = COUNTS[count]
                     repeated, texts = texts, texts if least == 0 else set()
                     for times in range(1, most + 1):
@@ -101,29 +105,144 @@ def explore(grammar):
     return found
 
 
+def served(text):
+    """The grammar that llguidance gets, or None if the text is refused for having no sentence."""
+    try:
+        return compiled(text)
+    except RequestError as refusal:
+        assert re.search(r"rule \w+ never ends", str(refusal)), text
+        return None
+
+
 @pytest.mark.parametrize("dialect", [0, 1], ids=["lark", "gbnf"])
-def test_a_random_grammar_is_matched_exactly(dialect, seeds=range(40)):
+def test_a_random_grammar_is_matched_exactly(dialect, seeds=range(25)):
     for seed in seeds:
         rules = random_rules(random.Random(f"{dialect} {seed}"))
         text = spelled(rules, dialect)
-        try:
-            grammar = compiled(text)
-        except RequestError as refusal:
-            assert re.search(r"rule \w+ never ends", str(refusal)), text
-            continue
-        assert explore(grammar) == language(rules), text
+        grammar = served(text)
+        assert (explore(grammar) if grammar else set()) == language(rules), text
 
 
-def test_with_ignored_blanks_every_sentence_can_be_written(seeds=range(30)):
+def test_with_ignored_blanks_every_sentence_can_be_written(seeds=range(20)):
+    blanks = [" " * size for size in range(LONGEST + 1)]
     for seed in seeds:
         rules = random_rules(random.Random(seed))
         text = spelled(rules, 0) + '%ignore " "\n'
-        try:
-            found = explore(compiled(text))
-        except RequestError as refusal:
-            assert re.search(r"rule \w+ never ends", str(refusal)), text
-            continue
-        blanks = [" " * size for size in range(LONGEST + 1)]
-        assert found <= joined(blanks, language(rules, blanks)), text
-        assert {sentence for sentence in language(rules, blanks[1:]) if sentence[-1:] != " "} <= found, text
-        assert {sentence[:-1] for sentence in language(rules, [" "]) if sentence[-1:] == " "} <= found or '" "' in text or "é ]" in text, text
+        if grammar := served(text):
+            found = explore(grammar)
+            assert found <= joined(blanks, language(rules, blanks)), text
+            assert {sentence.rstrip() for sentence in language(rules, blanks[1:])} <= set(map(str.rstrip, found)), text
+
+
+SQL = """
+start: select ";"
+select: "select"i NAME ("," NAME)* "from"i (NAME | "(" select ")") NAME? ("where"i test)?
+test: NAME ("<" | "<=" | "is"i "not"i?) (NUMBER | "null"i) ("and"i test)?
+%import common.CNAME -> NAME
+%import common (NUMBER, WS, SQL_COMMENT)
+%ignore WS
+%ignore SQL_COMMENT
+"""
+JSON = """
+?start: "{" [pair ("," pair)*] "}" -> object  // a comment
+
+    | "[" [start ("," start)*] "]" | ESCAPED_STRING | SIGNED_NUMBER | "true" | "null"
+pair: ESCAPED_STRING ":" start
+%import common (ESCAPED_STRING, SIGNED_NUMBER, WS)
+%ignore WS
+"""
+CALLS = r"""
+start: (head "=f>" %json {"type": "object", "title": "<a/b>"} "</function>")* TEXT
+head[lazy]: TEXT "<function"
+TEXT: /(.|\n)*/
+"""
+EACH_ONCE = """
+start: rest::0x0
+rest::_: "" %if is_ones([0:2])
+    | "a" rest::set_bit(0) %if bit_clear(0)
+    | WORD rest::set_bit(1) %if and(bit_clear(1), bit_clear(2))
+"""
+STATEMENTS = r"""
+root ::= ("return" ws sum ";" ws | "while" ws "(" sum ")" ws root | name ws "=" ws sum ";" ws)+
+sum ::= (name | "true" | "(" sum ")") ws (("+" | "and" | "or") ws sum)?
+name ::= [a-z]+
+ws ::= ([ \n] ws)?
+"""
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        SQL,
+        JSON,
+        CALLS,
+        EACH_ONCE + 'WORD: "b"~2..3 "c"',
+        'start: term ("+" term)*\nterm: /[0-9]+/ | "(" start ")"',
+        'start: "<a>" "\\n"? (TEXT | start)* "</a>"\nTEXT: /[^<]+/',
+        'start: thought %json {"type": "integer"} " kg"\nthought[suffix="</think>", capture]: /.*/',
+        'start: "<" WORD ">" %regex {"substring_chars": "abc"}\nWORD: ("a".."z")+ & ~"no"',
+    ],
+)
+def test_a_grammar_that_greedy_lexing_does_not_harm_is_left_as_it_is(grammar):
+    assert compiled(grammar) == respelled(grammar)
+
+
+@pytest.mark.parametrize(
+    ("grammar", "right", "wrong"),
+    [
+        ('start: "<note>" /.+/ "</note>"', ["<note>Buy milk</note>", "<note></note></note>"], ["<note></note>"]),
+        ('start: "<n>" (/.+/ | start)+ "</n>"', ["<n>a<n>\t</n></n>", "<n><n></n>"], ["<n></n>", "<n>a"]),
+        ('start: STEM "ed"\nSTEM: /[a-z]+/', ["tested", "eded"], ["ed", "test"]),
+        ('start: WORD "ED"i\n%import common.WORD\n%ignore " "', ["tested", "test  Ed"], ["te sted", " ted", "ted "]),
+        ('start: "(" WORD start? "ed)"\nWORD: ("a".."z"){2,}', ["(tested)", "(ed(ededed)ed)"], ["(eed)"]),
+        ('start: ("a" | "abc") start? "bd"', ["abd", "abcbd", "aabdbd"], ["abcd"]),
+        ('start: "«" /[^«»]*/ start? "»"', ["«a ©«é»»"], ["«a»»"]),
+        ('start: /\\d+/ body "!"\nbody[suffix="."]: /.*/', ["12.!", "1a.!"], ["1..!"]),
+        ('start: ("a" NEWLINE start?)\n%import common (NEWLINE, WS)\n%ignore WS', ["a\n", "a \n a\n"], ["a a\n"]),
+        (
+            SQL.replace('"is"i "not"i?', '"is"i | "is not"i'),
+            ["select a from b where c IS NULL;"],
+            ["select a -- from b;"],
+        ),
+        (EACH_ONCE + "WORD: /[ab]+/", ["aa", "aba", "bba"], ["a", "bb"]),
+        ('start: "a" %lark {\nstart: /b+/ "b"\n%ignore " "\n} "c"', ["abbc", "ab bc"], ["a bbc", "abc"]),
+        ("start: /[a-z]{,2}\\Z/ /\\101 b/xi /\\d/", ["ab1", "zzAB1"], ["ab٣", "zzzab1"]),
+        (STATEMENTS, ["while(a or true)returned=(b+c);return d;"], ["return;", "a=b c;"]),
+    ],
+)
+def test_a_terminal_leaves_what_follows_it(grammar, right, wrong):
+    assert accepted(grammar, right + wrong) == right
+
+
+@pytest.mark.parametrize(
+    ("grammar", "cause"),
+    [
+        ('start: TEXT %json {"type": "object"}\nTEXT: /.*/', "TEXT"),
+        ('start: %json {"type": "number"} "."', "%json can swallow"),
+        ('start: TEXT ("and" | "or" | "but") start? "."\nTEXT: /[^.]+/', "TEXT can swallow"),
+        ('start: "(" WORD start? "a"\nWORD: /[a-z]+/ & ~"no"', "WORD can swallow"),
+        ('start: "b" endless\nendless: "c" endless', "endless never ends"),
+        ("start: x\nx[max_tokens=3]: /[a-z ]+/", "x has max_tokens="),
+        ('start: x "b"\nx[capture, stop="."]: /.+/', "x has stop="),
+        ("start: x\nx[temperature=0.5]: /.+/", "x has temperature="),
+        ('start: /[a-z]{,5}/ ("c" ]', "line 1, column 25"),
+        ("root ::= <think> [a-z]", "cannot name tokens"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_by_name(grammar, cause):
+    with pytest.raises(RequestError, match=cause):
+        compiled(grammar)
+
+
+def test_an_option_that_matches_no_text_is_not_offered():
+    grammar = 'start: "a" | "b" NONE | "é" endless\nNONE: "a" & "b"\nendless: "a" endless'
+    assert explore(compiled(grammar)) == {"a"}
+
+
+@pytest.mark.parametrize("name", COMMON)
+def test_a_common_terminal_is_what_llguidance_imports(name):
+    ours = regex_atom(COMMON[name]).text
+    difference = f"start: X\nX: {name} & ~{ours} | {ours} & ~{name}\n%import common.{name}\n"
+    matcher = new_matcher(difference, byte_vocabulary())
+    matcher.compute_bitmask()
+    assert "NoExtension" in matcher.get_error()

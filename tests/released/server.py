@@ -31,7 +31,8 @@ REFUSED = ("background", "context_management", "conversation", "moderation", "pr
 THINKING = {"seed": 0, "ignore_eos": True}
 ANSWERING = {"seed": 0, "chat_template_kwargs": {"enable_thinking": False}, "guided_whitespace_pattern": ""}
 STOPPING = ANSWERING | {"logit_bias": {"5": 100}, "stop": "#"}  # token 5 is "#"
-FAILING = ANSWERING | {"guided_grammar": 'start: "a" "b" endless\nendless: endless'}  # fails once it has begun
+# It fails once it has begun, on a condition that never holds.
+FAILING = ANSWERING | {"guided_grammar": 'start: "a" "b" never::0\nnever::_: "c" %if bit_set(0)'}
 CALLING = ANSWERING | {"tool_choice": "required", "parallel_tool_calls": False}
 WITH_ALL = {"return_token_ids": True, "stream_options": {"include_usage": True}}
 

@@ -5,6 +5,7 @@ lexeme cannot end before a byte with which it, or another that started with it, 
 without any is matched exactly. The search may report a conflict that no text reaches, and misses none.
 """
 
+import string
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache, reduce
@@ -12,11 +13,25 @@ from operator import or_
 from typing import NamedTuple
 
 from asyncspec.guides.grammars.nodes import Chain, Choice, Lexeme, Node, Reference, Repeat, children, leaves
-from asyncspec.guides.grammars.patterns import ALL_BYTES, END, Bytes, is_run, opening, overlap, runs_past, takes_in
+from asyncspec.guides.grammars.patterns import (
+    ALL_BYTES,
+    END,
+    Bytes,
+    is_character,
+    is_run,
+    opening,
+    overlap,
+    runs_past,
+    takes_in,
+)
 
 Lexemes = int  # a set, with one bit for each lexeme
+Gaps = dict[Node, Node]  # the parts of rules that may be blank or empty, and the blank part of each
 
 _NO_TEXT = 1  # a node's first lexemes include this if it can match the empty text
+_LETTERS = sum(1 << byte for byte in string.ascii_letters.encode())
+_MANY_LETTERS = 10
+_MAX_KINDS_OF_LETTER = 2  # with more, a mask over 49,000 tokens can pass the limit on parser items
 _JSON_NESTS = sum(1 << byte for byte in b'{["')
 
 
@@ -29,7 +44,7 @@ class Conflict(NamedTuple):
 class Neighbours:
     """Which lexemes can follow each lexeme. With `gaps`, in those texts that have a blank in each gap."""
 
-    def __init__(self, rules: dict[str, Node], gaps: dict[Node, Node] | None = None) -> None:
+    def __init__(self, rules: dict[str, Node], gaps: Gaps | None = None) -> None:
         self._rules = rules
         self._gaps = gaps or {}
         self.lexemes = [leaf for leaf in leaves(*rules.values()) if isinstance(leaf, Lexeme)]
@@ -52,7 +67,7 @@ class Neighbours:
                     walked[node] = self._after[node]
                     self._walk(node, walked[node])
 
-    def conflicts(self, gaps: dict[Node, Node]) -> Iterator[Conflict]:
+    def conflicts(self, gaps: Gaps) -> Iterator[Conflict]:
         """Two lexemes with a gap between them may need a blank there, as `a from` does in any language."""
         following = Neighbours(self._rules, gaps).following if gaps else self.following
         first_bytes = cache(lambda lexemes: _union(opening(one.pattern) for one in self._each(lexemes)) & ALL_BYTES)
@@ -82,14 +97,28 @@ class Neighbours:
             second in self.optional and takes_in(first.pattern, both)
         )
 
+    def is_costly(self, lexeme: Lexeme) -> bool:
+        """Whether it repeats over words among lexemes that tell many letters apart.
+
+        A mask tries every token, and the parser works anew at each letter that ends a different set of lexemes.
+        """
+        repeats = lexeme in self.repeated or self.following[lexeme] & self._bits[lexeme]
+        if not repeats or (opening(lexeme.pattern) & _LETTERS).bit_count() < _MANY_LETTERS:
+            return False
+        kinds = {opening(one.pattern) & _LETTERS for one in self._each(self.following[lexeme])} - {0}
+        return len(kinds) + is_character(lexeme.pattern) > _MAX_KINDS_OF_LETTER
+
     def _first(self, node: Node) -> Lexemes:
+        return self._first_of(self._gaps[node]) & ~_NO_TEXT if node in self._gaps else self._first_of(node)
+
+    def _first_of(self, node: Node) -> Lexemes:
         match node:
             case Lexeme(pattern, pieces=None):
                 return self._bits[node] | _NO_TEXT * bool(opening(pattern) & END)
             case Reference(name):
                 return self._firsts[name]
             case Repeat(body, 0):
-                return self._first(self._gaps[node]) if node in self._gaps else self._first(body) | _NO_TEXT
+                return self._first(body) | _NO_TEXT
             case Chain(parts):
                 first = _NO_TEXT
                 for part in parts:

@@ -3,19 +3,22 @@
 Lark with no conflict is left as it is. Otherwise everything that leads to no recursion is folded into lexemes, within
 which matching is exact. Then each lexeme that runs past the end of another is split into smaller ones, until none does.
 That ends, since a single character runs past nothing.
+
+Words that are split at many letters are too slow to parse. Such a grammar is tried again, with a blank needed between
+two words wherever it allows one, and else is refused.
 """
 
 import json
 from collections import defaultdict
+from dataclasses import replace
 from functools import reduce
 from itertools import groupby
 from operator import or_
 
-from asyncspec.guides.grammars.conflicts import Conflict, Neighbours
-from asyncspec.guides.grammars.ignored import with_ignored_text
+from asyncspec.guides.grammars.conflicts import Conflict, Gaps, Neighbours
+from asyncspec.guides.grammars.gaps import with_ignored_text, written_gaps
 from asyncspec.guides.grammars.nodes import (
     EMPTY,
-    Atom,
     Both,
     Chain,
     Choice,
@@ -51,42 +54,61 @@ _MAX_PIECES = 16  # a longer chain or choice is split in halves, of which one ca
 
 
 def exact_lark(grammar: Grammar) -> str:
-    _check_rules_end(grammar.rules)
-    spaced = with_ignored_text(grammar)
-    # Without recursion it costs nothing to need no blanks, but then a comment could end before its line does.
-    is_regular = next(iter(spaced.rules)) in _Folder(spaced.rules, {}, fold_lazy=False).patterns
-    gaps = {} if is_regular and not spaced.has_comments else spaced.gaps
-    if grammar.source is not None and not _is_ever_ignored(grammar) and not any(Neighbours(spaced.rules).conflicts(gaps)):
+    grammar = _without_dead_ends(grammar)
+    attempts = [(False, False), (True, False)]
+    if any(isinstance(leaf, Lexeme) and leaf.lazy for leaf in leaves(*grammar.rules.values())):
+        attempts.append((False, True))
+    refusals = []
+    for need_blanks, fold_lazy in attempts:
+        try:
+            return _written(grammar, need_blanks=need_blanks, fold_lazy=fold_lazy)
+        except RequestError as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
+
+
+def _written(grammar: Grammar, *, need_blanks: bool, fold_lazy: bool) -> str:
+    # Splitting changes lexemes, so each attempt has its own.
+    rules, gaps = with_ignored_text(replace(grammar, rules={name: _copy(node) for name, node in grammar.rules.items()}))
+    if need_blanks:
+        gaps = written_gaps(rules) | gaps
+    if next(iter(rules)) in _Folder(rules, {}, {}, fold_lazy=fold_lazy).patterns:
+        gaps = {}  # one lexeme can match it all, with no need for blanks
+    if grammar.source is not None and not _is_ever_ignored(grammar) and not any(Neighbours(rules).conflicts(gaps)):
         return grammar.source
-    names = grammar.names
-    try:
-        rules = spaced.rules if gaps else _Folder(spaced.rules, names, fold_lazy=False).folded()
-        _split_until_exact(rules, gaps, names)
-    except RequestError:
-        if gaps or not any(isinstance(leaf, Lexeme) and leaf.lazy for leaf in leaves(*spaced.rules.values())):
-            raise
-        rules = _Folder(spaced.rules, names, fold_lazy=True).folded()
-        _split_until_exact(rules, gaps, names)
+    rules = _Folder(rules, gaps, grammar.names, fold_lazy=fold_lazy).folded()
+    _split_until_exact(rules, gaps, grammar.names)
     return write(rules) + (f"%llguidance {json.dumps(grammar.options)}\n" if grammar.options else "")
 
 
-def _check_rules_end(rules: dict[str, Node]) -> None:
-    def ends(node: Node) -> bool:
-        if isinstance(node, Reference):
-            return node.name not in endless
-        if isinstance(node, Lexeme) and not opening(node.pattern):
-            raise RequestError(f"The grammar's {node.name} matches no text.", "grammar")
-        parts = list(map(ends, children(node)))
-        return any(parts) if isinstance(node, Choice) else all(parts) or (isinstance(node, Repeat) and not node.least)
+def _copy(node: Node) -> Node:
+    return replace(node) if isinstance(node, Lexeme) else rebuilt(node, _copy)
 
-    endless, before = dict(reversed(rules.items())), 0
-    while len(endless) != before:
-        before = len(endless)
-        for name in list(endless):
-            if ends(rules[name]):
-                del endless[name]
-    if endless:
-        raise RequestError(f"The grammar's rule {next(iter(endless))} never ends, so it matches no text.", "grammar")
+
+def _without_dead_ends(grammar: Grammar) -> Grammar:
+    """Drops the options that match no text, which a reply could enter and never finish."""
+
+    def live(node: Node) -> Node | None:
+        if isinstance(node, Reference | Lexeme):
+            is_live = node.name in ending if isinstance(node, Reference) else opening(node.pattern)
+            return node if is_live else None
+        parts = {part: found for part in children(node) if (found := live(part)) is not None}
+        if len(parts) == len(set(children(node))):
+            return rebuilt(node, parts.__getitem__)
+        if isinstance(node, Choice) and parts:
+            return Choice(tuple(parts.values()))
+        return EMPTY if isinstance(node, Repeat) and not node.least else None
+
+    ending: set[str] = set()
+    before = None
+    while before != len(ending):
+        before = len(ending)
+        ending.update(name for name, node in reversed(grammar.rules.items()) if name not in ending and live(node))
+    if next(iter(grammar.rules)) not in ending:
+        endless = [name for name in grammar.rules if name not in ending][-1]
+        raise RequestError(f"The grammar allows no text at all, since its rule {endless} never ends.", "grammar")
+    rules = {name: found for name, node in grammar.rules.items() if (found := live(node)) is not None}
+    return grammar if rules == grammar.rules else replace(grammar, rules=rules, source=None)
 
 
 def _is_ever_ignored(grammar: Grammar) -> bool:
@@ -96,8 +118,9 @@ def _is_ever_ignored(grammar: Grammar) -> bool:
 
 
 class _Folder:
-    def __init__(self, rules: dict[str, Node], names: dict[Node, str], *, fold_lazy: bool) -> None:
+    def __init__(self, rules: dict[str, Node], gaps: Gaps, names: dict[Node, str], *, fold_lazy: bool) -> None:
         self._rules = rules
+        self._gaps = gaps
         self._names = names
         self._fold_lazy = fold_lazy  # a folded lazy lexeme still stops at its first match, but stops no other
         self.patterns: dict[str, Node] = {}  # of the rules that lead to no recursion
@@ -118,23 +141,28 @@ class _Folder:
         return rules
 
     def _fold(self, node: Node, rule: str) -> Node:
+        if node in self._gaps:
+            return node
         if self._is_regular(node):
             pattern = self._pattern(node)
             return Lexeme(pattern, self._names.get(pattern, rule))
         if not isinstance(node, Chain | Choice):
             return rebuilt(node, lambda child: self._fold(child, rule))
         parts: list[Node] = []
-        ordered = sorted(node.parts, key=self._is_regular) if isinstance(node, Choice) else _links(node)
+        ordered = sorted(node.parts, key=self._is_regular) if isinstance(node, Choice) else self._links(node)
         for is_regular, group in groupby(ordered, self._is_regular):
-            parts += [joined(type(node), list(group))] if is_regular else group
+            alike = list(group)
+            parts += [joined(type(node), alike)] if is_regular else alike
         return type(node)(tuple(self._fold(part, rule) for part in parts))
 
     def _is_regular(self, node: Node) -> bool:
+        if node in self._gaps:
+            return False
         match node:
             case Reference(name, argument):
                 return name in self.patterns and not argument
-            case Lexeme(lazy=lazy, schema=schema):
-                return not schema and (self._fold_lazy or not lazy)
+            case Lexeme():  # a folded comment could end before its line does
+                return not node.schema and not node.is_comment and (self._fold_lazy or not node.lazy)
         return not isinstance(node, Guarded) and all(map(self._is_regular, children(node)))
 
     def _pattern(self, node: Node) -> Node:
@@ -142,17 +170,16 @@ class _Folder:
             return self.patterns[node.name]
         return node.pattern if isinstance(node, Lexeme) else rebuilt(node, self._pattern)
 
+    def _links(self, node: Node) -> list[Node]:
+        if not isinstance(node, Chain) or node in self._gaps:
+            return [node]
+        return [link for part in node.parts for link in self._links(part)]
 
-def _links(node: Node) -> list[Node]:
-    return [link for part in node.parts for link in _links(part)] if isinstance(node, Chain) else [node]
 
-
-def _split_until_exact(rules: dict[str, Node], gaps: dict[Node, Node], names: dict[Node, str]) -> None:
+def _split_until_exact(rules: dict[str, Node], gaps: Gaps, names: dict[Node, str]) -> None:
     neighbours = Neighbours(rules)
-    most = len(neighbours.lexemes) + _MAX_ADDED_LEXEMES
-    first = None
+    whole = set(neighbours.lexemes)
     while conflicts := list(neighbours.conflicts(gaps)):
-        first = first or conflicts[0]
         by_lexeme = defaultdict(list)
         for conflict in conflicts:
             by_lexeme[conflict.long].append(conflict)
@@ -160,17 +187,20 @@ def _split_until_exact(rules: dict[str, Node], gaps: dict[Node, Node], names: di
             lexeme.pieces = _pieces(lexeme, its_conflicts, lexeme in neighbours.repeated, names)
         # One that cannot be split may be out of conflict once the others are.
         if all(lexeme.pieces is None for lexeme in by_lexeme):
-            raise _refusal(conflicts[0])
+            raise _refusal(conflicts[0].long, conflicts[0].short)
         neighbours = Neighbours(rules)
-        if len(neighbours.lexemes) > most:
-            raise _refusal(first)
+        for lexeme in neighbours.lexemes:
+            if lexeme not in whole and neighbours.is_costly(lexeme):
+                raise _refusal(lexeme, lexeme)
+        if len(neighbours.lexemes) > len(whole) + _MAX_ADDED_LEXEMES:
+            raise _refusal(conflicts[0].long, conflicts[0].short)
 
 
 def _pieces(lexeme: Lexeme, conflicts: list[Conflict], is_repeated: bool, names: dict[Node, str]) -> Node | None:
     """A rule that matches what the lexeme does, and has ends of lexemes where the conflicts need them."""
 
     def piece(pattern: Node) -> Lexeme:
-        return Lexeme(pattern, lexeme.name if isinstance(pattern, Atom) else names.get(pattern, lexeme.name))
+        return Lexeme(pattern, lexeme.name if is_character(pattern) else names.get(pattern, lexeme.name))
 
     match None if lexeme.lazy or lexeme.schema else opened(lexeme.pattern):
         case Chain(parts) if len(parts) > 1 and all(map(is_character, parts)):
@@ -212,8 +242,7 @@ def _run_cut(conflict: Conflict) -> Bytes:
     return min(conflict.following, opening(last), key=int.bit_count) if is_character(last) else conflict.following
 
 
-def _refusal(conflict: Conflict) -> RequestError:
-    long, short = conflict.long.name, conflict.short.name
-    taken = "what follows it" if long == short else f"{short} and what follows that"
-    advice = "Put a character between them that it cannot match, or end the first with [lazy] or [suffix]"
-    return RequestError(f"The grammar's {long} can swallow {taken}. {advice}.", "grammar")
+def _refusal(long: Lexeme, short: Lexeme) -> RequestError:
+    taken = "what follows it" if long.name == short.name else f"{short.name} and what follows that"
+    advice = "Give it a delimiter that it cannot match, or end open text with [lazy] or [suffix]"
+    return RequestError(f"The grammar's {long.name} can swallow {taken}. {advice}.", "grammar")

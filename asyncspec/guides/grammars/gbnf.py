@@ -5,7 +5,18 @@ import re
 from llguidance import gbnf_to_lark as syntax
 
 from asyncspec.guides.grammars.lark import literal
-from asyncspec.guides.grammars.nodes import EMPTY, Atom, Chain, Choice, Grammar, Lexeme, Node, Reference, Repeat, references
+from asyncspec.guides.grammars.nodes import (
+    EMPTY,
+    Atom,
+    Chain,
+    Choice,
+    Grammar,
+    Lexeme,
+    Node,
+    Reference,
+    Repeat,
+    references,
+)
 from asyncspec.guides.grammars.regexes import bracket, regex_atom, span
 from asyncspec.types.errors import RequestError
 

@@ -1,7 +1,8 @@
 """What is true of a pattern. llguidance's own regex engine answers, so the answers hold for its lexer."""
 
 import os
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 
 from asyncspec.guides.grammars.lark import literal
 from asyncspec.guides.grammars.nodes import (
@@ -15,6 +16,7 @@ from asyncspec.guides.grammars.nodes import (
     Node,
     Not,
     Repeat,
+    children,
     joined,
     text_of,
     write,
@@ -57,7 +59,7 @@ def overlap(one: Node, other: Node) -> bool:
 
 @cache
 def takes_in(pattern: Node, other: Node) -> bool:
-    """Whether each match of `other`, which is the pattern with more text before or after it, is one of the pattern."""
+    """Whether each match of `other` is one of the pattern, which must be more than a literal."""
     return text_of(pattern) is None and not _start_apart(pattern, other) and not opening(Both((other, Not(pattern))))
 
 
@@ -68,6 +70,8 @@ def runs_past(long: Node, short: Node, following: Bytes) -> bool:
         return False
     if (text := text_of(long)) is not None and (start := text_of(short)) is not None:
         return text != start and text.startswith(start) and bool(following >> text[len(start) :].encode()[0] & 1)
+    if not _held_bytes(long) & following:
+        return False
     start_and_more = Chain((Both((short, SOME_TEXT)), characters(following), ANY_TEXT))
     return bool(opening(Both((long, start_and_more))))
 
@@ -124,11 +128,22 @@ def _start_apart(one: Node, other: Node) -> bool:
 
 
 @cache
+def _held_bytes(pattern: Node) -> Bytes:
+    """At least the bytes that can start any character of a match."""
+    if (text := text_of(pattern)) is not None:
+        return sum({1 << byte for byte in text.encode()})
+    parts = opened(pattern)
+    if parts is None or isinstance(parts, Atom):
+        return ALL_BYTES if parts is None else opening(pattern)
+    return reduce(or_, map(_held_bytes, children(parts)), 0)
+
+
+@cache
 def _prefix(pattern: Node) -> str:
     """Text that every match starts with."""
     match pattern:
         case Chain((first, *rest)):
             return _prefix(first) + (_prefix(rest[0]) if rest and text_of(first) else "")
         case Choice(parts):
-            return os.path.commonprefix(list(map(_prefix, parts)))
+            return os.path.commonprefix(list(map(_prefix, parts)))  # noqa: RUF071 (these are texts, not paths)
     return text_of(pattern) or ""

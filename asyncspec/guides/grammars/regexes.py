@@ -20,12 +20,15 @@ _ESCAPE = r"\\[xuU]\{[0-9a-fA-F]{1,8}\}|\\."
 _CLASS = rf"\[\^?\]?(?:{_SET_OPERATION}|{_NAMED_CLASS}|\\.|[^\]\\])*\]"
 _OUTSIDE_CLASS = re.compile(rf"{_CLASS}|{_NAMED_CLASS}|{_ESCAPE}|\(\?<\w+>", re.DOTALL)
 _INSIDE_CLASS = re.compile(rf"{_NAMED_CLASS}|\\[dDsSwW]-|(?<![\[^])-(?=\\[dDsSwW])|{_ESCAPE}", re.DOTALL)
+_PLAIN = re.compile(r"[\w |(),:'-]*")
 _STAND_IN = 0xDB80  # surrogates, which no text holds, take the place of Rust's classes while Python parses
 _ANCHORS = {"AT_BEGINNING": "^", "AT_BEGINNING_STRING": "^", "AT_END": "$", "AT_END_STRING": "$"}
 
 
 def to_rust(regex: str, param: str) -> str:
     """What Python cannot parse is left as it is, for Rust to read or to refuse."""
+    if _PLAIN.fullmatch(regex):  # a list of words can be very long
+        return regex
     parsed = _Parsed(regex)
     try:
         return regex if parsed.items is None else parsed.written(parsed.items, parsed.flags, "^$")
@@ -93,7 +96,9 @@ class _Parsed:
         """`edges` has ^ if no text can come before the items, and $ if none can come after. Such anchors are idle."""
         filled = [at for at, (operation, _) in enumerate(items) if operation.name != "AT"] or [len(items), -1]
         return "".join(
-            self._item(*item, flags, "^" * (at <= filled[0] and "^" in edges) + "$" * (at >= filled[-1] and "$" in edges))
+            self._item(
+                *item, flags, "^" * (at <= filled[0] and "^" in edges) + "$" * (at >= filled[-1] and "$" in edges)
+            )
             for at, item in enumerate(items)
         )
 
@@ -111,7 +116,9 @@ class _Parsed:
                 return f"(?:{'|'.join(self.written(option, flags, edges) for option in argument[1])})"
             case "SUBPATTERN":
                 _, added, removed, body = argument
-                return self.written(body, (flags & ~re.ASCII if added & re.UNICODE else flags) & ~removed | added, edges)
+                return self.written(
+                    body, (flags & ~re.ASCII if added & re.UNICODE else flags) & ~removed | added, edges
+                )
             case "MAX_REPEAT" | "MIN_REPEAT":  # a whole match is the same however lazy its parts are
                 body = self.written(argument[2], flags, edges * (argument[1] == 1))
                 is_one = len(argument[2]) == 1 and argument[2][0][0].name in ("LITERAL", "IN", "ANY", "BRANCH")

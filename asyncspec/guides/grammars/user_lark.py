@@ -231,6 +231,7 @@ class _Reader:
         if token in ("(", "["):
             body = self._choice()
             self._tokens.pop()
+            body = Choice((body,)) if isinstance(body, Guarded) else body  # a choice keeps its brackets
             return body if token == "(" else Repeat(body, 0, 1)
         if token == "%lark":
             self._tokens.pop()
@@ -263,7 +264,13 @@ class _Reader:
 
 
 def _name(node: Node) -> str:
-    return node.name.partition("@")[0] if isinstance(node, Reference) else node.text[:60] if isinstance(node, Atom) else "~"
+    return (
+        node.name.partition("@")[0]
+        if isinstance(node, Reference)
+        else node.text[:60]
+        if isinstance(node, Atom)
+        else "~"
+    )
 
 
 def _json_types(schema: Any) -> list[str]:
