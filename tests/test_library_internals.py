@@ -4,6 +4,7 @@ Those of torch and transformers are in runners/torch/test_internals.py, and in t
 """
 
 import ast
+import re
 import asyncio
 import re
 import socket
@@ -92,6 +93,12 @@ async def test_uvicorn_calls_the_methods_that_we_override():
     config = uvicorn.Config(empty_reply, http=Http, ws=WebSocketsSansIOProtocol, lifespan="off", log_config=None)
     await asyncio.wait_for(Server(config).serve(sockets=[]), 60)
     assert calls == ["capture_signals", "on_message_begin", "on_headers_complete", b"400"]
+
+
+def test_python_parses_a_regex_into_the_items_that_we_match():
+    [(repeat, (least, most, [(kind, [(part, ends)])]))] = re._parser.parse("[a-c]{2,}").data
+    assert (repeat.name, least, most) == ("MAX_REPEAT", 2, re._parser.MAXREPEAT)
+    assert (kind.name, part.name, ends) == ("IN", "RANGE", (97, 99))
 
 
 def test_llguidance_parses_gbnf_into_the_nodes_that_we_match():

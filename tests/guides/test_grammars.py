@@ -194,6 +194,7 @@ def test_a_grammar_that_greedy_lexing_does_not_harm_is_left_as_it_is(grammar):
         ('start: "<n>" (/.+/ | start)+ "</n>"', ["<n>a<n>\t</n></n>", "<n><n></n>"], ["<n></n>", "<n>a"]),
         ('start: STEM "ed"\nSTEM: /[a-z]+/', ["tested", "eded"], ["ed", "test"]),
         ('start: WORD "ED"i\n%import common.WORD\n%ignore " "', ["tested", "test  Ed"], ["te sted", " ted", "ted "]),
+        ('start: /[a-z]+/+\n%ignore " "', ["a", "a bc  d"], [" a"]),
         ('start: "(" WORD start? "ed)"\nWORD: ("a".."z"){2,}', ["(tested)", "(ed(ededed)ed)"], ["(eed)"]),
         ('start: ("a" | "abc") start? "bd"', ["abd", "abcbd", "aabdbd"], ["abcd"]),
         ('start: "«" /[^«»]*/ start? "»"', ["«a ©«é»»"], ["«a»»"]),
@@ -232,6 +233,11 @@ def test_a_terminal_leaves_what_follows_it(grammar, right, wrong):
 def test_what_cannot_be_served_is_refused_by_name(grammar, cause):
     with pytest.raises(RequestError, match=cause):
         compiled(grammar)
+
+
+async def test_text_that_runs_into_its_closing_tag_finishes_within_the_budget(writer):
+    guide = await writer.compile(grammar='start: "<note>" (/.+/ | start)+ "</note>"', finish_within_budget=True)
+    assert writer.write(guide, budget=30).ended
 
 
 def test_an_option_that_matches_no_text_is_not_offered():

@@ -50,6 +50,7 @@ class Neighbours:
         self.lexemes = [leaf for leaf in leaves(*rules.values()) if isinstance(leaf, Lexeme)]
         self.optional: set[Node] = set()  # those that a parse can do without, wherever it has one
         self.repeated: set[Node] = set()  # those that may come again any number of times
+        self.merged: set[Node] = set()  # those that follow themselves, which `following` leaves out
         self._bits = {lexeme: 2 << number for number, lexeme in enumerate(self.lexemes)}
         self._firsts = dict.fromkeys(rules, 0)
         self._after: dict[Node, Lexemes] = defaultdict(int, dict.fromkeys(rules.values(), 0))
@@ -146,6 +147,7 @@ class Neighbours:
                 for option in self._options(body, set()):
                     # In (TEXT | tag)*, two texts in a row can be read as one, so the first need not end.
                     merges = least <= 1 and isinstance(option, Lexeme) and is_run(option.pattern)
+                    self.merged.update([option] if merges else ())
                     self._after[option] |= after | (again & ~self._first(option) if merges else again)
             case _:
                 for child in children(node):

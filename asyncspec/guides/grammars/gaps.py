@@ -30,7 +30,8 @@ def with_ignored_text(grammar: Grammar) -> tuple[dict[str, Node], Gaps]:
     most = 1 if grammar.options.get("ignore_once") else None
     starts_blank = any(opening(lexeme.pattern) & (opening(_SPACE) | opening(_TAB)) for lexeme in lexemes)
     # As with %ignore, nothing follows a lexeme that can only be last, so that the reply ends there.
-    followed = {lexeme.pattern for lexeme, following in Neighbours(grammar.rules).following.items() if following}
+    neighbours = Neighbours(grammar.rules)
+    followed = {lexeme.pattern for lexeme in lexemes if neighbours.following[lexeme] or lexeme in neighbours.merged}
 
     def gap(ignored: Node, *, separates: bool) -> Node:
         options = [ignored] if most else repeated_options(ignored)

@@ -137,6 +137,8 @@ def write(rules: dict[str, Node]) -> str:
                 return names[Reference(name)] + argument
             case Lexeme(pattern, lazy=lazy, schema=schema, pieces=pieces):
                 if pieces is not None:
+                    if text_of(pattern):  # unused, but the search for an ending takes its moves from the literals
+                        named(pattern, "T", pattern)
                     return named(node, "r", pieces)
                 return named(node, "r", pattern, "[lazy]") if lazy else schema or in_pattern(pattern)
         return f"({_expression(node, in_rule)})" if isinstance(node, Choice | Repeat) else _expression(node, in_rule)
