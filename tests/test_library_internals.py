@@ -4,7 +4,6 @@ Those of torch and transformers are in runners/torch/test_internals.py, and in t
 """
 
 import ast
-import re
 import asyncio
 import re
 import socket
