@@ -20,6 +20,8 @@ from tqdm import tqdm
 
 from asyncspec.guides.compiler.cache import GuideCompiler
 from asyncspec.guides.compiler.compiled import CompiledConstraint
+from asyncspec.guides.positions.base import Position
+from asyncspec.guides.positions.retry import RetryingGuide
 from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.types.constraint import Constraint, Schema
@@ -30,6 +32,7 @@ from loadtest.table import table
 from loadtest.workload import WorkloadError, read_records
 
 DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHUNK_BYTES = 16
 BUDGETS = (200, 4000)  # tokens for a sample; the second is for a schema whose shortest value needs more
 
 
@@ -115,7 +118,14 @@ async def measure(entries: list[SchemaTests], tokenizer: Tokenizer, samples: int
 
 def _try_instances(entry: SchemaTests, compiled: CompiledConstraint, report: Report) -> None:
     def admits(value: Any) -> bool:
-        return first.can_end_after(json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace"))
+        assert isinstance(first, RetryingGuide)
+        position: Position | None = first.position
+        data = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")
+        for start in range(0, len(data), CHUNK_BYTES):
+            if position is not None:
+                position.mask()  # as in a reply, where each mask refills the lexer's fuel
+                position = position.read(data[start : start + CHUNK_BYTES])
+        return position is not None and position.can_end
 
     first = compiled.start(sys.maxsize)
     for test in entry.tests:

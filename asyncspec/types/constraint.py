@@ -60,6 +60,7 @@ class Constraint(Struct, frozen=True, kw_only=True):
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None  # Lark or GBNF
+    structural_tag: dict[str, Any] | str | None = None  # as in vLLM; a string holds JSON
     calls: ToolCalls | None = None
 
     whitespace_pattern: str | None = None  # between JSON tokens
@@ -69,12 +70,15 @@ class Constraint(Struct, frozen=True, kw_only=True):
     after: str | None = None  # until this marker has been written, any text is allowed and the reply cannot end
 
     def __post_init__(self) -> None:
-        rules = [name for name in ("json", "regex", "choice", "grammar") if getattr(self, name) is not None]
+        names = ("json", "regex", "choice", "grammar", "structural_tag")
+        rules = [name for name in names if getattr(self, name) is not None]
         rules += ["json_object"] * self.json_object
         if len(rules) > 1:
             raise RequestError(f"Give one constraint, not {' and '.join(rules)}.", rules[1])
         if not rules and self.calls is None:
-            raise RequestError("A constraint needs one of json, json_object, regex, choice and grammar.")
+            raise RequestError(
+                "A constraint needs one of json, json_object, regex, choice, grammar and structural_tag."
+            )
 
 
 class GuideOptions(Struct, frozen=True):

@@ -16,11 +16,20 @@ class NamedSchema(Struct):
 
 
 class ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: Literal["text", "json_object", "json_schema", "structural_tag"] = "text"
     json_schema: NamedSchema | None = None
     schema: Schema | None = None  # where llama.cpp's clients put it
+    # For a structural tag.
+    format: Any = None
+    structures: Any = None
+    triggers: Any = None
 
     def outputs(self) -> StructuredOutputs:
+        if self.type == "structural_tag":
+            parts = {
+                name: part for name in ("type", "format", "structures", "triggers") if (part := getattr(self, name))
+            }
+            return StructuredOutputs(structural_tag=parts)
         schema = self.json_schema.schema if self.json_schema else self.schema
         if schema is None:
             if self.type == "json_schema":

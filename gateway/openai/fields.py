@@ -19,12 +19,12 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
+    structural_tag: dict[str, Any] | str | None = None
     whitespace_pattern: str | None = None
     disable_any_whitespace: bool | None = None
     disable_additional_properties: bool | None = None
     # Declared because some clients send vLLM's whole settings object, defaults included.
     disable_fallback: Literal[False] | None = None
-    structural_tag: None = None
     _backend: None = None
     _backend_was_auto: Literal[False] | None = None
 
@@ -74,6 +74,7 @@ class GenerationFields(Struct, kw_only=True):
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
+    structural_tag: dict[str, Any] | str | None = None  # where older releases of vLLM have it
     guided_whitespace_pattern: str | None = None
     guided_decoding_backend: str | None = None
     finish_within_budget: bool = False
@@ -88,6 +89,7 @@ class GenerationFields(Struct, kw_only=True):
         guided = StructuredOutputs(
             json=self.guided_json, regex=self.guided_regex, choice=self.guided_choice, grammar=self.guided_grammar
         )
+        guided.structural_tag = self.structural_tag
         ways = {"response_format": response_format, "structured_outputs": self.structured_outputs, "guided_*": guided}
         given = {name: found for name, outputs in ways.items() if (found := _asked_for(outputs))}
         if len(given) > 1:
@@ -95,8 +97,9 @@ class GenerationFields(Struct, kw_only=True):
         if not given:
             return None
         (fields,) = given.values()
-        if isinstance(fields.get("json"), str):
-            fields["json"] = _parse_schema(fields["json"], config)
+        for name, subject in ("json", "The schema"), ("structural_tag", "structural_tag"):
+            if isinstance(fields.get(name), str):
+                fields[name] = _parse(fields[name], config, subject, name)
         return Constraint(**fields)
 
     def guide_options(self) -> GuideOptions:
@@ -121,13 +124,13 @@ def _asked_for(outputs: StructuredOutputs | None) -> dict[str, Any]:
     """The constraints that are asked for. The schemas `{}` and `false` count, though Python takes them for false."""
     if outputs is None:
         return {}
-    names = ("json_object", "regex", "choice", "grammar")
+    names = ("json_object", "regex", "choice", "grammar", "structural_tag")
     fields = {name: value for name in names if (value := getattr(outputs, name))}
     return fields if outputs.json in (None, "") else fields | {"json": outputs.json}
 
 
-def _parse_schema(text: str, config: GatewayConfig) -> Schema:
+def _parse(text: str, config: GatewayConfig, subject: str, param: str) -> dict[str, Any]:
     try:
-        return parse_object(text, config.max_json_depth, "The schema")
+        return parse_object(text, config.max_json_depth, subject)
     except RequestError as error:
-        raise RequestError(str(error), "json") from None
+        raise RequestError(str(error), param) from None

@@ -34,7 +34,7 @@ MATCHES = {regex: set(filter(re.compile(regex).fullmatch, TEXTS)) for _, _, rege
 
 
 def compiled(grammar):
-    return build_artifacts(BuildInput(Constraint(grammar=grammar), False)).value_grammar
+    return build_artifacts(BuildInput(Constraint(grammar=grammar), False)).value_grammar.text
 
 
 def after(matcher, text):
@@ -224,8 +224,6 @@ def test_a_terminal_leaves_what_follows_it(grammar, right, wrong):
         ('start: "(" WORD start? "a"\nWORD: /[a-z]+/ & ~"no"', "WORD can swallow"),
         ('start: "b" endless\nendless: "c" endless', "endless never ends"),
         ("start: x\nx[max_tokens=3]: /[a-z ]+/", "x has max_tokens="),
-        ('start: x "b"\nx[capture, stop="."]: /.+/', "x has stop="),
-        ("start: x\nx[temperature=0.5]: /.+/", "x has temperature="),
         ('start: /[a-z]{,5}/ ("c" ]', "line 1, column 25"),
         ("root ::= <think> [a-z]", "cannot name tokens"),
     ],
@@ -252,3 +250,18 @@ def test_a_common_terminal_is_what_llguidance_imports(name):
     matcher = new_matcher(difference, byte_vocabulary())
     matcher.compute_bitmask()
     assert "NoExtension" in matcher.get_error()
+
+
+@pytest.mark.parametrize(
+    ("grammar", "text"),
+    [
+        ('start: x "." "!"\nx[stop="."]: /.+/', "a b.!"),
+        ('start: x "!"\nx[capture, stop="."]: /.+/', "a b.!"),
+        ('start: x\nx[stop=""]: /[a-z ]+/', "a b"),
+        ('start: x "!"\nx[temperature=0.5]: /[a-z ]+/', "a b!"),
+    ],
+)
+async def test_stop_ends_a_rule_and_temperature_is_ignored(writer, grammar, text):
+    compiled = await writer.compile(grammar=grammar)
+    assert writer.accepts(compiled, text)
+    assert not writer.accepts(compiled, f"{text}.!")

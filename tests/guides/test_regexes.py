@@ -23,7 +23,7 @@ SPELLINGS = [*WITHOUT_SPACES.split(), "(?x) a [ #] # one", "(?x)a\\ \n", "a{1, 2
 
 
 def matches(regex, texts=TEXTS):
-    grammar = build_artifacts(BuildInput(Constraint(regex=regex), False)).value_grammar
+    grammar = build_artifacts(BuildInput(Constraint(regex=regex), False)).value_grammar.text
     start = new_matcher(grammar, byte_vocabulary())
 
     def accepts(text):

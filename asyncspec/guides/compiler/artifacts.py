@@ -4,27 +4,32 @@ This is the costly half of compiling, and its input is untrusted, so it runs in 
 """
 
 import re
+from typing import Any
 
 from msgspec import Struct
 
 from asyncspec.guides.budget.samples import pattern_samples, string_samples
-from asyncspec.guides.grammars import fixed_text, gbnf, lark, user_lark
+from asyncspec.guides.grammars import fixed_text, gbnf, lark, tags, user_lark
 from asyncspec.guides.grammars.calls import marker_rules, write_calls
 from asyncspec.guides.grammars.exact import exact_lark
 from asyncspec.guides.grammars.json_text.builder import Builder
 from asyncspec.guides.grammars.json_text.outline import schema_regex
-from asyncspec.guides.grammars.json_text.rules import write_value
+from asyncspec.guides.grammars.json_text.rules import JsonRules, write_value
 from asyncspec.guides.grammars.nodes import Grammar
 from asyncspec.guides.grammars.regexes import regex_atom, to_rust
+from asyncspec.guides.positions.base import Position
 from asyncspec.guides.positions.index import Index, build_index
-from asyncspec.guides.positions.matcher import new_matcher
+from asyncspec.guides.positions.matcher import first_position, new_matcher
 from asyncspec.guides.positions.vocabulary import Vocabulary, byte_vocabulary
 from asyncspec.guides.schema import Prepared, prepare
 from asyncspec.guides.signals import Signal, signal_rules
+from asyncspec.guides.values.position import JsonPosition
+from asyncspec.guides.values.reader import Reader
 from asyncspec.types.constraint import Constraint, Schema, ToolCalls
 from asyncspec.types.errors import RequestError
 
 _MAX_CAUSE_LENGTH = 400
+_JSON_RULES = "\n# JSON\n"  # in a structural tag's grammar
 _MAX_FORCED_BYTES = 50_000  # llguidance holds the GIL while it works them out
 
 
@@ -42,6 +47,10 @@ class Lark(Struct, frozen=True):
 
     def complete(self, vocabulary: Vocabulary, markers: str = "") -> str:
         return self.text + markers + (signal_rules(vocabulary.size) if self.signals else "")
+
+    def begin(self, vocabulary: Vocabulary, markers: str = "", *, from_user: bool = False) -> Position:
+        first = first_position(self.complete(vocabulary, markers), vocabulary, from_user=from_user)
+        return first if self.signals is None else JsonPosition(vocabulary, first, Reader(self.signals))
 
 
 class Artifacts(Struct):
@@ -78,9 +87,11 @@ def build_artifacts(build_input: BuildInput) -> Artifacts:
         artifacts.value_grammar = _checked(Lark(lark.choice_grammar(constraint.choice)), "The choice", "choice")
         artifacts.fixed_characters["choice"] = set("".join(constraint.choice))
     elif constraint.grammar is not None:
-        grammar = _read_grammar(constraint.grammar.removeprefix("\ufeff").replace("\r\n", "\n"))
+        grammar = _read_grammar(constraint.grammar)
         artifacts.fixed_characters["grammar"] = fixed_text.in_nodes(*grammar.rules.values())
         artifacts.value_grammar = _checked(Lark(exact_lark(grammar)), "The grammar", "grammar")
+    elif constraint.structural_tag is not None:
+        schemas += _build_tags(constraint, constraint.structural_tag, whitespace, artifacts)
 
     if calls := constraint.calls:
         tools, builder = _prepare_tools(constraint, calls, artifacts), Builder()
@@ -92,7 +103,7 @@ def build_artifacts(build_input: BuildInput) -> Artifacts:
     if constraint.finish_within_budget:
         artifacts.samples = string_samples([pattern for schema in schemas for pattern in schema.patterns])
         if artifacts.value_grammar and not value:
-            artifacts.samples += pattern_samples(artifacts.value_grammar.text)
+            artifacts.samples += pattern_samples(artifacts.value_grammar.text.partition(_JSON_RULES)[0])
     if build_input.outlines:
         try:
             artifacts.index = build_index(_outlines_regex(constraint, value, padded), *build_input.outlines)
@@ -107,11 +118,34 @@ def json_grammar(schema: Prepared, whitespace: str, *, padded: bool) -> Lark:
     return _built(builder)
 
 
+def _build_tags(
+    constraint: Constraint, tag: dict[str, Any] | str, whitespace: str, artifacts: Artifacts
+) -> list[Prepared]:
+    """Returns the schemas within it."""
+    builder, schemas = Builder(), list[Prepared]()
+
+    def json_rule(schema: Schema) -> str:
+        subject = f"Schema {len(schemas) + 1} of {tags.PARAM}: "
+        schemas.append(_prepare(schema, tags.PARAM, constraint, subject))
+        artifacts.notes += [subject + note for note in schemas[-1].notes]
+        return JsonRules(schemas[-1], whitespace, builder, embedded=True).start
+
+    try:
+        grammar = tags.read_structural_tag(tag, json_rule, _read_grammar)
+        text = exact_lark(grammar) + _JSON_RULES + builder.text()
+    except RequestError as error:
+        raise RequestError(str(error), tags.PARAM) from None
+    artifacts.fixed_characters[tags.PARAM] = fixed_text.in_nodes(*grammar.rules.values())
+    artifacts.value_grammar = _checked(Lark(text, frozenset(builder.signals) or None), tags.PARAM, tags.PARAM)
+    return schemas
+
+
 def _built(builder: Builder) -> Lark:
     return Lark(builder.text(), frozenset(builder.signals))
 
 
 def _read_grammar(text: str) -> Grammar:
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
     if gbnf.is_gbnf(text):
         return gbnf.read_gbnf(text)
     respelled = user_lark.respelled(text)

@@ -2,17 +2,15 @@
 
 from typing import Any
 
-from llguidance import LLMatcher
-
 from asyncspec.guides.compiler.artifacts import Artifacts
 from asyncspec.guides.compiler.decoder import decode_start
-from asyncspec.guides.positions.matcher import new_matcher
 from asyncspec.guides.positions.vocabulary import byte_vocabulary
 from asyncspec.guides.schema import Validator
 from asyncspec.types.constraint import Constraint, ToolCalls
 from asyncspec.types.errors import GuideError
 
 CALL_START = '{"name"'  # how a call begins where no marker announces it
+_CHUNK_BYTES = 64  # the cost of one read grows with its square
 
 
 def call_heads(calls: ToolCalls) -> list[str]:
@@ -23,10 +21,10 @@ def call_heads(calls: ToolCalls) -> list[str]:
 class ReplyChecker:
     def __init__(self, constraint: Constraint, artifacts: Artifacts) -> None:
         self._constraint = constraint
-        self._grammar = artifacts.value_grammar and artifacts.value_grammar.text
+        self._grammar = artifacts.value_grammar
         schema = {"type": "object"} if constraint.json_object else constraint.json
         self._validator = None if schema is None else Validator(schema)
-        self._matcher = self._new_matcher() if schema is None and self._grammar else None
+        self._first = self._grammar.begin(byte_vocabulary()) if schema is None and self._grammar else None
         tools = constraint.calls.tools if constraint.calls else []
         self._tools = {tool.name: Validator(tool.parameters, artifacts.relaxed[tool.name]) for tool in tools}
 
@@ -73,23 +71,10 @@ class ReplyChecker:
     def _matches(self, text: str) -> bool:
         if self._constraint.choice is not None:
             return text in self._constraint.choice
-        data = list(text.encode())
-        # Copies of a matcher share one lexer, which many replies can fill. If so, try once more with a new one.
-        for _ in range(2):
-            assert self._matcher
-            matcher = self._matcher.deep_copy()
-            matches = matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
-            if matches:
-                return True
-            matcher.compute_bitmask()  # a full lexer is reported only when a mask is computed
-            if not matcher.is_error():
-                break
-            self._matcher = self._new_matcher()
-        return False
-
-    def _new_matcher(self) -> LLMatcher:
-        assert self._grammar
-        return new_matcher(self._grammar, byte_vocabulary())
+        position, data = self._first, text.encode()
+        for start in range(0, len(data), _CHUNK_BYTES):
+            position = position and position.read(data[start : start + _CHUNK_BYTES])
+        return position is not None and position.can_end
 
 
 def _without_whitespace(text: str) -> str:

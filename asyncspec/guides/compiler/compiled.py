@@ -1,17 +1,14 @@
 """Puts a constraint's artifacts together into the first position of a reply."""
 
 from asyncspec.guides.budget.position import EndingFinder, within_budget
-from asyncspec.guides.compiler.artifacts import Artifacts, Lark
+from asyncspec.guides.compiler.artifacts import Artifacts
 from asyncspec.guides.compiler.checker import CALL_START, ReplyChecker, call_heads
 from asyncspec.guides.grammars.calls import marker_rules
 from asyncspec.guides.positions.base import Position
 from asyncspec.guides.positions.index import Index, IndexPosition
 from asyncspec.guides.positions.markers import CallsOrValue, LeadingMarker, Marker
-from asyncspec.guides.positions.matcher import first_position
 from asyncspec.guides.positions.retry import RetryingGuide
 from asyncspec.guides.positions.vocabulary import Vocabulary, byte_vocabulary
-from asyncspec.guides.values.position import JsonPosition
-from asyncspec.guides.values.reader import Reader
 from asyncspec.types.constraint import Constraint, ToolCalls
 from asyncspec.types.errors import GuideError, RequestError
 from asyncspec.types.guide import Guide, GuideReport
@@ -50,7 +47,7 @@ class CompiledConstraint:
 
     def _value(self, vocabulary: Vocabulary) -> Position:
         assert self._artifacts.value_grammar
-        return begin(self._artifacts.value_grammar, vocabulary, from_user=self._constraint.grammar is not None)
+        return self._artifacts.value_grammar.begin(vocabulary, from_user=self._constraint.grammar is not None)
 
     def _calls(self, vocabulary: Vocabulary, calls: ToolCalls) -> Position:
         call_format = calls.call_format
@@ -58,7 +55,7 @@ class CompiledConstraint:
             call_format, vocabulary.special_id(call_format.opening), vocabulary.special_id(call_format.closing)
         )
         assert self._artifacts.calls_grammar
-        first = begin(self._artifacts.calls_grammar, vocabulary, markers)
+        first = self._artifacts.calls_grammar.begin(vocabulary, markers)
         if calls.required:
             return first
         if self._artifacts.value_grammar:
@@ -68,11 +65,6 @@ class CompiledConstraint:
         begun = first.read(text)
         assert begun
         return (Marker if call_format.opening else LeadingMarker)(vocabulary, text, begun, required=False).waiting()
-
-
-def begin(grammar: Lark, vocabulary: Vocabulary, markers: str = "", *, from_user: bool = False) -> Position:
-    first = first_position(grammar.complete(vocabulary, markers), vocabulary, from_user=from_user)
-    return first if grammar.signals is None else JsonPosition(vocabulary, first, Reader(grammar.signals))
 
 
 def _check_writable(characters: set[str], vocabulary: Vocabulary, param: str) -> None:

@@ -19,7 +19,7 @@ def in_nodes(*nodes: Node) -> set[str]:
             continue
         seen.add(node)
         if isinstance(node, Lexeme):
-            found |= in_schema(json.loads(node.schema.removeprefix("%json"))) if node.schema else set()
+            found |= in_schema(json.loads(node.schema.removeprefix("%json"))) if node.schema[:1] == "%" else set()
             work.append(node.pattern)
         elif (text := text_of(node)) is not None:
             found |= set(text)

@@ -38,11 +38,6 @@ _TOKEN = re.compile(
 _ENDS_OF_CHAIN = {"\n", "|", "->", "}", ")", "]", "&", "%if"}
 _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 # These depend on tokens, on the sampler or on taking text back, so no language describes them.
-_REFUSED_ATTRIBUTES = {
-    "max_tokens": "Bound the text with a count, as in /.{0,20}/",
-    "temperature": "Set the request's temperature",
-    "stop": "Use suffix=, which keeps the text that it stops at",
-}
 
 _DECIMAL, _EXPONENT = r"(\d+\.\d*|\.\d+)", r"[eE][+-]?\d+"
 _FLOAT = rf"({_DECIMAL}({_EXPONENT})?|\d+{_EXPONENT})"
@@ -108,10 +103,11 @@ def _tokens(text: str, *, respell: bool = True) -> Iterator[tuple[str, bool]]:
 
 class _Reader:
     def __init__(self, text: str) -> None:
-        self._text = text
+        self._text: str | None = text
         self._tokens = ["", "\n", *reversed([token for token, counts in _tokens(text, respell=False) if counts])]
         self._definitions: dict[str, Node] = {}  # of rules and terminals
         self._lazy: set[str] = set()
+        self._stops: dict[Node, Node] = {}  # by the reference to its rule
         self._ignored: dict[str, list[Node]] = {}  # by scope
         self._options: dict[str, object] = {}
         self._scope = ""  # ends each name within a %lark { }
@@ -134,8 +130,11 @@ class _Reader:
     def _rule(self, node: Node) -> Node:
         match node:
             case Atom(text) if text.startswith("%json"):
-                outline = regex_atom("|".join(_OUTLINES[kind] for kind in _json_types(json.loads(text[5:]))))
-                return Lexeme(outline, "%json", schema=text)
+                return json_lexeme(json.loads(text[5:]), text, "%json")
+            case Chain(parts) if self._stops:
+                # A rule has written its stop text, so the same text after it is not asked for again.
+                stops = [None, *(self._stops.get(part) for part in parts)]
+                return Chain(tuple(self._rule(part) for part, stop in zip(parts, stops, strict=False) if part != stop))
             case Reference(name) if name in self._lazy:
                 return self._lazy_lexeme(name)
             case Reference(name) if not name.isupper():
@@ -181,11 +180,17 @@ class _Reader:
     def _definition(self, name: str) -> None:
         suffix: list[Node] = []
         while (token := self._tokens.pop()) != ":":
-            if advice := _REFUSED_ATTRIBUTES.get(token):
-                raise RequestError(f"The grammar's {name} has {token}=, which is not supported. {advice}.", "grammar")
-            if token in ("lazy", "suffix"):
-                self._lazy.add(name)
+            if token == "max_tokens":
+                advice = "Bound the text with a count, as in /.{0,20}/"
+                raise RequestError(
+                    f"The grammar's {name} has max_tokens=, which is not supported. {advice}.", "grammar"
+                )
+            if token in ("stop", "temperature"):
+                self._text = None  # llguidance is not given these, since they keep its parser from going back
+            if token in ("lazy", "suffix", "stop"):
                 suffix += [self._atom()] if self._skip("=") else []
+                self._lazy |= {name} if token != "stop" or suffix != [Atom('""')] else set()
+                self._stops |= {Reference(name): suffix[-1]} if token == "stop" else {}
         self._definitions[name] = joined(Chain, [self._choice(), *suffix])
 
     def _choice(self) -> Node:
@@ -273,13 +278,18 @@ def _name(node: Node) -> str:
     )
 
 
+def json_lexeme(schema: Any, rule: str, name: str) -> Lexeme:
+    """A JSON value, which `rule` matches. Its pattern has only what its neighbours can run into."""
+    return Lexeme(regex_atom("|".join(_OUTLINES[kind] for kind in _json_types(schema))), name, schema=rule)
+
+
 def _json_types(schema: Any) -> list[str]:
     if not isinstance(schema, dict):
         return list(_OUTLINES)
-    if "type" in schema:
-        return [schema["type"]] if isinstance(schema["type"], str) else schema["type"]
+    if kinds := schema.get("type"):
+        return ([kinds] if isinstance(kinds, str) else kinds) + ["null"] * (schema.get("nullable") is True)
     if values := [schema["const"]] if "const" in schema else schema.get("enum"):
-        kinds = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer", float: "number"}
-        return sorted({kinds.get(type(value), "null") for value in values})
+        names = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer", float: "number"}
+        return sorted({names.get(type(value), "null") for value in values})
     options = schema.get("anyOf") or schema.get("oneOf")
     return [kind for option in options for kind in _json_types(option)] if options else list(_OUTLINES)

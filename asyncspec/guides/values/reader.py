@@ -73,7 +73,7 @@ class Reader:
 
     @property
     def needs_text(self) -> bool:
-        """Whether the characters of the current string matter."""
+        """Whether it matters what the current scalar or key is."""
         container = self.container
         return container is not None and (container.place is None or container.is_kept or container.used is not None)
 
@@ -106,7 +106,7 @@ class Reader:
         if self.scalar:
             if byte in _IN_WORD:
                 return self._in_word(byte, grammar)
-            if not self._finish(Value(_number(self.scalar)), grammar, b""):
+            if not self._finish(Value(_number(self.scalar) if self.needs_text else b""), grammar, b""):
                 return False
         container = self.container
         if byte in _STARTS:

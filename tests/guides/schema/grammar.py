@@ -5,7 +5,6 @@ import json
 import numpy as np
 
 from asyncspec.guides.compiler.artifacts import json_grammar
-from asyncspec.guides.compiler.compiled import begin
 from asyncspec.guides.positions.retry import RetryingGuide
 from asyncspec.guides.positions.vocabulary import byte_vocabulary
 from asyncspec.guides.schema import prepare
@@ -18,7 +17,7 @@ CLOSERS = set(b'"]}') | {EOS}
 class Grammar:
     def __init__(self, schema, **options):
         self.prepared = prepare(schema, **options)
-        self.first = begin(json_grammar(self.prepared, " ", padded=False), byte_vocabulary())
+        self.first = json_grammar(self.prepared, " ", padded=False).begin(byte_vocabulary())
 
     def admits(self, value):
         return self.admits_text(json.dumps(value, ensure_ascii=False, separators=(",", ":")))

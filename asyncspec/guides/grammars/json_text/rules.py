@@ -177,6 +177,8 @@ class JsonRules:
         if free and counts:
             member = rule([f"{member}::_", f"{free} {counted}::_ %if and({done}, {room})"])
         elif free:  # a run of free members is one part, since each step of these rules makes later ones slower
-            member = rule([f"{member}::_", f"{self._run(free, 1, None)} {rule(going_on(member, unused))}::_ %if {done}"])
+            member = rule(
+                [f"{member}::_", f"{self._run(free, 1, None)} {rule(going_on(member, unused))}::_ %if {done}"]
+            )
         rule(going_on(member, "true" if free else unused), more)
         return f"{member}::0x0", not untracked
