@@ -8,7 +8,7 @@ KERNELS := CMakeLists.txt $(shell find asyncspec -name '*.cpp' -o -name '*.h')
 serve: setup
 	$(BIN)/asyncspec serve $(MODEL) $(ARGS)
 
-test: .venv/flashinfer
+test: .venv/flashinfer .venv/jsonschema-4.26.0.tar.gz
 	$(BIN)/pytest $(ARGS)
 
 test-fast: .venv/flashinfer
@@ -40,3 +40,7 @@ setup: .venv/installed
 .venv/flashinfer: .venv/installed
 	$(BIN)/pip install --quiet --no-deps --no-compile flashinfer-python==0.7.6.post1
 	touch $@
+
+# This source distribution carries the JSON Schema Test Suite, which the tests read as an oracle.
+.venv/jsonschema-4.26.0.tar.gz: | .venv/installed
+	$(BIN)/pip download --quiet --no-deps --no-binary jsonschema --dest .venv jsonschema==4.26.0

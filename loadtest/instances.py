@@ -47,9 +47,10 @@ def _ordered(value: Any, term: Term, prepared: Prepared) -> Any:
         if isinstance(shape, Array) and isinstance(value, list):
             if shape.fits(len(value)) and all(fits(item, shape.item(at)) for at, item in enumerate(value)):
                 return [_ordered(item, shape.item(at), prepared) for at, item in enumerate(value)]
-        elif isinstance(shape, Layout) and isinstance(value, dict) and value.keys() >= set(shape.required):
-            free = [group.value for group in shape.wanted + shape.free]
-            options = {name: [shape.named[name]] if name in shape.named else free for name in value}
+        elif isinstance(shape, Layout) and isinstance(value, dict) and value.keys() >= {*shape.required, *shape.loose}:
+            groups = shape.wanted + shape.free
+            free = {name: [g.value for g in groups if name not in g.keys[0].excluded] for name in value}
+            options = free | {name: [term] for name, term in shape.named.items()}
             terms = {name: [term for term in options[name] if fits(member, term)] for name, member in value.items()}
             if all(terms.values()):
                 required = iter(shape.required)

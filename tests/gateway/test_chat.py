@@ -182,6 +182,44 @@ def test_a_cut_reply_says_length_unless_it_must_finish_within_the_budget(tiny_se
     assert chat(tiny_server, **body | {"max_tokens": 2}, finish_within_budget=True, stream=True).status_code == 400
 
 
+def test_the_reply_says_where_each_choice_was_steered(tiny_server):
+    schema = {"type": "object", "properties": {"a/b": {"type": "integer"}}, "required": ["a/b"]}
+    one = tiny_server.engine.tokenizer.pieces.index(b"1")
+    body = {"guided_json": schema, "max_tokens": 99, "logit_bias": {one: 100}, "n": 2}
+    expected = {
+        "backend": "llguidance",
+        "notes": ["The number at #/a~1b was ended by the limit on its digits."],
+        "steered": [{"cause": "digits", "pointer": "/a~1b", "call": None, "choice": choice} for choice in (0, 1)],
+    }
+    assert chat(tiny_server, **body).json()["guide"] == expected
+    assert events_of(chat(tiny_server, **body, stream=True))[-2]["guide"] == expected
+    text = {"format": {"type": "json_schema", "name": "a", "schema": schema}}
+    response = tiny_server.client().responses.create(
+        model="tiny", input="Hi", text=text, max_output_tokens=99, extra_body={"logit_bias": {one: 100}}
+    )
+    assert response.guide["steered"] == expected["steered"][:1]
+    assert chat(tiny_server, guided_json=SCHEMA, max_tokens=99).json()["guide"] == {
+        "backend": "llguidance",
+        "notes": [],
+    }
+
+
+def test_a_structural_tag_is_read_wherever_vllm_takes_one(tiny_server):
+    tag = {"type": "tag", "begin": "<a>", "content": {"type": "json_schema", "json_schema": SCHEMA}, "end": "</a>"}
+    given = {"type": "structural_tag", "format": tag}
+    as_text = {"structural_tag": json.dumps(given)}
+    for body in {"response_format": given}, {"structured_outputs": as_text}, as_text:
+        inside = re.fullmatch("<a>(.*)</a>", text_of(chat(tiny_server, max_tokens=200, **body)), re.DOTALL)
+        jsonschema.validate(json.loads(inside[1]), SCHEMA)
+
+
+def test_disable_additional_properties_closes_objects_that_say_what_keys_they_have(tiny_server):
+    bias = {tiny_server.engine.tokenizer.pieces.index(b'"'): 100}
+    for closed in False, True:
+        outputs = {"json": {"type": "object", "properties": {}}, "disable_additional_properties": closed}
+        assert ('"' in text_of(chat(tiny_server, max_tokens=30, structured_outputs=outputs, logit_bias=bias))) != closed
+
+
 def test_the_reply_says_which_back_end_guided_it(tiny_server):
     def report(**constraint):
         return chat(tiny_server, guided_decoding_backend="outlines", **constraint).json()["guide"]

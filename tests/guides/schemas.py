@@ -12,6 +12,10 @@ SCALARS = [
     {"type": ["boolean", "null"]},
     {"enum": ["red", "redder", "é🦊", 3, None]},
     {"const": {"k": [1, 'a"b']}},
+    {"type": "number", "exclusiveMinimum": 0},
+    {"type": "array", "uniqueItems": True, "minItems": 2, "items": {"enum": ["red", "redder", 3]}},
+    {"type": "array", "uniqueItems": True, "minItems": 3, "items": {"type": "string", "maxLength": 1}},
+    {"type": "object", "minProperties": 2, "additionalProperties": {"type": "boolean"}},
     {},
 ]
 KEYS = ["a", "name", "names", "größe", 'q"', "語"]
@@ -24,7 +28,7 @@ def random_schema(choose, depth=2):
         required = [key for key in properties if choose.random() < 0.6]
         return {"type": "object", "properties": properties, "required": required}
     if kind == "array":
-        sizes = choose.choice([{}, {"minItems": 2}, {"minItems": 1, "maxItems": 3}])
+        sizes = choose.choice([{}, {"minItems": 2}, {"minItems": 1, "maxItems": 3}, {"uniqueItems": True}])
         return {"type": "array", "items": random_schema(choose, depth - 1), **sizes}
     if kind == "anyOf":
         return {"anyOf": [random_schema(choose, depth - 1) for _ in range(2)]}

@@ -70,3 +70,16 @@ def test_reasoning_and_then_a_call_survive_drafts(rig):
     reply = speculate(rig, rig.request(structured_outputs=constraint, max_tokens=70))
     call = reply.text.partition("</think>")[2].strip().removeprefix("<c>").removesuffix("</c>")
     jsonschema.validate(json.loads(call)["arguments"], schema)
+
+
+@pytest.mark.parametrize("backend", ["llguidance", "outlines"])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_model_that_repeats_itself_writes_a_set_and_the_same_under_any_draft(rig, backend, temperature):
+    schema = {"type": "array", "items": {"enum": [*"abcd"]}, "uniqueItems": True}
+    bias = {
+        rig.tokenizer.pieces.index(piece): amount for piece, amount in [(b"a", 40), (b"b", 20), (b",", 40), (b'"', 40)]
+    }
+    constraint = Constraint(json=schema, backend=backend)
+    params = {"temperature": temperature, "top_p": 0.9, "logit_bias": bias, "max_tokens": 90, "logprobs": 1}
+    items = json.loads(speculate(rig, rig.request(structured_outputs=constraint, **params)).text)
+    assert (items[:2], sorted(items)) == (["a", "b"], [*"abcd"])

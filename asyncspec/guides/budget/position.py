@@ -165,7 +165,8 @@ class BudgetPosition:
                 raise GuideError("The guide cannot continue: the ending that it had found does not hold.")
             return replace(self, guide=guide, retry=self.retry or replace(self, second_try=True))
         restricts = self._restricts
-        steered = (*guide.steered, *_values_begun(self.in_bytes, piece)) if restricts else guide.steered
+        dictated = _values_begun(self.in_bytes, piece) if restricts or self.was_cut else ()
+        steered = (*guide.steered, *dictated)
         was_cut = self.was_cut or (restricts and not self.second_try)
         return BudgetPosition(self.finder, guide, in_bytes, ending, left, steered, was_cut)
 

@@ -25,6 +25,7 @@ from asyncspec.guides.schema.terms import (
 from asyncspec.guides.schema.work_limit import WorkLimitError
 
 MAX_DEPTH = 100  # levels of members and items, also through references; a recursive schema counts once
+MAX_LOOSE = 24  # keys of one layout; each takes a bit of a rule's parameter
 WRITE_STEPS = 10  # the cost of writing one shape, or one of its children
 
 _MAY_BE_TYPED: Term = (Array(),)  # says nothing of a value, but makes `_may_ask_for_integers` hold
@@ -108,7 +109,8 @@ class Emitter:
         if term not in self._options:
             try:
                 cases = self.solver.cases(term)
-                self._options[term] = [shape for case in cases for shape in self._shapes(term, case, on_narrow)]
+                shapes = [shape for case in cases for shape in self._shapes(term, case, on_narrow)]
+                self._options[term] = _with_loose_keys(shapes)
             except WorkLimitError as error:
                 error.term = error.term or term
                 raise
@@ -121,7 +123,7 @@ class Emitter:
             case Values(allowed):
                 yield from _listed_shapes(allowed, _may_ask_for_integers(term))
             case Number():
-                yield from numbers.ranges(case, on_narrow)
+                yield from numbers.shapes(case, on_narrow)
             case Text():
                 yield from self.solver.strings.shapes(case, on_narrow)
             case Array():
@@ -148,6 +150,17 @@ def _listed_shapes(allowed: tuple[FrozenValue, ...], integers: bool) -> Iterator
             yield Layout({name: only(member) for name, member in content}, tuple(name for name, _ in content))
 
 
+def _with_loose_keys(shapes: list[Shape]) -> list[Shape]:
+    """A key that one layout requires and another does not, as under `dependentRequired`, is optional to the writer."""
+    optional = {name for shape in shapes if isinstance(shape, Layout) for name in shape.optional}
+
+    def loosened(layout: Layout) -> Layout:
+        loose = tuple(name for name in layout.required if name in optional)[:MAX_LOOSE]
+        return replace(layout, required=tuple(name for name in layout.required if name not in loose), loose=loose)
+
+    return [loosened(shape) if isinstance(shape, Layout) else shape for shape in shapes]
+
+
 def _needs(shape: Shape) -> list[Term]:
     """The children that every value of the shape has."""
     match shape:
@@ -156,7 +169,10 @@ def _needs(shape: Shape) -> list[Term]:
         case Array():
             return list(map(shape.item, range(min(shape.least, len(shape.prefix) + 1))))
         case Layout():
-            return [*map(shape.named.__getitem__, shape.required), *(group.value for group in shape.wanted)]
+            return [
+                *map(shape.named.__getitem__, shape.required + shape.loose),
+                *(group.value for group in shape.wanted),
+            ]
     return []
 
 

@@ -14,14 +14,16 @@ from msgspec.structs import replace
 
 from asyncspec.guides.schema.cases import common_multiple
 from asyncspec.guides.schema.problems import OnNarrow
-from asyncspec.guides.schema.shapes import Bound, Range
-from asyncspec.guides.schema.terms import Number
+from asyncspec.guides.schema.shapes import Bound, Listed, Range
+from asyncspec.guides.schema.terms import Number, exact
 
 EXACT = 2**53  # floats hold every integer up to here
 LARGEST = 9 * 10**18  # llguidance's integers have 64 bits
 FLOAT_GAP = 2048  # larger than the gap between any two neighbouring floats below LARGEST
 FLOAT_DIGITS = 15
 MAX_ENDINGS = 250  # different last digits of a step's multiples
+MAX_MODULUS = 20_000  # a step without its point, if its last digits do not show a multiple
+MAX_LISTED = 2000  # multiples of a larger step, on each side of 0
 MAX_PERIODS = 32  # under a negated `multipleOf`, how many of its periods are offered on each side of the centre
 
 _LARGEST_MULTIPLE = Fraction(10**308)  # a larger one could be read as infinity, which is a multiple of nothing
@@ -57,10 +59,13 @@ def listed(case: Number, limit: int) -> list[Fraction] | None:
     return [times * case.step for times in multiples if holds(case, times * case.step)]
 
 
-def ranges(case: Number, on_narrow: OnNarrow) -> Iterator[Range]:
+def shapes(case: Number, on_narrow: OnNarrow) -> Iterator[Range | Listed]:
     if is_empty(case):
         return
     fractional = case.step is None or case.step.denominator > 1
+    if case.step and not is_decimal(case.step) and case.step * 10 ** decimals(case.step) > MAX_MODULUS:
+        yield from _large_multiples(case, case.step, on_narrow)
+        return
     for step in _steps_by_decimals(case.step, on_narrow) if case.step else [None]:
         for piece in _pieces(replace(case, step=step), on_narrow):
             found = [_within_reach(piece, step, on_narrow)] if step and not is_decimal(step) else _spellings(piece)
@@ -120,6 +125,27 @@ def _least_float(low: Bound, is_open: bool) -> Bound:
     if value < low or (is_open and value == low):
         nearest = math.nextafter(nearest, math.inf)
     return nearest if nearest == math.inf else Fraction(repr(nearest))
+
+
+def _large_multiples(case: Number, step: Fraction, on_narrow: OnNarrow) -> Iterator[Range | Listed]:
+    """Between two bounds, llguidance tries every remainder of the step. So only an open side of 0 is left to it."""
+    least, greatest = _multiples(case, step)
+    remainders = step / math.gcd(step.numerator, 10**30)  # that it may try even then
+    is_quick = step.denominator == 1 and _is_read_exactly(step) and remainders <= MAX_MODULUS
+    is_plain = is_quick and not (case.excluded or case.avoided_steps)
+    for low, high in (max(least, Fraction(0)), greatest), (least, min(greatest, Fraction(0))):
+        inner = low if low >= 0 else high
+        if low > high or not isinstance(inner, Fraction):
+            continue
+        if is_plain and math.inf in (-low, high) and abs(inner) < EXACT:
+            yield Range(low, high, step, integers=True)
+            continue
+        near = max(low, inner - MAX_LISTED * step), min(high, inner + MAX_LISTED * step)
+        if near != (low, high):
+            on_narrow(("multipleOf",), f"has too many digits, so only {MAX_LISTED} of its multiples are offered")
+        found = listed(replace(case, low=(near[0], False), high=(near[1], True)), MAX_LISTED) or []
+        if values := tuple(value for value in found if value % 1 == 0 or exact(float(value)) == value):
+            yield Listed(values, integers=True)
 
 
 def _within_reach(case: Number, step: Fraction, on_narrow: OnNarrow) -> Range:

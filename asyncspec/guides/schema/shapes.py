@@ -46,7 +46,7 @@ class Group(Struct, frozen=True):
 class Layout(Struct, frozen=True):
     """An object. Its required keys come in order, then one key of each wanted group, then any free keys.
 
-    An optional named key may stand anywhere.
+    Any other named key may stand anywhere.
     """
 
     named: dict[str, Term]
@@ -55,10 +55,11 @@ class Layout(Struct, frozen=True):
     free: tuple[Group, ...] = ()
     least: int = 0  # of the optional and free members together
     most: int | None = None
+    loose: tuple[str, ...] = ()  # required too, but in no order
 
     @property
     def optional(self) -> list[str]:
-        required = set(self.required)
+        required = {*self.required, *self.loose}
         return [name for name in self.named if name not in required]
 
 

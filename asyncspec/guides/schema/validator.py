@@ -16,6 +16,7 @@ import attrs
 from jsonschema import Draft7Validator, ValidationError, validators
 from referencing import Registry
 from referencing.exceptions import Unresolvable
+from referencing.jsonschema import lookup_recursive_ref
 
 from asyncspec.guides.schema.descent import Descent, identity
 from asyncspec.guides.schema.document import Dialect, Document, is_nullable
@@ -231,7 +232,8 @@ def _applied(validator: Any, value: Json) -> Iterator[Json]:
     inner = [validator.evolve(schema=child) for child in children if child is not None]
     for keyword in ("$ref", "$dynamicRef", "$recursiveRef"):
         if schema.get(keyword) is not None:
-            found = validator._resolver.lookup(schema[keyword])
+            resolver = validator._resolver
+            found = lookup_recursive_ref(resolver) if keyword == "$recursiveRef" else resolver.lookup(schema[keyword])
             inner.append(validator.evolve(schema=found.contents, _resolver=found.resolver))
     for child in inner:
         if child.is_valid(value):

@@ -87,7 +87,7 @@ class JsonPosition(Position):
         return None if grammar is None else _unless_stuck(self._moved(data, grammar))
 
     def way_out(self) -> bytes | None:
-        """Text after which the current item or key cannot be a repeat, whatever follows. None if there is none.
+        """Text after which the current item or key is not a repeat. None if there is none.
 
         The search goes deep first, but puts off escapes and digits, with which one value has very many spellings.
         """
@@ -101,6 +101,8 @@ class JsonPosition(Position):
             for byte, moved in position._next_bytes():
                 if not moved.reader.may_repeat:
                     return text + byte
+                if moved.reader.ended_number:
+                    return text
                 is_dear = byte == b"\\" or bool(moved.reader.scalar and not moved.reader.in_string)
                 found.append((cost + is_dear, text + byte, moved))
             for cost, text, moved in reversed(found):

@@ -62,7 +62,9 @@ class Reader:
     rivals: tuple[Value, ...] = ()  # as a container's, for the scalar or key that is being written or is due
     roots: int = 0  # values begun at the top level
     values: int = 0  # values begun at any level
-    steered: tuple[Steering, ...] = ()  # since it was copied
+    # Since it was copied:
+    steered: tuple[Steering, ...] = ()
+    ended_number: bool = False  # the byte after a number showed that it was complete, and nothing was a repeat then
 
     def copy(self) -> "Reader":
         return Reader(self.signals, self.container, self.scalar, self.escape, self.rivals, self.roots, self.values)
@@ -108,6 +110,7 @@ class Reader:
                 return self._in_word(byte, grammar)
             if not self._finish(Value(_number(self.scalar) if self.needs_text else b""), grammar, b""):
                 return False
+            self.ended_number = not self.may_repeat
         container = self.container
         if byte in _STARTS:
             self._begin(bytes([byte]), grammar)

@@ -18,6 +18,7 @@ SCHEMA = {
     "properties": {"name": {"type": "string"}, "tags": {"type": "array", "items": {"enum": ["maths", "notes"]}}},
     "required": ["name", "tags"],
 }
+SET = {"type": "array", "uniqueItems": True, "minItems": 3}
 CASES = {
     "choices that end apart": {"n": 3, "structured_outputs": Constraint(regex="(the fox|[0-9]{2,9}),{1,4}")},
     "held-back stop string": {"n": 2, "stop": ["abba"], "structured_outputs": Constraint(regex="[ab]+")},
@@ -28,6 +29,7 @@ CASES = {
         "logprobs": 0,
         "structured_outputs": Constraint(json=SCHEMA, finish_within_budget=True, whitespace_pattern=""),
     },
+    "a repeat taken back": {"structured_outputs": Constraint(json={"items": {"enum": [*"abc"]}, **SET})},
     "budget": {"n": 2, "max_tokens": 30, "structured_outputs": Constraint(json=SCHEMA, finish_within_budget=True)},
 }
 
@@ -50,6 +52,7 @@ async def test_a_reply_continues_from_any_event(engine, case, seed):
         rest = await read(engine, transcript.continuation(seed))
         seen += filter(None, map(transcript.record, rest))
         assert answer(seen) == answer(whole), cut
+        assert {s for event in seen for s in event.steered} == {s for event in whole for s in event.steered}, cut
 
 
 async def test_the_speculation_counts_of_a_lost_replica_are_kept(engine):

@@ -120,6 +120,20 @@ def test_optional_keys_come_in_any_order_and_required_ones_in_theirs(required, f
     assert Grammar(schema).admits({"d": 0, "b": 0}) == (not required)
 
 
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"dependentRequired": {"c": ["a", "b"]}},
+        {"dependentRequired": {"c": ["a"]}, "maxProperties": 2},
+        {"if": {"required": ["a"]}, "then": {"required": ["b", "c"]}},
+        {"oneOf": [{"required": ["a", "b"]}, {"required": ["c"]}]},
+    ],
+)
+def test_keys_that_are_required_only_sometimes_come_in_any_order(rule):
+    schema = {"type": "object", "properties": dict.fromkeys("abc", INTEGER)} | rule
+    agrees(schema, [dict.fromkeys(keys, 0) for size in range(4) for keys in permutations("abc", size)])
+
+
 @pytest.mark.parametrize("size", [3, 63, 64, 200])
 def test_no_key_repeats_however_many_are_optional(size):
     names = [f"k{number}" for number in range(size)]
@@ -128,6 +142,13 @@ def test_no_key_repeats_however_many_are_optional(size):
     assert grammar.admits_text(everything)
     assert not grammar.after(everything[:-1] + ",")
     assert not any(grammar.after(f'{{"{name}":0,"{name}"') for name in names)
+
+
+def test_a_key_may_be_named_in_one_branch_and_free_in_another():
+    schema = {
+        "anyOf": [{"type": "object", "properties": {"a": INTEGER}}, {"type": "object", "additionalProperties": STRING}]
+    }
+    agrees(schema, [{"a": 1}, {"a": ""}, {"a": None}])
 
 
 def test_a_map_keeps_the_keys_that_it_is_given():

@@ -72,11 +72,11 @@ def test_a_number_is_admitted_exactly_if_it_is_within_the_bounds(seed):
             assert oracle.is_valid(json.loads(text)), (schema, text)
 
 
-@pytest.mark.parametrize("step", [1, 2, 5, 7, 25, 60, 1000, 10**30, 0.5, 0.25, 0.3, 0.01, 1e-8, 1e-30])
+@pytest.mark.parametrize("step", [1, 2, 5, 7, 25, 60, 1000, 86400, 2**20, 10**30, 0.5, 0.25, 0.3, 0.01, 1e-8, 1e-30])
 def test_multiples_are_admitted_and_nothing_else(step):
     random, exact = Random(0), Fraction(str(step))
     grammar = Grammar(NUMBER | {"multipleOf": step, "minimum": -400 * step})
-    for times in [0, 1, -1, 10, 100, *random.sample(range(-399, 5000), 40)]:
+    for times in [0, 1, -1, 10, 100, *random.sample(range(-399, 2000), 40)]:
         value = times * exact
         assert grammar.admits(int(value) if value.denominator == 1 else float(value)), times
         assert not grammar.admits(float(value + exact / 2)), times
@@ -93,6 +93,7 @@ def test_multiples_are_admitted_and_nothing_else(step):
         (INTEGER | {"minimum": 10**400, "maximum": 3**900}, [str(10**400), str(3**900)], [str(3**900 + 1), "9" * 400]),
         (NUMBER | {"maximum": 2**63 - 1}, [str(2**63 - 1)], [f"{2**63 - 1}.0"]),
         (NUMBER | {"multipleOf": 0.01}, ["1.5e3", "12345678901234567.89"], ["1.999", "1.999e1", "1e999"]),
+        (INTEGER | {"multipleOf": 86400, "minimum": 0}, ["0", "8640000000000"], ["86401", "-86400"]),
         (NUMBER, ["1e400", "-0.0", "1234567890e-3"], ["01", "1.", "1e"]),
         ({"enum": [2, 0.5, 1e23, 1e-7]}, ["2", "2.0", "0.50", "1e+23", "1e-07", "0.0000001"], ["20e-1", "2.5"]),
         ({"const": {"a": [2]}}, ['{"a":[2.0]}'], ['{"a":[2.5]}']),

@@ -50,8 +50,12 @@ def listed_number(value: Fraction, integers: bool) -> str:
 
 def _by_llguidance(shape: Range, builder: Builder) -> str:
     """No regex of a fair size tells a multiple of 7, but llguidance's lexer can."""
-    keywords = {"minimum": shape.low, "maximum": shape.high, "multipleOf": shape.step or 1}
-    schema = {name: int(value) if shape.integers else float(value) for name, value in keywords.items()}
+    keywords = {"minimum": shape.low, "maximum": shape.high, "multipleOf": shape.step}
+    schema = {
+        name: int(value) if shape.integers else float(value)
+        for name, value in keywords.items()
+        if isinstance(value, Fraction)
+    }
     options = {"type": "integer" if shape.integers else "number", "x-guidance": {"whitespace_flexible": False}}
     rule = builder.rule(f"%json {json.dumps(schema | options)}")
     return f"{rule} {builder.signal(Signal.CAPPED)}?" if shape.clipped else rule

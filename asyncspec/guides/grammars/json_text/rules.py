@@ -113,7 +113,7 @@ class JsonRules:
         fixed = [self._named([name], layout) for name in layout.required] + list(map(self._unnamed, layout.wanted))
         free = f"({' | '.join(map(self._unnamed, layout.free))})" if layout.free else None
         distinct = bool(free or layout.wanted)
-        if layout.optional and layout.most != 0:
+        if layout.loose or (layout.optional and layout.most != 0):
             rest, tracks_all = self._any_order(layout, fixed, free)
             distinct |= not tracks_all
         else:
@@ -122,12 +122,12 @@ class JsonRules:
                 run = self._run(free, layout.least, layout.most)
                 rest = f"{rest} ({self._comma} {run}){'?' * (not layout.least)}" if fixed else run
             rest = rest and f"{rest} {self._closing['}']}"
-        return self._bracketed("{}", rest, may_be_empty=not (fixed or layout.least), distinct=distinct)
+        return self._bracketed("{}", rest, may_be_empty=not (fixed or layout.loose or layout.least), distinct=distinct)
 
     def _named(self, names: list[str], layout: Layout) -> str:
         """A member with any of these names, whose values have one rule."""
-        key = self._builder.terminal(f"({' | '.join(map(listed_string, names))}) {self._colon}")
-        return f"{key} {self._value(layout.named[names[0]])}"
+        key = self._builder.terminal(" | ".join(map(listed_string, names)))
+        return f"{key} {self._colon} {self._value(layout.named[names[0]])}"
 
     def _unnamed(self, group: Group) -> str:
         key = self._builder.terminal(" | ".join(string(shape, self._builder) for shape in group.keys))
@@ -137,22 +137,25 @@ class JsonRules:
         """Parametric rules for the members and the closing brace, and whether no optional key can repeat in them.
 
         From its lowest bit, the parameter counts the fixed members, then the others if their number is bounded, and
-        then has a bit for each optional key. The reader sees to the keys for which no bit is left.
+        then has a bit for each loose and optional key. The reader sees to the keys for which no bit is left.
         """
         builder, optional = self._builder, layout.optional
         most = layout.most if layout.most is None else max(layout.least, min(layout.most, MAX_ITEMS))
         counts = max(layout.least, most or 0)
         fixed_end = max(len(fixed).bit_length(), 1)
-        first_bit = fixed_end + counts.bit_length()
+        first_loose = fixed_end + counts.bit_length()
+        first_bit = first_loose + len(layout.loose)
         tracked, untracked = optional[: _PARAMETER_BITS - first_bit], defaultdict(list)
         for name in optional[len(tracked) :]:
             untracked[self._value(layout.named[name])].append(name)
 
-        at, others = f"[0:{fixed_end}]", f"[{fixed_end}:{first_bit}]"
+        at, others = f"[0:{fixed_end}]", f"[{fixed_end}:{first_loose}]"
         done = f"eq({at}, {len(fixed)})"
-        room = "true" if most is None else f"lt({others}, {most})"
+        done = f"and({done}, is_ones([{first_loose}:{first_bit}]))" if layout.loose else done
+        room = "true" if most is None else f"lt({others}, {most})" if most else "not(true)"
         enough = f"ge({others}, {layout.least})" if layout.least else "true"
-        unused = "true" if untracked else f"not(is_ones([{first_bit}:{first_bit + len(tracked)}]))"
+        used_up = f"is_ones([{first_bit}:{first_bit + len(tracked)}])" if tracked else "true"
+        unused = "true" if untracked else f"not({used_up})"
 
         def rule(options: list[str], name: str = "") -> str:
             name = name or builder.reserve()
@@ -169,7 +172,9 @@ class JsonRules:
         # Without a condition, llguidance takes the rule for another name of `more`, and drops the increment.
         counted = rule([f"{more}::incr({others}) %if ge(_, 0)"]) if counts else more
         required = [f"{part} {more}::incr({at}) %if eq({at}, {index})" for index, part in enumerate(fixed)]
-        options = [f"{builder.signal(Signal.REQUIRED)}? {rule(required)}::_ %if not({done})"] if fixed else []
+        for bit, name in enumerate(layout.loose, first_loose):
+            required.append(f"{self._named([name], layout)} {more}::set_bit({bit}) %if bit_clear({bit})")
+        options = [f"{builder.signal(Signal.REQUIRED)}? {rule(required)}::_ %if not({done})"] if required else []
         for bit, name in enumerate(tracked, first_bit):
             options.append(f"{self._named([name], layout)} {counted}::set_bit({bit}) %if and(bit_clear({bit}), {room})")
         options += [f"{self._named(names, layout)} {counted}::_ %if {room}" for names in untracked.values()]

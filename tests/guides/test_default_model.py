@@ -1,0 +1,77 @@
+"""What the default model means to write arrives whole."""
+
+import json
+
+import pytest
+
+from asyncspec import LLM, Constraint, SamplingParams
+
+pytestmark = pytest.mark.slow
+both_backends = pytest.mark.parametrize("backend", ["llguidance", "outlines"])
+
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+POSITIVE = {"type": "number", "exclusiveMinimum": 0}
+SET = {"type": "array", "uniqueItems": True}
+DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
+COPIES = [
+    ('{"mass": 5.97e24}', {"mass": POSITIVE}),
+    ('{"mass": 9.1e-31}', {"mass": POSITIVE}),
+    ('{"id": 9223372036854775807}', {"id": INTEGER | {"maximum": 2**63 - 1}}),
+    ('{"tags": ["red", "green", "blue"]}', {"tags": SET | {"items": STRING, "minItems": 2}}),
+    (json.dumps({"days": DAYS[:5]}), {"days": SET | {"items": {"enum": DAYS}}}),
+    ('{"name": "Kim", "age": 30, "city": "Oslo"}', {"city": STRING, "name": STRING, "age": INTEGER}),
+    ('{"fax": null}', {"fax": STRING | {"nullable": True}}),
+    ('{"apples": 3, "pears": 4}', None),
+]
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with LLM("HuggingFaceTB/SmolLM2-360M-Instruct") as llm:
+        yield llm
+
+
+def params(**constraint):
+    return SamplingParams(temperature=0, max_tokens=100, structured_outputs=Constraint(**constraint))
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+@both_backends
+def test_a_number_that_would_run_on_ends_and_says_so(llm, backend):
+    schema = {"type": "object", "properties": {"a": INTEGER}, "required": ["a"]}
+    [output] = llm.chat([{"role": "system", "content": ""}, user("How are you?")], params(json=schema, backend=backend))
+    assert output.outputs[0].finish_reason == "stop"
+    assert len(str(json.loads(output.outputs[0].text)["a"])) == 40
+    assert [(steering.cause, steering.pointer) for steering in output.guide.steered] == [("digits", "/a")]
+
+
+@both_backends
+@pytest.mark.parametrize(("text", "properties"), COPIES)
+def test_a_copied_value_is_unchanged(llm, backend, text, properties):
+    members = {"properties": properties} if properties else {"additionalProperties": INTEGER, "minProperties": 2}
+    constraint = {"json": {"type": "object", **members}, "backend": backend}
+    [output] = llm.chat([user(f"Repeat this JSON exactly: {text}")], params(**constraint))
+    assert json.loads(output.outputs[0].text) == json.loads(text)
+    assert (output.guide.backend, output.guide.notes, output.guide.steered) == (backend, [], [])
+
+
+@both_backends
+@pytest.mark.parametrize("line", [r'{"w": "a\/b"}', r'{"w": "caf\u00e9"}'])
+def test_an_escape_is_continued(llm, backend, line):
+    schema = {"type": "object", "properties": {"w": STRING}, "required": ["w"]}
+    [output] = llm.generate(f"{line}\n" * 5, params(json=schema, backend=backend))
+    assert output.outputs[0].text == line
+
+
+def test_a_terminal_leaves_its_ending(llm):
+    [output] = llm.chat([user("Say only this word: tested")], params(grammar='start: STEM "ed"\nSTEM: /[a-z]+/'))
+    assert output.outputs[0].text == "tested"
+
+
+@both_backends
+def test_a_character_without_a_token_is_written_as_an_escape(llm, backend):
+    [output] = llm.generate("JSON:", params(json={"const": "x\U00050000"}, backend=backend))
+    assert json.loads(output.outputs[0].text) == "x\U00050000"
