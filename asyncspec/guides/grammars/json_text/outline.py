@@ -48,7 +48,8 @@ class _Outline:
                     raise ValueError("a tuple may vary in length")
                 items = [self.value(term, within) for term in children(shape)]
                 return rf"\[{self._inside(items, in_order=bool(shape.prefix))}\]"
-        return rf"\{{{self._inside(self._members(shape, within), in_order=not (shape.optional or shape.loose or shape.free))}\}}"
+        in_order = not (shape.optional or shape.loose or shape.free)
+        return rf"\{{{self._inside(self._members(shape, within), in_order=in_order)}\}}"
 
     def _members(self, layout: Layout, within: tuple[Term, ...]) -> list[str]:
         groups = layout.wanted + layout.free
