@@ -21,6 +21,9 @@ class Unguided:
     def forced(self) -> None:
         return None
 
+    def expected(self) -> None:
+        return None
+
     def allows(self, token: int) -> bool:
         return True
 

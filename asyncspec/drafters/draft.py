@@ -10,6 +10,8 @@ from asyncspec.types.events import Source
 from asyncspec.types.guide import Guide
 from asyncspec.types.mask import Mask
 
+_EXPECTED_CHANCE = 0.8  # of the token that a guide expects, until calibration knows better
+
 
 class Slot:
     """A position at which the step picks a token, and what was guessed for it."""
@@ -74,6 +76,8 @@ class Draft:
         """Finds the best guess for the next token. A drafter that has since worked out a new one calls this again."""
         slot = self.slots[-1]
         slot.votes = slot.cursors.votes(self.allows, self._calibration) if slot.forced is None else []
+        if slot.forced is None and (expected := self._expected()) is not None:
+            slot.votes.append((expected, self._calibration.weight("suffix", "next key", _EXPECTED_CHANCE), "suffix"))
         if slot.forced is not None:
             slot.token, slot.chance = slot.forced, 1.0
         elif slot.votes:
@@ -83,6 +87,12 @@ class Draft:
             slot.chance = chances[slot.token]
         if slot.token in self.choice.rules.eos_ids:  # nothing follows EOS, so a row for it would be wasted
             slot.chance = 0.0
+
+    def _expected(self) -> int | None:
+        with suppress(Exception):  # as in `extend`
+            token = self.slots[-1].guide.expected()
+            return token if token is not None and self.allows(token) else None
+        return None
 
     def extend(self) -> bool:
         slot = self.slots[-1]

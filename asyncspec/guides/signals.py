@@ -14,7 +14,7 @@ class Signal(IntEnum):
     CAPPED = 3  # after a number that would be allowed more digits by its schema
     REPEAT = 4  # after an item that may equal an earlier one; writing it ends the branches that want them distinct
     REQUIRED = (
-        5  # before a required key that optional ones may precede; the search for an ending writes it to skip those
+        5  # before a required key that optional ones may precede; writing it rules those out
     )
 
     @property

@@ -32,6 +32,9 @@ class Guide(Protocol):
     def forced(self) -> int | None:
         """The only token allowed here, if that is cheap to know. Where no more text is allowed, it is an EOS id."""
 
+    def expected(self) -> int | None:
+        """A guess: the token that starts the next required key, where an optional key may come instead."""
+
     def allows(self, token: int) -> bool:
         """Whether `token` is in the mask, found without computing it. Asked only where nothing is forced."""
 

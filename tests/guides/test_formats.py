@@ -184,3 +184,12 @@ async def test_a_guide_that_fails_leaves_other_replies_alone(writer):
         writer.follow(compiled, "x" + "a" * 2000)
     assert other.allows(writer.token("o"))
     assert writer.accepts(compiled, "ok")
+
+
+@both_backends
+async def test_a_required_key_is_expected_while_an_optional_one_may_come_first(writer, backend):
+    schema = ONE_INTEGER | {"properties": {"z": {"type": "null"}} | ONE_INTEGER["properties"]}
+    compiled = await writer.compile(json=schema, backend=backend)
+    guide = writer.follow(compiled, '{"')
+    assert (guide.forced(), guide.expected()) == (None, writer.token("a"))
+    assert writer.follow(compiled, '{"z": null, "').forced() == writer.token("a")

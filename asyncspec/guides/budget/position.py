@@ -142,6 +142,9 @@ class BudgetPosition:
         vocabulary, ending = self.finder.vocabulary, self.ending
         return [*(ending.tokens or vocabulary.tokenize(ending.text)), vocabulary.eos_token_id][0]
 
+    def expected(self) -> int | None:
+        return self.guide.expected()
+
     def allows(self, token: int) -> bool:
         return token == self.forced() if self._forcing else self.guide.allows(token)
 

@@ -39,6 +39,9 @@ class Position(ABC):
     def forced(self) -> int | None:
         return None
 
+    def expected(self) -> int | None:
+        return None
+
     def can_end_after(self, data: bytes) -> bool:
         position = self.read(data)
         return position is not None and position.can_end

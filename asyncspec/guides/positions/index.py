@@ -78,6 +78,9 @@ class IndexPosition(Position):
     def forced(self) -> int | None:
         return self._exact.forced()
 
+    def expected(self) -> int | None:
+        return self._exact.expected()
+
     def mask(self) -> Mask | None:
         if self._mask is None:
             bits = np.zeros(32 * len(self._vocabulary.eos_mask), np.uint8)

@@ -22,6 +22,9 @@ class RetryingGuide:
     def forced(self) -> int | None:
         return self.position.forced()
 
+    def expected(self) -> int | None:
+        return self.position.expected()
+
     def allows(self, token: int) -> bool:
         return self.position.allows(token) and (self.remaining is None or contains(self.remaining, token))
 

@@ -53,6 +53,7 @@ class JsonPosition(Position):
         self._vocabulary = vocabulary
         self.grammar = grammar
         self.reader = reader
+        self._before_key: tuple[MatcherPosition, bytes] | None = None  # a position, and the text up to a key's quote
 
     @property
     def can_end(self) -> bool:
@@ -67,6 +68,14 @@ class JsonPosition(Position):
 
     def forced(self) -> int | None:
         return self.grammar.forced()
+
+    def expected(self) -> int | None:
+        if self._before_key is None:
+            return None
+        move = _Move(self._vocabulary, *self._before_key)
+        move.read = len(move.rest)
+        quoted = move.write(b"", Signal.REQUIRED) and move.grammar.read(b'"')
+        return quoted.forced() if quoted else None
 
     def allows(self, token: int) -> bool:
         return self.grammar.allows(token)
@@ -131,7 +140,12 @@ class JsonPosition(Position):
                 return None
             move.read += 1
         moved = grammar if move.grammar is self.grammar else move.grammar.read(move.rest)
-        return None if moved is None else JsonPosition(self._vocabulary, moved, reader)
+        if moved is None:
+            return None
+        position = JsonPosition(self._vocabulary, moved, reader)
+        if Signal.REQUIRED in reader.signals and reader.at_start_of_key:
+            position._before_key = self.grammar, data[:-1]
+        return position
 
 
 def _unless_stuck(position: JsonPosition | None) -> JsonPosition | None:

@@ -74,6 +74,10 @@ class Reader:
         return self.scalar[:1] == b'"'
 
     @property
+    def at_start_of_key(self) -> bool:
+        return self.scalar == b'"' and not self.escape and self.container is not None and self.container.place is None
+
+    @property
     def needs_text(self) -> bool:
         """Whether it matters what the current scalar or key is."""
         container = self.container
