@@ -123,7 +123,7 @@ class Reader:
             self.container, self.rivals = container._replace(place=place), container.used or ()
         elif container and byte in b"]}":
             self.container = container.parent
-            return self._finish(_closed(container), grammar, bytes([byte]))
+            return self._finish(_closed(container) if container.is_kept else Value(b""), grammar, bytes([byte]))
         return True
 
     def _begin(self, first: bytes, grammar: Grammar) -> None:
