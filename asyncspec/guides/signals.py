@@ -13,9 +13,7 @@ class Signal(IntEnum):
     DISTINCT = 2  # before an array whose items, or an object whose keys, the reader must keep from repeating
     CAPPED = 3  # after a number that would be allowed more digits by its schema
     REPEAT = 4  # after an item that may equal an earlier one; writing it ends the branches that want them distinct
-    REQUIRED = (
-        5  # before a required key that optional ones may precede; writing it rules those out
-    )
+    REQUIRED = 5  # before a required key that optional ones may precede; writing it rules those out
 
     @property
     def rule(self) -> str:
