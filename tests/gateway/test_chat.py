@@ -194,7 +194,7 @@ def test_the_reply_says_where_each_choice_was_steered(tiny_server):
     assert chat(tiny_server, **body).json()["guide"] == expected
     assert events_of(chat(tiny_server, **body, stream=True))[-2]["guide"] == expected
     text = {"format": {"type": "json_schema", "name": "a", "schema": schema}}
-    response = tiny_server.client().responses.create(
+    response = tiny_server.client.responses.create(
         model="tiny", input="Hi", text=text, max_output_tokens=99, extra_body={"logit_bias": {one: 100}}
     )
     assert response.guide["steered"] == expected["steered"][:1]

@@ -191,5 +191,6 @@ async def test_a_required_key_is_expected_while_an_optional_one_may_come_first(w
     schema = ONE_INTEGER | {"properties": {"z": {"type": "null"}} | ONE_INTEGER["properties"]}
     compiled = await writer.compile(json=schema, backend=backend)
     guide = writer.follow(compiled, '{"')
-    assert (guide.forced(), guide.expected()) == (None, writer.token("a"))
-    assert writer.follow(compiled, '{"z": null, "').forced() == writer.token("a")
+    assert guide.forced() is None
+    assert writer.tokenizer.pieces[guide.expected()] == b"a"
+    assert writer.follow(compiled, '{"z": null, "').forced() == guide.expected()

@@ -26,8 +26,8 @@ def run(tmp_path, tiny_model):
 def test_the_report_counts_each_outcome(run, capsys):
     run(
         case("pair", PAIR, valid=[{"a": 1}, {"b": 1, "a": 1, "other": 1}], invalid=[{"a": ""}]),
-        case("set", SET, valid=[[1, 2]], invalid=[[1, 1]]),
-        SET | {"minItems": 2},
+        case("odd", {"type": "integer", "not": {"multipleOf": 2}}, valid=[1001], invalid=[2]),
+        SET | {"items": {"type": "boolean"}, "minItems": 3},
     )
     rows = [[cell.strip() for cell in line.split("|")] for line in capsys.readouterr().out.splitlines()[2:]]
     assert {row[1]: row[2] for row in rows} == {
@@ -35,7 +35,7 @@ def test_the_report_counts_each_outcome(run, capsys):
         "Served with a note of narrowing": "1 of 2",
         "Refused: uniqueItems": "1 of 3",
         "Valid instances admitted as written": "1 of 3",
-        "Valid instances blocked, undeclared keys and key order aside": "1 of 3",
+        "Valid instances blocked, undeclared keys and the order of required keys aside": "1 of 3",
         "Invalid instances let through": "0 of 2",
         "Sampled outputs that are invalid": "0 of 2",
         "Sampled outputs that did not finish": "0 of 2",
@@ -54,7 +54,13 @@ def test_a_bad_line_is_named(run):
 
 
 def test_only_keys_that_no_branch_declares_are_put_aside():
-    schema = {"type": "array", "items": {"anyOf": [PAIR, {"properties": {"c": {}}, "patternProperties": {"^x": {}}}]}}
+    schema = {
+        "type": "array",
+        "items": {
+            "anyOf": [PAIR | {"required": ["a", "b"]}, {"properties": {"c": {}}, "patternProperties": {"^x": {}}}]
+        },
+    }
     offered = as_offered([{"b": 1, "z": 1, "a": 1}, {"a": 1, "c": 1, "x1": 1}], schema)
     assert list(offered[0]) == ["a", "b"]
     assert offered[1].keys() == {"a", "c", "x1"}
+    assert list(as_offered({"b": 1, "a": 1}, PAIR)) == ["b", "a"]
