@@ -17,6 +17,8 @@ from asyncspec.types.guide import CompiledGuide, Guide, Steering
 from asyncspec.types.plan import Row
 from asyncspec.types.request import Request
 
+MAX_STEERED = 1000  # values that one choice reports
+
 
 class Choice(Sequence):
     def __init__(self, rules: Rules, index: int) -> None:
@@ -34,6 +36,7 @@ class Choice(Sequence):
         may_be_cut = request.params.stop_strings or rules.stop_ids
         self._trail = Trail(request.params.stop_strings) if rules.guide and may_be_cut else None
         self._steered: list[Steering] = []  # since the last event
+        self._noted: set[Steering] = set()
         self._cut_by_budget = False
         self._note(rules.start)
         self._move(rules.start)
@@ -121,7 +124,9 @@ class Choice(Sequence):
 
     def _note(self, guide: Guide) -> None:
         for steering in guide.steered:
-            self._steered.append(replace(steering, choice=self.index))
+            if steering not in self._noted and len(self._noted) < MAX_STEERED:
+                self._noted.add(steering)
+                self._steered.append(replace(steering, choice=self.index))
             self._cut_by_budget |= steering.cause == "budget"
 
     def _move(self, guide: Guide) -> None:

@@ -1,9 +1,11 @@
 """Reads JSON text a byte at a time. The grammar has already judged its syntax."""
 
 import json
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import blake2b
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from asyncspec.guides.signals import Signal
@@ -11,6 +13,7 @@ from asyncspec.types.guide import Cause, Steering
 
 _STARTS = frozenset(b'{["-0123456789tfn')
 _IN_WORD = frozenset(b"+-.0123456789Eabcdefghijklmnopqrstuvwxyz")
+_TEXT = attrgetter("text")
 _LITERALS = (b"true", b"false", b"null")
 _QUOTE, _BACKSLASH = b'"\\'
 _FEWEST_CAPPED = 15  # characters; no cap ends a shorter number
@@ -45,7 +48,7 @@ class Container(NamedTuple):
     parent: "Container | None"
     bracket: bytes
     place: int | bytes | None  # of the current member; None until its key is complete
-    used: tuple[Value, ...] | None  # its items or keys so far, if they must be distinct
+    used: tuple[Value, ...] | None  # its items or keys so far in the order of their texts, if they must differ
     rivals: tuple[Value, ...]  # the earlier values that it could still come to equal, and make a repeat of some item
     is_kept: bool  # it is within an item that must be distinct, so `last` has its members
     last: Member | None = None
@@ -139,7 +142,8 @@ class Reader:
             self.scalar = first
             return
         elif parent.rivals:
-            self.rivals += tuple(r.members[parent.place] for r in parent.rivals if parent.place in r.members)
+            theirs = [rival.members[parent.place] for rival in parent.rivals if parent.place in rival.members]
+            self.rivals = tuple(sorted([*self.rivals, *theirs], key=_TEXT))
         self.values += 1
         if first in b"[{":
             is_kept = parent is not None and (parent.is_kept or (parent.used is not None and parent.bracket == b"["))
@@ -186,8 +190,9 @@ class Reader:
             return True
         place, used, rivals = container.place, container.used, container.rivals
         if used is not None and (place is None or container.bracket == b"["):
-            if all(value.text != other.text for other in used):
-                used = (*used, value)
+            at = bisect_left(used, value.text, key=_TEXT)
+            if at == len(used) or used[at].text != value.text:
+                used = (*used[:at], value, *used[at:])
             elif place is not None and grammar.write(last_byte, Signal.REPEAT):
                 used = None
             else:
@@ -203,7 +208,8 @@ class Reader:
 
 
 def _starting(values: tuple[Value, ...], text: bytes) -> tuple[Value, ...]:
-    return tuple([value for value in values if value.text.startswith(text)]) if values else ()
+    """Of values in the order of their texts, none of which has the byte FF."""
+    return values and values[bisect_left(values, text, key=_TEXT) : bisect_left(values, text + b"\xff", key=_TEXT)]
 
 
 def _is_whole(escape: bytes) -> bool:
@@ -224,4 +230,4 @@ def _closed(container: Container) -> Value:
         members[member.place] = member.value
         member = member.earlier
     contents = sorted((place, value.text) for place, value in members.items())
-    return Value(container.bracket + blake2b(repr(contents).encode(), digest_size=16).digest(), members)
+    return Value(container.bracket + blake2b(repr(contents).encode(), digest_size=16).hexdigest().encode(), members)
