@@ -6,6 +6,8 @@ tells the reader what the schema says there, in whichever branches are still pos
 
 from enum import IntEnum
 
+MANTISSA_DIGITS = 20  # the limit where only an exponent can bring a number within its bounds; no signal marks it
+
 
 class Signal(IntEnum):
     START = 0  # before a JSON value that stands within other text

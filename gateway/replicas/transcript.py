@@ -12,13 +12,14 @@ class Transcript:
         self._request = request
         guess: Source = "prediction" if request.prediction else "suffix"
         self._choices = [_Choice(guess) for _ in range(request.params.n)]
+        self._refused_a_repeat = False
 
     def continuation(self, seed: int) -> Request:
         """The request for the next replica, whose events are recorded from here on."""
         request = replace(self._request, params=replace(self._request.params, seed=seed))
         constraint = request.params.structured_outputs
         # Such a guide depends on picks that it took back, which are not among the tokens. So the reply starts again.
-        if constraint and constraint.finish_within_budget:
+        if constraint and (constraint.finish_within_budget or self._refused_a_repeat):
             for choice in self._choices:
                 choice.restart()
             return request
@@ -27,6 +28,7 @@ class Transcript:
 
     def record(self, event: Event) -> Event | None:
         """The event as the client should see it, if at all. Raises EngineError."""
+        self._refused_a_repeat |= any(steering.cause == "repeat" for steering in event.steered)
         return self._choices[event.index].record(event)
 
 

@@ -62,8 +62,7 @@ async def test_every_budget_from_the_stated_least_gives_a_valid_reply(writer, ki
 
 async def test_an_ending_that_does_not_hold_is_an_error_and_is_not_tried_for_ever(writer):
     compiled = await writer.compile(regex="[a-z]+", finish_within_budget=True)
-    guide = replace(compiled.start(2), ending=Ending(b"7"))
-    second = guide.after(guide.forced()).retry
+    second = replace(compiled.start(2), ending=Ending(b"7"), second_try=True)
     with pytest.raises(GuideError, match="does not hold"):
         second.after(second.forced())
 

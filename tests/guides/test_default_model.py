@@ -75,3 +75,27 @@ def test_a_terminal_leaves_its_ending(llm):
 def test_a_character_without_a_token_is_written_as_an_escape(llm, backend):
     [output] = llm.generate("JSON:", params(json={"const": "x\U00050000"}, backend=backend))
     assert json.loads(output.outputs[0].text) == "x\U00050000"
+
+
+def test_a_repeat_in_a_set_is_named_and_the_reply_still_ends(llm):
+    schema = {"type": "object", "properties": {"tags": SET | {"items": STRING}}}
+    [output] = llm.chat([user('Repeat this JSON exactly: {"tags": ["red", "blue", "red"]}')], params(json=schema))
+    assert json.loads(output.outputs[0].text)["tags"][:2] == ["red", "blue"]
+    assert [(steering.cause, steering.pointer) for steering in output.guide.steered] == [("repeat", "/tags/2")]
+
+
+def test_a_rating_out_of_bounds_is_not_led_on_to_an_exponent(llm):
+    schema = {"type": "object", "properties": {"t": {"type": "number", "minimum": 1, "maximum": 5}}, "required": ["t"]}
+    for prompt in "Rate the movie Titanic out of 10 in JSON.", 'Repeat this JSON exactly: {"t": 0.5}':
+        assert len(llm.chat([user(prompt)], params(json=schema))[0].outputs[0].text) < 25
+
+
+def test_the_budget_does_not_add_a_digit_to_a_finished_number(llm):
+    items = {"type": "object", "properties": {"x": INTEGER}, "required": ["x"]}
+    schema = {"type": "object", "properties": {"a": {"type": "array", "items": items}}, "required": ["a"]}
+    short = SamplingParams(
+        temperature=0, max_tokens=16, structured_outputs=Constraint(json=schema, finish_within_budget=True)
+    )
+    [output] = llm.chat([user('Repeat this JSON exactly: {"a": [{"x": 12}, {"x": 34}, {"x": 56}]}')], short)
+    assert json.loads(output.outputs[0].text) == {"a": [{"x": 12}]}
+    assert [steering.pointer for steering in output.guide.steered] == ["/a"]

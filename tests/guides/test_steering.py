@@ -80,3 +80,19 @@ async def test_a_tool_with_an_empty_list_of_parameters_takes_none(writer):
     assert not await takes_any({"type": "object", "properties": {}})
     assert await takes_any({"type": "object", "properties": {}, "additionalProperties": True})
     assert await takes_any({"type": "object"})
+
+
+async def test_the_budget_names_the_list_that_it_closed(writer):
+    compiled = await writer.compile(json={"type": "array", "items": record(x=INTEGER)}, finish_within_budget=True)
+    guide = writer.follow(compiled, *'[{"x":12', budget=13)
+    second_try = guide.after(writer.token("}")).after(writer.token(",")).retry
+    assert writer.tokenizer.pieces[second_try.forced()] == b"]"
+    assert second_try.steered == (Steering("budget", ""),)
+
+
+async def test_a_string_that_could_not_close_is_closed_once_it_differs(writer):
+    guide = writer.follow(await writer.compile(json=SET | {"items": STRING}), *'["a","a')
+    quote, b = writer.token('"'), writer.token("b")
+    assert guide.after(b).allows(b)
+    closing = guide.after(quote).retry.after(b)
+    assert closing.allows(quote) and not closing.allows(b)

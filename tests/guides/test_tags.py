@@ -92,6 +92,7 @@ async def test_a_steered_value_names_its_tag(writer):
         ({"format": form("token", token=5)}, "'token'"),
         ({"format": form("json_schema", json_schema={}, style="qwen_xml")}, "qwen_xml"),
         ({"format": form("json_schema", json_schema={"type": "text"})}, 'Schema 1 .* "type"'),
+        ({"format": form("or", elements=[form("json_schema", json_schema=NUMBER), form("any_text")])}, "swallow"),
         ({"format": form("regex", pattern="(")}, "unclosed"),
         ({"format": form("sequence", elements=[form("any_text"), form("json_schema", json_schema=NUMBER)])}, "swallow"),
     ],

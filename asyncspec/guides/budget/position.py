@@ -6,6 +6,7 @@ forced. Until then the masks are the plain guide's, so a reply that fits is unch
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from asyncspec.guides.budget.search import EndingSearch
 from asyncspec.guides.positions.base import Position
@@ -125,7 +126,7 @@ class BudgetPosition:
 
     @property
     def steered(self) -> tuple[Steering, ...]:
-        cuts = self.second_try or (not self.was_cut and self._restricts)
+        cuts = not (self.was_cut or self.second_try) and self._restricts
         return (*self.arrived, self.in_bytes.steering("budget")) if cuts else self.arrived
 
     @property
@@ -166,12 +167,20 @@ class BudgetPosition:
             # If even the forced token leaves no ending, another try would force it again, for ever.
             if self.second_try and not self.retry and token == self.forced():
                 raise GuideError("The guide cannot continue: the ending that it had found does not hold.")
-            return replace(self, guide=guide, retry=self.retry or replace(self, second_try=True))
+            return replace(self, guide=guide, retry=self.retry or self._second_try(piece))
         restricts = self._restricts
-        dictated = _values_begun(self.in_bytes, piece) if restricts or self.was_cut else ()
+        dictated = _dictated(self.in_bytes, piece) if restricts or self.was_cut else ()
         steered = (*guide.steered, *dictated)
         was_cut = self.was_cut or (restricts and not self.second_try)
         return BudgetPosition(self.finder, guide, in_bytes, ending, left, steered, was_cut)
+
+    def _second_try(self, refused: bytes) -> "BudgetPosition":
+        """The known ending may be an old one, with a digit to spare that would now change a finished number."""
+        found = self.finder.find(self.in_bytes, self.ending.text, 0, _LATER_STEPS)
+        ending = found if found and found.cost <= self.left else self.ending
+        shared = sum(takewhile(bool, map(int.__eq__, refused, ending.text)))
+        parting = self.in_bytes.read(refused[:shared]) or self.in_bytes
+        return replace(self, ending=ending, arrived=(parting.steering("budget"),), second_try=True)
 
     def _next_ending(self, token: int, piece: bytes, in_bytes: Position) -> Ending | None:
         known, left = self.ending, self.left - 1
@@ -186,9 +195,12 @@ class BudgetPosition:
         return self.finder.find(in_bytes, hint, left, _LATER_STEPS)
 
 
-def _values_begun(in_bytes: Position, data: bytes) -> Iterator[Steering]:
-    """The values that begin in text which the budget has dictated."""
-    for at in range(len(data)):
-        before, in_bytes = in_bytes, in_bytes.read(data[at : at + 1]) or in_bytes
+def _dictated(in_bytes: Position, data: bytes) -> Iterator[Steering]:
+    """The values that begin in text which the budget has dictated, and the containers that it closes early."""
+    for byte in (data[at : at + 1] for at in range(len(data))):
+        before, in_bytes = in_bytes, in_bytes.read(byte) or in_bytes
         if isinstance(in_bytes, JsonPosition) and isinstance(before, JsonPosition):
-            yield from [in_bytes.steering("budget")] if in_bytes.reader.values > before.reader.values else ()
+            if in_bytes.reader.values > before.reader.values:
+                yield in_bytes.steering("budget")
+            elif byte in b"]}" and not before.in_string and (longer := before.read(b",")):
+                yield longer.steering("budget")

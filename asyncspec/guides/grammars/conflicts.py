@@ -68,6 +68,12 @@ class Neighbours:
                     walked[node] = self._after[node]
                     self._walk(node, walked[node])
 
+    def text_beside_json(self) -> Iterator[Conflict]:
+        """Text that can start where one of our own JSON values can, which the reader of that value would misread."""
+        for value, rivals in self._rivals().items():
+            if value.schema[:1] not in ("", "%"):
+                yield from (Conflict(text, value, 0) for text in self._each(rivals) if not text.schema)
+
     def conflicts(self, gaps: Gaps) -> Iterator[Conflict]:
         """Two lexemes with a gap between them may need a blank there, as `a from` does in any language."""
         following = Neighbours(self._rules, gaps).following if gaps else self.following

@@ -194,6 +194,8 @@ def _split_until_exact(rules: dict[str, Node], gaps: Gaps, names: dict[Node, str
                 raise _refusal(lexeme, lexeme)
         if len(neighbours.lexemes) > len(whole) + _MAX_ADDED_LEXEMES:
             raise _refusal(conflicts[0].long, conflicts[0].short)
+    for conflict in neighbours.text_beside_json():
+        raise _refusal(conflict.long, conflict.short)
 
 
 def _pieces(lexeme: Lexeme, conflicts: list[Conflict], is_repeated: bool, names: dict[Node, str]) -> Node | None:

@@ -17,6 +17,11 @@ class Position(ABC):
         """What the last move steered."""
         return ()
 
+    @property
+    def in_string(self) -> bool:
+        """Whether a JSON string is open."""
+        return False
+
     def steering(self, cause: Cause) -> Steering:
         """For the value that is being written."""
         return Steering(cause)

@@ -72,6 +72,10 @@ class IndexPosition(Position):
     def steered(self) -> tuple[Steering, ...]:
         return self._exact.steered
 
+    @property
+    def in_string(self) -> bool:
+        return self._exact.in_string
+
     def steering(self, cause: Cause) -> Steering:
         return self._exact.steering(cause)
 

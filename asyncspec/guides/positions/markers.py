@@ -102,6 +102,10 @@ class CallsOrValue(Position):
     def steered(self) -> tuple[Steering, ...]:
         return self.value.steered
 
+    @property
+    def in_string(self) -> bool:
+        return self.value.in_string
+
     def steering(self, cause: Cause) -> Steering:
         return self.value.steering(cause)
 

@@ -11,12 +11,17 @@ from asyncspec.types.mask import Mask, contains
 
 @dataclass(slots=True)
 class RetryingGuide:
-    """A refused pick is made again under the same noise, without the tokens that start as wrongly as it did."""
+    """A refused pick is made again under the same noise, without the tokens that start as wrongly as it did.
+
+    A model that may not close a string takes the rest of its reply for part of that string, and never ends it. So after
+    such a refusal, the string is closed as soon as it is no repeat, and if possible by the token that was refused.
+    """
 
     vocabulary: Vocabulary
     position: Position
     steered: tuple[Steering, ...] = ()
-    remaining: Mask | None = None  # the mask, once a pick has been refused here
+    remaining: Mask | None = None  # the mask, if it is smaller than the position's
+    closing: bytes = b""  # the first pick that was refused for closing the current string
     retry: "RetryingGuide | None" = None
 
     def forced(self) -> int | None:
@@ -35,14 +40,32 @@ class RetryingGuide:
         return self.position.can_end_after(data)
 
     def after(self, token: int) -> "RetryingGuide":
-        if moved := self.position.after(token):
-            return RetryingGuide(self.vocabulary, moved, moved.steered)
-        piece, last, size = self.vocabulary.tokens[token], self.position, 1
+        piece = self.vocabulary.tokens[token]
+        moved = self.position.after(token)
+        if moved is None:
+            return RetryingGuide(self.vocabulary, self.position, retry=self._without(piece))
+        guide = RetryingGuide(self.vocabulary, moved, moved.steered)
+        guide.closing = b"" if b'"' in piece else self.closing
+        if guide.closing and moved.forced() is None:
+            for closing in guide.closing, b'"':
+                if (
+                    moved.read(closing)
+                    and (remaining := guide._allowed() & self.vocabulary.starting_with(closing)).any()
+                ):
+                    guide.remaining = remaining
+                    break
+        return guide
+
+    def _without(self, piece: bytes) -> "RetryingGuide":
+        last, size = self.position, 1
         while size < len(piece) and (moved := last.read(piece[size - 1 : size])):
             last, size = moved, size + 1
-        mask = self.mask()
-        remaining = (self.vocabulary.full_mask if mask is None else mask) & ~self.vocabulary.starting_with(piece[:size])
+        remaining = self._allowed() & ~self.vocabulary.starting_with(piece[:size])
         if not remaining.any():
             raise GuideError("The guide cannot continue: it finds no item or key that is not a repeat.")
-        retry = RetryingGuide(self.vocabulary, self.position, (last.steering("repeat"),), remaining)
-        return RetryingGuide(self.vocabulary, self.position, retry=retry)
+        closing = self.closing or (piece if last.in_string and piece[:size] == b'"' else b"")
+        return RetryingGuide(self.vocabulary, self.position, (last.steering("repeat"),), remaining, closing)
+
+    def _allowed(self) -> Mask:
+        mask = self.mask()
+        return self.vocabulary.full_mask if mask is None else mask

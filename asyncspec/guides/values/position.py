@@ -63,6 +63,10 @@ class JsonPosition(Position):
     def steered(self) -> tuple[Steering, ...]:
         return self.reader.steered
 
+    @property
+    def in_string(self) -> bool:
+        return self.reader.in_string
+
     def steering(self, cause: Cause) -> Steering:
         return self.reader.steering(cause)
 
@@ -98,7 +102,7 @@ class JsonPosition(Position):
     def way_out(self) -> bytes | None:
         """Text after which the current item or key is not a repeat. None if there is none.
 
-        The search goes deep first, but puts off escapes and digits, with which one value has very many spellings.
+        The search goes deep first, but puts off escapes, zeros and long numbers, which spell one value in many ways.
         """
         order = count()
         queue = [(0, 0, b"", self)]
@@ -112,7 +116,8 @@ class JsonPosition(Position):
                     return text + byte
                 if moved.reader.ended_number:
                     return text
-                is_dear = byte == b"\\" or bool(moved.reader.scalar and not moved.reader.in_string)
+                is_digit = byte.isdigit() and not moved.in_string
+                is_dear = byte == b"\\" or (is_digit and (byte == b"0" or len(moved.reader.scalar) > 3))
                 found.append((cost + is_dear, text + byte, moved))
             for cost, text, moved in reversed(found):
                 heapq.heappush(queue, (cost, -next(order), text, moved))

@@ -8,7 +8,7 @@ from hashlib import blake2b
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
-from asyncspec.guides.signals import Signal
+from asyncspec.guides.signals import MANTISSA_DIGITS, Signal
 from asyncspec.types.guide import Cause, Steering
 
 _STARTS = frozenset(b'{["-0123456789tfn')
@@ -178,11 +178,16 @@ class Reader:
         self.scalar += text
         if self.scalar in _LITERALS:
             return self._finish(Value(self.scalar), grammar, text)
-        may_be_capped = len(self.scalar) >= _FEWEST_CAPPED and Signal.CAPPED in self.signals
-        longer = (grammar.takes(text, bytes([digit])) for digit in b"0123456789")
-        if may_be_capped and grammar.takes(text, Signal.CAPPED) and not any(longer):
+        if len(self.scalar) >= _FEWEST_CAPPED and self._is_capped(text, grammar):
             self.steered += (self.steering("digits"),)
         return True
+
+    def _is_capped(self, digit: bytes, grammar: Grammar) -> bool:
+        whole, _, fraction = self.scalar.lstrip(b"-").partition(b".")
+        is_mantissa = len(whole) == 1 and len(fraction) == MANTISSA_DIGITS - 1 and fraction.isdigit()
+        if not (is_mantissa or (Signal.CAPPED in self.signals and grammar.takes(digit, Signal.CAPPED))):
+            return False
+        return not any(grammar.takes(digit, bytes([another])) for another in b"0123456789")
 
     def _finish(self, value: Value, grammar: Grammar, last_byte: bytes) -> bool:
         container, self.scalar, self.rivals = self.container, b"", ()

@@ -144,6 +144,11 @@ def test_no_key_repeats_however_many_are_optional(size):
     assert not any(grammar.after(f'{{"{name}":0,"{name}"') for name in names)
 
 
+def test_a_free_key_may_repeat_where_either_copy_is_valid():
+    assert Grammar({"type": "object"}).admits_text('{"a":1,"a":2}')
+    assert not Grammar(set_of({"type": "object"})).after('[{"a":1,"a"')
+
+
 def test_a_key_may_be_named_in_one_branch_and_free_in_another():
     schema = {
         "anyOf": [{"type": "object", "properties": {"a": INTEGER}}, {"type": "object", "additionalProperties": STRING}]
@@ -179,6 +184,13 @@ def test_strings_are_admitted_as_json_writers_spell_them():
         grammar = Grammar(schema)
         for written in json.dumps(value), json.dumps(value, ensure_ascii=False):
             assert grammar.admits_text(written) and grammar.admits_text(written.replace("/", r"\/")), (schema, written)
+
+
+def test_a_listed_string_may_have_capital_escapes_unless_the_list_is_long():
+    words = [f"é\\u{number}" for number in range(600)]
+    assert Grammar({"enum": words[:3]}).admits_text(r'"\u00E9\\u1"')
+    assert not Grammar({"enum": words}).admits_text(r'"\u00e9\\u1"')
+    assert Grammar({"enum": words}).admits(words[1])
 
 
 def test_an_escape_counts_as_the_character_that_it_stands_for():

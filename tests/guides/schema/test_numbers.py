@@ -33,12 +33,7 @@ def spellings(number):
     """As Python, JavaScript, C and people write it."""
     decimal = Decimal(repr(number)).normalize() if isinstance(number, float) else Decimal(number)
     texts = [json.dumps(number), f"{decimal:f}", f"{float(number):.3e}", f"{float(number):.16E}"]
-    if isinstance(number, float):
-        texts += [
-            f"{decimal:e}".replace("+", ""),
-            decimal.to_eng_string(),
-            f"{decimal.scaleb(-decimal.adjusted() - 1):f}e{decimal.adjusted() + 1}",
-        ]
+    texts += [f"{decimal:e}".replace("+", "")] if isinstance(number, float) else []
     return [
         text for text in texts if len(re.findall(r"\d", text)) <= 40 and not re.fullmatch(r"-0[.0]*([eE].*)?", text)
     ]
@@ -88,7 +83,8 @@ def test_multiples_are_admitted_and_nothing_else(step):
     ("schema", "admitted", "blocked"),
     [
         (NUMBER | {"exclusiveMinimum": 0}, ["5.97e24", "9.1e-31", "597E22", "5e-324"], ["0", "0e5", "1e-400", "-1e5"]),
-        (NUMBER | {"minimum": 0, "maximum": 1}, ["250e-3", "1.0", "1e0", "0.05e1"], ["1.01", "11e-1", "1e1"]),
+        (NUMBER | {"minimum": 0, "maximum": 1}, ["2.5e-1", "1.0", "1e0", "0.05e1"], ["1.01", "11e-1", "1e1"]),
+        (NUMBER | {"minimum": 1, "maximum": 5}, ["4.5", "1.5e0"], ["45e-1", "10.0e-1", "0.5e1", "1000e-3"]),
         (INTEGER | {"maximum": 2**63 - 1}, [str(2**63 - 1)], [str(2**63)]),
         (INTEGER | {"minimum": 10**400, "maximum": 3**900}, [str(10**400), str(3**900)], [str(3**900 + 1), "9" * 400]),
         (NUMBER | {"maximum": 2**63 - 1}, [str(2**63 - 1)], [f"{2**63 - 1}.0"]),
@@ -133,3 +129,10 @@ def test_a_number_that_runs_on_is_ended_and_said_to_be(schema, start, digits):
 @pytest.mark.parametrize("bound", [2**63 - 1, 2**256 - 1])
 def test_a_number_that_its_own_bound_ends_is_not_called_steered(bound):
     assert Grammar(INTEGER | {"maximum": bound}).first.read(str(bound).encode()).steered == ()
+
+
+def test_a_mantissa_that_is_out_of_bounds_is_ended_sooner_and_said_to_be():
+    grammar = Grammar(NUMBER | {"minimum": 0, "maximum": 1})
+    assert grammar.after("8." + "5" * 18).steered == ()
+    assert [steering.cause for steering in grammar.after("8." + "5" * 19).steered] == ["digits"]
+    assert not grammar.after("8." + "5" * 20)

@@ -12,12 +12,13 @@ from fractions import Fraction
 from asyncspec.guides.grammars.json_text.builder import Builder
 from asyncspec.guides.schema.numbers import decimals, is_decimal, last_digits
 from asyncspec.guides.schema.shapes import Bound, Range
-from asyncspec.guides.signals import Signal
+from asyncspec.guides.signals import MANTISSA_DIGITS, Signal
 
 MAX_DIGITS = 40  # before any exponent
 _POINTS = range(-2, 7)  # beside a bound and an exponent: digits before the point, or minus the zeros after it
 _CHUNK = 32  # digits of a bound in one regex, whose size is their square
 _INTEGER = "(0|[1-9][0-9]*)"
+_SCIENTIFIC = rf"[1-9](\.[0-9]{{1,{MANTISSA_DIGITS - 1}}})?"
 _EXPONENT = "[eE][+-]?[0-9]{1,3}"
 
 
@@ -76,14 +77,16 @@ def _signed(shape: Range, builder: Builder) -> str:
 
 
 def _unsigned(shape: Range, low: Bound, high: Bound, builder: Builder) -> str:
-    parts = [f"/{_form(shape)}/"]
-    if not shape.integers and (low or high != math.inf):
-        mantissa = rf"[1-9][0-9]{{0,{_POINTS[-1] - 1}}}(\.[0-9]+)?|0\.0{{0,{-_POINTS[0]}}}[1-9][0-9]*|0(\.0+)?"
-        parts.append(rf"/[0-9.]*|({mantissa})[eE].*/")
-    if isinstance(low, Fraction) and low:
-        parts.append(_past(low, shape.integers, builder, inclusive=True))
+    bounds = [_past(low, shape.integers, builder, inclusive=True)] if isinstance(low, Fraction) and low else []
     if isinstance(high, Fraction):
-        parts.append("~" + (_past(high, shape.integers, builder, inclusive=False) if high else "/[0.]*[1-9].*/"))
+        bounds.append("~" + (_past(high, shape.integers, builder, inclusive=False) if high else "/[0.]*[1-9].*/"))
+    parts = [f"/{_form(shape)}/", *bounds]
+    if bounds and not shape.integers:
+        # A model that begins a number out of bounds must not be led on, to an exponent that it never meant. So only a
+        # mantissa with one digit before its point may be out of bounds by itself.
+        digits = rf"[1-9][0-9]{{0,{_POINTS[-1] - 1}}}(\.[0-9]+)?|0\.0{{0,{-_POINTS[0]}}}[1-9][0-9]*|0(\.0+)?"
+        mantissa = " & ".join([f"/{digits}/", *bounds])
+        parts.append(rf"(/[0-9.]*/ | ({mantissa} | /{_SCIENTIFIC}/) /[eE].*/)")
     return builder.terminal(" & ".join(parts))
 
 

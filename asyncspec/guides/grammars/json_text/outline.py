@@ -1,7 +1,7 @@
 """A schema's structure as a regex, for Outlines.
 
 It matches all that the rules do, and more. Every state of its automaton costs a pass over the vocabulary, so counts,
-bounds, patterns and the order of optional keys are left to llguidance.
+bounds, patterns, escapes and the order of optional keys are left to llguidance.
 """
 
 import json
@@ -66,8 +66,8 @@ class _Outline:
 
 
 def _fixed(value: str | bool | None) -> str:
-    texts = spellings(value) if isinstance(value, str) else [json.dumps(value)]
-    return _either(["".join(f"\\x{{{ord(char):x}}}" for char in text) for text in texts])
+    first, *others = spellings(value) if isinstance(value, str) else [json.dumps(value)]
+    return _STRING if others else "".join(f"\\x{{{ord(char):x}}}" for char in first)
 
 
 def _either(options: list[str]) -> str:

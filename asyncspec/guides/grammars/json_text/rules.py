@@ -4,9 +4,10 @@ import json
 from collections import defaultdict
 from fractions import Fraction
 
+from asyncspec.guides.grammars.json_text.any_order import AnyOrder, Progress
 from asyncspec.guides.grammars.json_text.builder import Builder, repeated
 from asyncspec.guides.grammars.json_text.numbers import listed_number, number
-from asyncspec.guides.grammars.json_text.strings import listed_string, string
+from asyncspec.guides.grammars.json_text.strings import listed_strings, string
 from asyncspec.guides.grammars.lark import DEFAULT_WHITESPACE
 from asyncspec.guides.schema import Prepared
 from asyncspec.guides.schema.shapes import Group, Layout, Listed, Range, Strings
@@ -14,7 +15,6 @@ from asyncspec.guides.schema.terms import Array, Term
 from asyncspec.guides.signals import Signal
 
 MAX_ITEMS = 100_000
-_PARAMETER_BITS = 64
 
 
 def write_value(prepared: Prepared, whitespace: str, builder: Builder, *, padded: bool) -> None:
@@ -61,14 +61,10 @@ class JsonRules:
     def _scalars(self, shape: Listed | Strings) -> list[str]:
         if isinstance(shape, Strings):
             return [string(shape, self._builder)]
-        return [
-            listed_string(value)
-            if isinstance(value, str)
-            else listed_number(value, shape.integers)
-            if isinstance(value, Fraction)
-            else f'"{json.dumps(value)}"'
-            for value in shape.values
-        ]
+        texts = [value for value in shape.values if isinstance(value, str)]
+        numbers = [listed_number(value, shape.integers) for value in shape.values if isinstance(value, Fraction)]
+        others = [f'"{json.dumps(value)}"' for value in shape.values if value is None or isinstance(value, bool)]
+        return listed_strings(texts) + numbers + others
 
     def _bracketed(self, brackets: str, rest: str | None, *, may_be_empty: bool, distinct: bool) -> str:
         """`rest` is the contents and the closing bracket."""
@@ -112,7 +108,8 @@ class JsonRules:
     def _object(self, layout: Layout) -> str:
         fixed = [self._named([name], layout) for name in layout.required] + list(map(self._unnamed, layout.wanted))
         free = f"({' | '.join(map(self._unnamed, layout.free))})" if layout.free else None
-        distinct = bool(free or layout.wanted)
+        # A free key may repeat, unless a parser that keeps only one copy could then find the value invalid.
+        distinct = bool(layout.wanted or (free and (layout.least > 1 or self._has_sets)))
         if layout.loose or (layout.optional and layout.most != 0):
             rest, tracks_all = self._any_order(layout, fixed, free)
             distinct |= not tracks_all
@@ -126,7 +123,7 @@ class JsonRules:
 
     def _named(self, names: list[str], layout: Layout) -> str:
         """A member with any of these names, whose values have one rule."""
-        key = self._builder.terminal(" | ".join(map(listed_string, names)))
+        key = self._builder.terminal(" | ".join(listed_strings(names)))
         return f"{key} {self._colon} {self._value(layout.named[names[0]])}"
 
     def _unnamed(self, group: Group) -> str:
@@ -134,56 +131,14 @@ class JsonRules:
         return f"{key} {self._colon} {self._value(group.value)}"
 
     def _any_order(self, layout: Layout, fixed: list[str], free: str | None) -> tuple[str, bool]:
-        """Parametric rules for the members and the closing brace, and whether no optional key can repeat in them.
-
-        From its lowest bit, the parameter counts the fixed members, then the others if their number is bounded, and
-        then has a bit for each loose and optional key. The reader sees to the keys for which no bit is left.
-        """
-        builder, optional = self._builder, layout.optional
+        """The members and the closing brace, and whether their rules keep every optional key from repeating."""
+        names = layout.optional
         most = layout.most if layout.most is None else max(layout.least, min(layout.most, MAX_ITEMS))
-        counts = max(layout.least, most or 0)
-        fixed_end = max(len(fixed).bit_length(), 1)
-        first_loose = fixed_end + counts.bit_length()
-        first_bit = first_loose + len(layout.loose)
-        tracked, untracked = optional[: _PARAMETER_BITS - first_bit], defaultdict(list)
-        for name in optional[len(tracked) :]:
-            untracked[self._value(layout.named[name])].append(name)
-
-        at, others = f"[0:{fixed_end}]", f"[{fixed_end}:{first_loose}]"
-        done = f"eq({at}, {len(fixed)})"
-        done = f"and({done}, is_ones([{first_loose}:{first_bit}]))" if layout.loose else done
-        room = "true" if most is None else f"lt({others}, {most})" if most else "not(true)"
-        enough = f"ge({others}, {layout.least})" if layout.least else "true"
-        used_up = f"is_ones([{first_bit}:{first_bit + len(tracked)}])" if tracked else "true"
-        unused = "true" if untracked else f"not({used_up})"
-
-        def rule(options: list[str], name: str = "") -> str:
-            name = name or builder.reserve()
-            builder.define(f"{name}::_", " | ".join(options))
-            return name
-
-        def going_on(member: str, any_left: str) -> list[str]:
-            return [
-                f"{self._comma} {member}::_ %if or(not({done}), and({any_left}, {room}))",
-                f"{self._closing['}']} %if and({done}, {enough})",
-            ]
-
-        more = builder.reserve()
-        # Without a condition, llguidance takes the rule for another name of `more`, and drops the increment.
-        counted = rule([f"{more}::incr({others}) %if ge(_, 0)"]) if counts else more
-        required = [f"{part} {more}::incr({at}) %if eq({at}, {index})" for index, part in enumerate(fixed)]
-        for bit, name in enumerate(layout.loose, first_loose):
-            required.append(f"{self._named([name], layout)} {more}::set_bit({bit}) %if bit_clear({bit})")
-        options = [f"{builder.signal(Signal.REQUIRED)}? {rule(required)}::_ %if not({done})"] if required else []
-        for bit, name in enumerate(tracked, first_bit):
-            options.append(f"{self._named([name], layout)} {counted}::set_bit({bit}) %if and(bit_clear({bit}), {room})")
-        options += [f"{self._named(names, layout)} {counted}::_ %if {room}" for names in untracked.values()]
-        member = rule(options)
-        if free and counts:
-            member = rule([f"{member}::_", f"{free} {counted}::_ %if and({done}, {room})"])
-        elif free:  # a run of free members is one part, since each step of these rules makes later ones slower
-            member = rule(
-                [f"{member}::_", f"{self._run(free, 1, None)} {rule(going_on(member, unused))}::_ %if {done}"]
-            )
-        rule(going_on(member, "true" if free else unused), more)
-        return f"{member}::0x0", not untracked
+        progress = Progress(len(fixed), len(layout.loose), len(names), layout.least, most)
+        tracked, by_value = names[: len(progress.optional)], defaultdict(list)
+        for name in names[len(tracked) :]:
+            by_value[self._value(layout.named[name])].append(name)
+        loose = [self._named([name], layout) for name in layout.loose]
+        optional = [self._named(some, layout) for some in [*([name] for name in tracked), *by_value.values()]]
+        rules = AnyOrder(progress, self._comma, self._closing["}"], self._builder)
+        return rules.write(fixed, loose, optional, free), not by_value

@@ -5,6 +5,7 @@ that the rest of a key, a listed value or a pattern's fixed text stays forced.
 """
 
 import json
+import re
 from functools import lru_cache
 from itertools import groupby
 
@@ -35,17 +36,23 @@ _NOT_WORD = WORD.inverse()
 _HEX = ["0", "1", "2", "3", "4", "5", "6", "7", "8", "9", "aA", "bB", "cC", "dD", "eE", "fF"]
 _UNIT = [_HEX] * 4
 _PAIR = [["dD"], _HEX[8:12], _HEX, _HEX, ["\\\\"], ["u"], ["dD"], _HEX[12:], _HEX, _HEX]  # counts from U+10000
+_MAX_OTHER_SPELLINGS = 1000
 _QUOTE = literal('"')
 
 
 def spellings(text: str) -> list[str]:
     """As it is, or with all that is not ASCII escaped; and each of those with its slashes escaped."""
-    forms = [json.dumps(text, ensure_ascii=False), json.dumps(text)]
+    escaped = json.dumps(text)
+    capitals = re.sub(r"\\(?:u(....)|.)", lambda found: found[0][:2] + (found[1] or "").upper(), escaped)
+    forms = [json.dumps(text, ensure_ascii=False), escaped, capitals]
     return list(dict.fromkeys(forms + [form.replace("/", "\\/") for form in forms]))
 
 
-def listed_string(text: str) -> str:
-    return f"({' | '.join(map(literal, spellings(text)))})"
+def listed_strings(texts: list[str]) -> list[str]:
+    """Literals. A long list has only the first spelling of each text, or it would use up the lexer's fuel."""
+    spelled = list(map(spellings, texts))
+    is_short = sum(len(forms) - 1 for forms in spelled) <= _MAX_OTHER_SPELLINGS
+    return [literal(form) for forms in spelled for form in (forms if is_short else forms[:1])]
 
 
 def string(shape: Strings, builder: Builder) -> str:
