@@ -83,10 +83,13 @@ class Emitter:
         """
         if term in self._satisfiable or term in pending:
             return self._satisfiable.get(term, False)
-        self.solver.work_limit.spend(3)
 
         def holds_if(satisfiable: Callable[[Term], bool]) -> bool:
-            return any(_is_possible(shape, satisfiable) for shape in self.options(term))
+            def counted(child: Term) -> bool:
+                self.solver.work_limit.spend(3)
+                return satisfiable(child)
+
+            return any(_is_possible(shape, counted) for shape in self.options(term))
 
         found = holds_if(lambda child: self.is_satisfiable(child, (*pending, term)))
         if found or not pending or not holds_if(lambda child: self._satisfiable.get(child, True)):
