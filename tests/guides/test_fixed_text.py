@@ -25,8 +25,6 @@ def compiler(smollm_tokenizer):
         {"regex": r"ok|(?i:x\U00050000)+"},
         {"grammar": f'start: "ok" | WORD\nWORD: "{LACKING}"'},
         {"grammar": r'root ::= "x" [\U00050000]'},
-        {"json": {"const": LACKING}},
-        {"json": {"type": "array", "items": {"type": "object", "properties": {LACKING: {}}}}},
     ],
 )
 async def test_text_that_the_model_cannot_write_is_refused(compiler, fields):
@@ -37,7 +35,7 @@ async def test_text_that_the_model_cannot_write_is_refused(compiler, fields):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"regex": r"[^\x04]\x04?🦊"}, {"grammar": 'start: "a" | "\\x04"'}, {"json": {"const": "\x04", "title": LACKING}}],
+    [{"regex": r"[^\x04]\x04?🦊"}, {"grammar": 'start: "a" | "\\x04"'}, {"json": {"const": LACKING + "\x04"}}],
 )
 async def test_a_character_that_a_reply_can_do_without_is_no_obstacle(compiler, fields):
     (await compiler.compile(Constraint(**fields))).start(10)

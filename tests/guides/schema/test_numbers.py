@@ -10,6 +10,7 @@ from random import Random
 import pytest
 from jsonschema import Draft202012Validator
 
+from asyncspec.guides.positions import matcher
 from asyncspec.types.errors import RequestError
 from tests.guides.marks import seeds
 from tests.guides.schema.grammar import Grammar
@@ -40,7 +41,8 @@ def spellings(number):
 
 
 @seeds(8, fast=2)
-def test_a_number_is_admitted_exactly_if_it_is_within_the_bounds(seed):
+def test_a_number_is_admitted_exactly_if_it_is_within_the_bounds(seed, monkeypatch):
+    monkeypatch.setitem(matcher._LIMITS, "step_lexer_fuel", matcher._LIMITS["step_lexer_fuel"] // 4)  # a margin
     random = Random(seed)
     for _ in range(12):
         low, high = sorted(random_number(random) for _ in range(2))

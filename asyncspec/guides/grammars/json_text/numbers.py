@@ -6,19 +6,25 @@ the one of greater magnitude, or else the one whose digits sort later.
 
 import json
 import math
+from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 
+from msgspec.structs import replace
+
 from asyncspec.guides.grammars.json_text.builder import Builder
 from asyncspec.guides.schema.numbers import decimals, is_decimal, last_digits
-from asyncspec.guides.schema.shapes import Bound, Range
+from asyncspec.guides.schema.shapes import Range
 from asyncspec.guides.signals import MANTISSA_DIGITS, Signal
 
 MAX_DIGITS = 40  # before any exponent
-_POINTS = range(-2, 7)  # beside a bound and an exponent: digits before the point, or minus the zeros after it
+_SCIENTIFIC = rf"[1-9](\.[0-9]{{1,{MANTISSA_DIGITS - 1}}})?"
+# Other mantissas under bounds, and where their points stand: after so many digits, or before minus so many zeros.
+_SHIFTED = r"[1-9][0-9]{1,5}(\.[0-9]{1,16})?|0\.0{0,5}[1-9][0-9]{0,16}|0(\.0{1,19})?"
+_SHIFTED_POINTS = (*range(-5, 1), *range(2, 7))
 _CHUNK = 32  # digits of a bound in one regex, whose size is their square
 _INTEGER = "(0|[1-9][0-9]*)"
-_SCIENTIFIC = rf"[1-9](\.[0-9]{{1,{MANTISSA_DIGITS - 1}}})?"
+_NOT_ZERO = "/[0.]*[1-9].*/"
 _EXPONENT = "[eE][+-]?[0-9]{1,3}"
 
 
@@ -27,10 +33,11 @@ def number(shapes: list[Range], builder: Builder) -> list[str]:
     options = [_by_llguidance(shape, builder) for shape in shapes if shape.step and not is_decimal(shape.step)]
     if ours := [shape for shape in shapes if not shape.step or is_decimal(shape.step)]:
         cap = max(map(_cap, ours))
-        ranges = builder.terminal(" | ".join(_signed(shape, builder) for shape in ours))
-        options.append(builder.terminal(rf"{ranges} & /-?(\.?[0-9]){{1,{cap}}}([eE].*)?/"))
+        plain = builder.terminal(" | ".join(_signed(shape, _plain, builder) for shape in ours))
+        options.append(builder.terminal(rf"{plain} & /-?(\.?[0-9]){{1,{cap}}}/"))
+        options += [builder.terminal(_signed(shape, _scaled, builder)) for shape in ours if not shape.integers]
         if not all(shape.integers and math.inf not in (-shape.low, shape.high) for shape in ours):
-            longest = builder.terminal(rf"{ranges} & /-?(\.?[0-9]){{{cap}}}/")
+            longest = builder.terminal(rf"{plain} & /-?(\.?[0-9]){{{cap}}}/")
             options.append(f"{longest} {builder.signal(Signal.CAPPED)}")
     return options
 
@@ -69,63 +76,82 @@ def _cap(shape: Range) -> int:
     return max(MAX_DIGITS, *(len(str(abs(part))) + 1 for part in given))
 
 
-def _signed(shape: Range, builder: Builder) -> str:
-    sides = [_unsigned(shape, max(shape.low, Fraction(0)), shape.high, builder)] if shape.high >= 0 else []
-    if shape.low < 0:
-        sides.append('"-" ' + _unsigned(shape, max(-shape.high, Fraction(0)), -shape.low, builder))
-    return " | ".join(sides)
+def _signed(shape: Range, unsigned: Callable[[Range, Builder], str], builder: Builder) -> str:
+    sides = {"": shape} if shape.high >= 0 else {}
+    sides |= {'"-" ': replace(shape, low=-shape.high, high=-shape.low)} if shape.low < 0 else {}
+    return " | ".join(sign + builder.terminal(unsigned(side, builder)) for sign, side in sides.items())
 
 
-def _unsigned(shape: Range, low: Bound, high: Bound, builder: Builder) -> str:
-    bounds = [_past(low, shape.integers, builder, inclusive=True)] if isinstance(low, Fraction) and low else []
-    if isinstance(high, Fraction):
-        bounds.append("~" + (_past(high, shape.integers, builder, inclusive=False) if high else "/[0.]*[1-9].*/"))
-    parts = [f"/{_form(shape)}/", *bounds]
-    if bounds and not shape.integers:
-        # A model that begins a number out of bounds must not be led on, to an exponent that it never meant. So only a
-        # mantissa with one digit before its point may be out of bounds by itself.
-        digits = rf"[1-9][0-9]{{0,{_POINTS[-1] - 1}}}(\.[0-9]+)?|0\.0{{0,{-_POINTS[0]}}}[1-9][0-9]*|0(\.0+)?"
-        mantissa = " & ".join([f"/{digits}/", *bounds])
-        parts.append(rf"(/[0-9.]*/ | ({mantissa} | /{_SCIENTIFIC}/) /[eE].*/)")
-    return builder.terminal(" & ".join(parts))
-
-
-def _form(shape: Range) -> str:
-    """The numbers without a sign that are multiples of the step."""
+def _plain(shape: Range, builder: Builder) -> str:
+    """The numbers without a sign or an exponent."""
     if shape.step is None:
-        return rf"{_INTEGER}(\.[0-9]+({_EXPONENT})?|{_EXPONENT})"
-    if shape.integers:
+        form = rf"{_INTEGER}\.[0-9]+"
+    elif not shape.integers:
+        places = decimals(shape.step)
+        form = rf"{_INTEGER}\.[0-9]{{1,{places}}}" if places else rf"{_INTEGER}\.0"
+    elif shape.step == 1:
+        form = _INTEGER
+    else:
         endings = last_digits(shape.step) or []
-        short = "|".join(str(int(ending)) for ending in endings)
-        return _INTEGER if shape.step == 1 else f"{short}|[1-9][0-9]*({'|'.join(endings)})"
-    # An exponent never excuses too many decimals, or a model that writes 1.999 for cents would be left with 1.999e1.
-    places = decimals(shape.step)
-    fractions = [rf"\.[0-9]{{{size}}}" if size else "" for size in range(min(places, 17) + 1)]
-    forms = [f"{fraction}[eE]{_exponent(size - places)}" for size, fraction in enumerate(fractions)]
-    return rf"{_INTEGER}(\.{f'[0-9]{{1,{places}}}' if places else '0'}|{'|'.join(forms)})"
+        form = "|".join([*(str(int(ending)) for ending in endings), f"[1-9][0-9]*({'|'.join(endings)})"])
+    return _within(f"/{form}/", shape, (), builder)
 
 
-def _past(bound: Fraction, integers: bool, builder: Builder, *, inclusive: bool) -> str:
-    """A terminal that, among numbers without a sign, matches those above a positive bound."""
+def _scaled(shape: Range, builder: Builder) -> str:
+    """The numbers without a sign and with an exponent.
+
+    Each kind of mantissa is short and has bounds of its own, because the lexer must search them for dead ends.
+    """
+    form = rf"/[0-9.]+{_EXPONENT}/"
+    if shape.step:
+        # An exponent never excuses too many decimals, or a model that writes 1.999 for cents would get 1.999e1.
+        places = decimals(shape.step)
+        fractions = [rf"\.[0-9]{{{size}}}" if size else "" for size in range(min(places, MANTISSA_DIGITS) + 1)]
+        form = f"/[0-9]+({'|'.join(f'{part}[eE]{_exponent(size - places)}' for size, part in enumerate(fractions))})/"
+    if shape.low <= 0 and shape.high == math.inf:
+        return rf"{form} & /{_INTEGER}(\.[0-9]+)?[eE].*/ & /(\.?[0-9]){{1,{MAX_DIGITS}}}[eE].*/"
+    # A model that begins a number out of bounds must not be led on to an exponent that it never meant. So only a
+    # scientific mantissa may be out of bounds by itself.
+    shifted = builder.terminal(_within(f"/{_SHIFTED}/", shape, (), builder))
+    kinds = [(f"/{_SCIENTIFIC}/", (1,)), (shifted, _SHIFTED_POINTS)]
+    return " | ".join(_within(f"{form} & {mantissa} /[eE].*/", shape, points, builder) for mantissa, points in kinds)
+
+
+def _within(numbers: str, shape: Range, points: tuple[int, ...], builder: Builder) -> str:
+    """Those of some numbers that are within the bounds. They have exponents if they have `points`."""
+    parts = [numbers]
+    if isinstance(shape.low, Fraction) and shape.low > 0:
+        parts.append(_past(shape.low, points, builder, inclusive=True))
+    if isinstance(shape.high, Fraction):
+        parts.append("~" + (_past(shape.high, points, builder, inclusive=False) if shape.high else _NOT_ZERO))
+    return " & ".join(parts)
+
+
+def _past(bound: Fraction, points: tuple[int, ...], builder: Builder, *, inclusive: bool) -> str:
+    """A terminal for the numbers above a positive bound."""
     places = decimals(bound)
     written = str(bound * 10**places)
-    magnitude = len(written) - places
-    digits = "/.*/" if inclusive else "/[0.]*[1-9].*/"
-    for start in reversed(range(0, len(written.rstrip("0")), _CHUNK)):
-        chunk = [rf"\.?{digit}" for digit in written.rstrip("0")[start : start + _CHUNK]]
-        larger = [rf"{''.join(chunk[:at])}\.?[{int(d[-1]) + 1}-9].*" for at, d in enumerate(chunk) if d[-1] != "9"]
-        digits = builder.terminal(" | ".join([f"/{''.join(chunk)}/ {digits}", *(f"/{part}/" for part in larger)]))
-    greater, same = (_magnitude(least, integers) for least in (magnitude + 1, magnitude))
+    greater, same = (_magnitude(len(written) - places + more, points) for more in (1, 0))
+    digits = _sorting_after(written.rstrip("0"), "/.*/" if inclusive else _NOT_ZERO, builder)
     return builder.terminal(f"/{greater}/ | /{same}/ & (/[0.]*/ {digits})")
 
 
-def _magnitude(least: int, integers: bool) -> str:
+def _sorting_after(digits: str, rest: str, builder: Builder) -> str:
+    """A terminal for the texts whose digits, a point aside, sort after these, or are these and then match `rest`."""
+    for start in reversed(range(0, len(digits), _CHUNK)):
+        chunk = digits[start : start + _CHUNK]
+        equal = [rf"\.?{digit}" for digit in chunk]
+        later = [rf"/{''.join(equal[:at])}\.?[{int(digit) + 1}-9].*/" for at, digit in enumerate(chunk) if digit != "9"]
+        rest = builder.terminal(" | ".join([f"/{''.join(equal)}/ {rest}", *later]))
+    return rest
+
+
+def _magnitude(least: int, points: tuple[int, ...]) -> str:
     """The numbers that are 0.d... times 10 to a power of `least` or more, where d is not 0."""
-    plain = rf"[1-9][0-9]{{{max(least - 1, 0)},}}(\.[0-9]*)?" + rf"|0\.0{{0,{-least}}}[1-9][0-9]*" * (least <= 0)
-    if integers:
-        return plain
-    mantissas = {p: rf"[1-9][0-9]{{{p - 1}}}(\.[0-9]*)?" if p > 0 else rf"0\.0{{{-p}}}[1-9][0-9]*" for p in _POINTS}
-    return "|".join([plain, *(f"{mantissa}[eE]{_exponent(least - point)}" for point, mantissa in mantissas.items())])
+    if not points:
+        return rf"[1-9][0-9]{{{max(least - 1, 0)},}}(\.[0-9]*)?" + rf"|0\.0{{0,{-least}}}[1-9][0-9]*" * (least <= 0)
+    mantissas = {p: rf"[1-9][0-9]{{{p - 1}}}(\.[0-9]*)?" if p > 0 else rf"0\.0{{{-p}}}[1-9][0-9]*" for p in points}
+    return "|".join(f"{mantissa}[eE]{_exponent(least - point)}" for point, mantissa in mantissas.items())
 
 
 def _exponent(least: int) -> str:
