@@ -30,8 +30,12 @@ def impatient(tiny_model):
 
 
 @pytest.fixture(autouse=True)
-def _log_requests(caplog):
+def _log_requests(request, caplog):
+    """A request is logged after its reply is sent, so each test waits for its own lines, or the next would get them."""
     caplog.set_level(logging.INFO, "asyncspec")
+    servers = list(map(request.getfixturevalue, {"server", "impatient", "tiny_server"} & {*request.fixturenames}))
+    yield
+    wait_until(lambda: not any(server.service._jobs for server in servers))
 
 
 def leave(connection, caplog):
