@@ -89,7 +89,7 @@ class EndingSearch:
             tail = self._rejoin_hint(position, options, hint, limit - len(path))
             if tail is not None:
                 return path + tail
-            if position.bitmask()[_REQUIRED >> 3] >> (_REQUIRED & 7) & 1:
+            if position.in_bitmask(_REQUIRED):
                 position = position.moved([_REQUIRED])
                 options = self._options(position)
             move, position, next_options = self._choose(position, options, self._moves(options, tried, optimistic))
@@ -163,8 +163,4 @@ class EndingSearch:
 
     def _test(self, position: MatcherPosition, data: bytes) -> bool:
         self._steps -= len(data) // _BYTES_PER_STEP
-        return ends_with(position, data)
-
-
-def ends_with(position: MatcherPosition, data: bytes) -> bool:
-    return position.admits([*data, _END])
+        return position.admits([*data, _END])

@@ -108,6 +108,10 @@ class MatcherPosition(Position):
             self._bitmask = self._ask(lambda matcher: self._track.bitmask(matcher))
         return self._bitmask
 
+    def in_bitmask(self, token: int) -> bool:
+        """Unlike `allows`, it knows signals, and asks llguidance once for all tokens."""
+        return bool(self.bitmask()[token >> 3] >> (token & 7) & 1)
+
     def after(self, token: int) -> "MatcherPosition":
         # Calling `forced` here means that the next position inherits the same forced tokens whether or not a caller had
         # already asked for them.

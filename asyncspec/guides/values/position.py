@@ -128,7 +128,7 @@ class JsonPosition(Position):
         forced = grammar.forced_bytes()[:1]
         tokens = vocabulary.tokenize_by_byte(forced or (_IN_STRING if self.reader.in_string else _IN_SYNTAX))
         for token in tokens:
-            if forced or grammar.bitmask()[token >> 3] >> (token & 7) & 1:
+            if forced or grammar.in_bitmask(token):
                 byte = vocabulary.tokens[token]
                 if moved := self._moved(byte, grammar.moved([token])):
                     yield byte, moved

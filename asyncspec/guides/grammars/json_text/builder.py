@@ -1,5 +1,6 @@
 """A Lark grammar as it is put together."""
 
+from asyncspec.guides.grammars.nodes import count
 from asyncspec.guides.signals import Signal
 
 
@@ -40,4 +41,4 @@ class Builder:
 
 
 def repeated(part: str, least: int, most: int | None) -> str:
-    return '""' if most == 0 else f"{part}{{{least},{'' if most is None else most}}}"
+    return '""' if most == 0 else part + count(least, most)
