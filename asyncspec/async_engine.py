@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from asyncspec.chat.conversation import ChatOptions, Conversation
 from asyncspec.chat.messages import Message
 from asyncspec.chat.prompt import Chat, ChatPrompt
+from asyncspec.engine.defaults import load_defaults
 from asyncspec.engine.driver import Engine
 from asyncspec.engine.options import convert_option, engine_config
 from asyncspec.inputs import ChatArguments, PromptLike, read, read_params, read_prompt
@@ -44,6 +45,7 @@ class AsyncEngine:
         files = ModelFiles(config.model, config.revision)
         self._chat = Chat(files, template, parse_reasoning=bool(reasoning_parser))
         self._tokenizer = files.tokenizer
+        self._default_params = SamplingParams(**load_defaults(config, files.checkpoint).fields)
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
         # The time limit on compiling includes the wait for a compiler. A large batch waits here, where none applies.
@@ -108,7 +110,7 @@ class AsyncEngine:
         self, params: SamplingParams | None, output_type: Any, request_id: str | None
     ) -> tuple[SamplingParams, str]:
         """Runs before a request first waits, so that ids and seeds follow the order of the calls."""
-        params = read_params(params, output_type)
+        params = read_params(params or self._default_params, output_type)
         if params.seed is None:
             params.seed = self._seeds.getrandbits(53)
         return params, request_id or str(next(self._ids))

@@ -46,8 +46,7 @@ def read_prompt(prompt: PromptLike) -> Prompt:
     return given
 
 
-def read_params(params: SamplingParams | None, output_type: Any) -> SamplingParams:
-    params = params or SamplingParams()
+def read_params(params: SamplingParams, output_type: Any) -> SamplingParams:
     constraint = params.structured_outputs
     if output_type is not None:
         if constraint is not None:

@@ -9,6 +9,7 @@ import httpx2
 import openai
 import uvloop
 
+from asyncspec.engine.defaults import load_defaults
 from asyncspec.engine.driver import Engine
 from asyncspec.types.config import EngineConfig
 from gateway.app import create_app
@@ -50,7 +51,8 @@ def running_server(model, **settings):
     config = GatewayConfig(**{"port": 0, "drain_seconds": 1} | own)
     defaults = {"model": model, "threads": 1, "kv_cache_tokens": 8192}
     engine = Engine(EngineConfig(**defaults | settings)) if isinstance(model, str) else model
-    service = Service(engine, load_chat(engine.files, config), config)
+    sampling = load_defaults(engine.config, engine.files.checkpoint)
+    service = Service(engine, load_chat(engine.files, config), sampling, config)
     with bind(config) as listener:
         server = Server(create_app(service), service, listener)
         running = RunningServer(service, listener.getsockname()[1])

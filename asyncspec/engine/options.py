@@ -62,6 +62,8 @@ def engine_config(options: Mapping[str, Any]) -> EngineConfig:
     for name, value in _speculative_options(given.pop("speculative_config", {})).items():
         if str(given.setdefault(name, value)) != str(value):
             raise StartupError(f"{name} is {given[name]}, but speculative_config makes it {value}.")
+    if (name := "override_generation_config") in given:
+        given[name] = _as_object(name, given[name])
     if not given.get("enable_prefix_caching", True):
         raise StartupError("The prefix cache cannot be turned off; give requests different cache_salt values instead.")
 
@@ -84,16 +86,19 @@ def unknown_option(name: str, known: list[str]) -> str:
     return f"There is no option {name}" + (f"; did you mean {close[0]}?" if close else ".")
 
 
-def _speculative_options(config: object) -> dict[str, Any]:
-    if isinstance(config, str):
+def _as_object(name: str, value: object) -> dict[str, Any]:
+    if isinstance(value, str):
         try:
-            config = json.loads(config)
+            value = json.loads(value)
         except ValueError as error:
-            raise StartupError(f"speculative_config is not JSON: {error}.") from None
-    if not isinstance(config, Mapping):
-        raise StartupError("speculative_config must be an object.")
+            raise StartupError(f"{name} is not JSON: {error}.") from None
+    if not isinstance(value, Mapping):
+        raise StartupError(f"{name} must be an object.")
+    return {str(key): each for key, each in value.items()}
 
-    given = {key: value for key, value in config.items() if value is not None}
+
+def _speculative_options(config: object) -> dict[str, Any]:
+    given = {key: value for key, value in _as_object("speculative_config", config).items() if value is not None}
     method = given.pop("method", None)
     if method is not None:
         convert_option("The method of speculative_config", method, Literal["ngram", "suffix", "draft_model"])

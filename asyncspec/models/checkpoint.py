@@ -24,12 +24,7 @@ class Checkpoint:
     def read_json(self, filename: str) -> dict[str, Any]:
         """The file's object, or an empty one if there is no such file."""
         path = self.folder / filename
-        if not path.is_file():
-            return {}
-        try:
-            return dict(json.loads(path.read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise StartupError(f"{filename} of {self.name} is not a JSON object: {error}.") from None
+        return read_json(path, self.name) if path.is_file() else {}
 
     def weight_files(self) -> list[Path]:
         folder = self._fetch(_WEIGHTS)
@@ -59,3 +54,12 @@ class Checkpoint:
         except Exception as error:  # the hub raises its own errors, its HTTP client's, and OSError
             cause = str(error).strip().partition("\n")[0].rstrip(".")
             raise StartupError(f"{self.name} is not a folder, and the hub did not supply it: {cause}.") from None
+
+
+def read_json(path: Path, owner: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except OSError as error:
+        raise StartupError(f"{path.name} of {owner} cannot be read: {error.strerror}.") from None
+    except (ValueError, TypeError) as error:
+        raise StartupError(f"{path.name} of {owner} is not a JSON object: {error}.") from None

@@ -1,6 +1,6 @@
 """The engine's settings. The command line and the LLM class both end up here."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -25,6 +25,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     model: str  # a hub name or a folder
     revision: str | None = None
     trust_remote_code: bool = False
+    generation_config: str = "vllm"  # whose sampling defaults: "vllm", "auto" for the model's, or a folder's
+    override_generation_config: dict[str, Any] | None = None
 
     runner: Literal["auto", "native", "torch"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"

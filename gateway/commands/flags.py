@@ -15,6 +15,8 @@ HELP = {
         "model": "another way to give MODEL",
         "revision": "a branch, tag or commit on the hub",
         "trust_remote_code": "run the Python code that comes with the model",
+        "generation_config": "whose sampling defaults to use: vllm, auto for the model's, or a folder's",
+        "override_generation_config": "a JSON object of sampling defaults, on top of those",
         "chat_template": "a Jinja file or text, in place of the model's own",
         "reasoning_parser": "return text up to </think> as reasoning, and guide what follows",
         "guided_decoding_backend": "the guide for requests that name none",
@@ -78,7 +80,7 @@ _METAVARS = {int: "N", float: "X"}
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """Values stay text: asyncspec.engine.options checks them, as it does the LLM class's keyword arguments."""
     settings = {field.name: (field.type, field.default) for field in (*fields(EngineConfig), *fields(GatewayConfig))}
-    settings |= {"speculative_config": (str, None)}
+    settings |= {"speculative_config": (str, None), "override_generation_config": (str, None)}
     for title, helps in HELP.items():
         group = parser.add_argument_group(title)
         for name, text in helps.items():

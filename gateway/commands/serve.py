@@ -13,9 +13,12 @@ import uvloop
 from msgspec.structs import replace
 from tqdm import tqdm
 
+from asyncspec.engine.defaults import load_defaults
 from asyncspec.engine.driver import Engine
+from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.models.files import ModelFiles
 from asyncspec.types.config import EngineConfig
+from asyncspec.types.errors import StartupError
 from gateway.app import create_app
 from gateway.http.access import is_loopback
 from gateway.http.errors import logger
@@ -35,7 +38,7 @@ def serve(engine: EngineConfig, gateway: GatewayConfig) -> None:
     with (
         bind(gateway) as listener,
         asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner,
-        _loaded(engine, _as_bound(gateway, listener), listener, runner) as service,
+        _loaded(engine, _as_bound(gateway, listener), listener, runner) as (service, files),
     ):
         server = Server(create_app(service), service, listener)
         gc.freeze()  # a full collection would walk all that was loaded, in the middle of some step
@@ -43,7 +46,7 @@ def serve(engine: EngineConfig, gateway: GatewayConfig) -> None:
         async def run() -> None:
             for number in signal.SIGTERM, signal.SIGINT:
                 asyncio.get_running_loop().add_signal_handler(number, server.stop)
-            print(_summary(service, listener), flush=True)
+            print(_summary(service, files, listener), flush=True)
             await server.run_until_stopped()
 
         runner.run(run())
@@ -52,19 +55,19 @@ def serve(engine: EngineConfig, gateway: GatewayConfig) -> None:
 @contextmanager
 def _loaded(
     engine: EngineConfig, gateway: GatewayConfig, listener: socket.socket, runner: asyncio.Runner
-) -> Iterator[Service]:
+) -> Iterator[tuple[Service, ModelFiles]]:
     files = ModelFiles(engine.model, engine.revision)
-    chat = load_chat(files, gateway)
+    chat, defaults = load_chat(files, gateway), load_defaults(engine, files.checkpoint)
     if not gateway.replicas:
-        yield Service(Engine(engine, files), chat, gateway)
+        yield Service(Engine(engine, files), chat, defaults, gateway), files
         return
     with connected(gateway.ray_address, cpus=gateway.replicas * cpus_of(engine)):
         from gateway.replicas.app import deployed  # imports Ray, which has to wait for `connected`
 
         # A server that was killed leaves its replicas on a cluster. The next one on its port takes their place.
         name = f"asyncspec-{socket.gethostname()}-{listener.getsockname()[1]}"
-        with deployed(engine, chat, gateway, name, runner) as service:
-            yield service
+        with deployed(engine, chat, defaults, gateway, name, runner) as service:
+            yield service, files
 
 
 def _as_bound(config: GatewayConfig, listener: socket.socket) -> GatewayConfig:
@@ -81,7 +84,7 @@ def _raise_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def _summary(service: Service, listener: socket.socket) -> str:
+def _summary(service: Service, files: ModelFiles, listener: socket.socket) -> str:
     info, config = service.engine.info, service.config
     host, port = listener.getsockname()[:2]
     authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -94,6 +97,7 @@ def _summary(service: Service, listener: socket.socket) -> str:
         "Precision": info.runner.precision,
         "Cache": f"{info.cache_tokens:,} tokens, up to {info.max_model_len:,} a request",
         "Drafters": ", ".join(drafters) or "none",
+        **_sampling_rows(service, files.checkpoint),
         **({"Replicas": f"{config.replicas}, on {config.ray_address or 'a local Ray'}"} if config.replicas else {}),
         "Access": "with the API key" if config.api_key else unguarded,
         "Demo": f"http://{authority}/",
@@ -101,3 +105,20 @@ def _summary(service: Service, listener: socket.socket) -> str:
         "API": f"http://{authority}/v1",
     }
     return "\n".join(f"{name:<10} {value}" for name, value in rows.items())
+
+
+def _sampling_rows(service: Service, checkpoint: Checkpoint) -> dict[str, str]:
+    """The defaults that have been set, and those that the model recommends in their place."""
+
+    def listed(fields: dict[str, float]) -> str:
+        return ", ".join(f"{name} {value}" for name, value in fields.items())
+
+    config, in_use = service.engine.config, service.defaults.fields
+    rows = {"Sampling": listed(in_use)} if in_use else {}
+    if config.generation_config == "vllm":
+        with suppress(StartupError):  # nobody has asked for the file, so its faults do not matter
+            advised = load_defaults(replace(config, generation_config="auto"), checkpoint).fields
+            params = service.defaults.complete(max_tokens=None)
+            if other := {name: value for name, value in advised.items() if value != getattr(params, name)}:
+                rows["Hint"] = f"the model recommends {listed(other)}; --generation-config auto uses that"
+    return rows

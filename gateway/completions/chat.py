@@ -8,6 +8,7 @@ from asyncspec.chat.conversation import ChatOptions, Conversation
 from asyncspec.chat.messages import FunctionTool, Message, ToolCall, ToolChoice
 from asyncspec.chat.parser import Delta
 from asyncspec.chat.prompt import ChatPrompt
+from asyncspec.engine.defaults import SamplingDefaults
 from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.types.errors import RequestError
 from asyncspec.types.events import Event
@@ -33,11 +34,12 @@ class ChatRequest(CompletionFields, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
 
-    def translate(self, config: GatewayConfig) -> Conversation:
+    def translate(self, config: GatewayConfig, defaults: SamplingDefaults) -> Conversation:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        params = self.params(config, max_tokens=max_tokens, logprobs=self.top_logprobs if self.logprobs else None)
+        logprobs = self.top_logprobs if self.logprobs else None
+        params = self.params(config, defaults, max_tokens=max_tokens, logprobs=logprobs)
         return self.to_conversation(self.messages, ChatOptions.of(self), params)
 
 
@@ -76,7 +78,7 @@ async def create_chat_completion(job: Job, body: ChatRequest) -> object:
     service = job.service
     model = service.model_name(body.model)
     service.check_choices(body.n)
-    prompt = await job.prepare_chat(body.translate(service.config))
+    prompt = await job.prepare_chat(body.translate(service.config, service.defaults))
     await job.submit(prompt.request)
     renderers = [_ChoiceRenderer(index, body, prompt, service.tokenizer) for index in range(body.n)]
     reply = ReplyRenderer(job, f"chatcmpl-{job.id}", model, "chat.completion", "chat.completion.chunk")

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from asyncspec.engine.defaults import SamplingDefaults
 from asyncspec.types.constraint import Schema
 from asyncspec.types.errors import RequestError
 from asyncspec.types.request import SamplingParams
@@ -51,6 +52,6 @@ class CompletionFields(GenerationFields, kw_only=True):
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
 
-    def params(self, config: GatewayConfig, **own: Any) -> SamplingParams:
+    def params(self, config: GatewayConfig, defaults: SamplingDefaults, **own: Any) -> SamplingParams:
         outputs = self.response_format.outputs() if self.response_format else None
-        return self.sampling_params(self.constraint(config, outputs), n=self.n, **own)
+        return self.sampling_params(defaults, self.constraint(config, outputs), n=self.n, **own)

@@ -66,6 +66,7 @@ async def create_completion(job: Job, body: TextRequest) -> object:
     service.check_choices(len(prompts) * body.n)
     params = body.params(
         service.config,
+        service.defaults,
         max_tokens=1 if body.echo_only else body.max_tokens,
         logprobs=body.logprobs,
         prompt_logprobs=body.logprobs if body.echo else None,

@@ -1,4 +1,4 @@
-"""What every endpoint shares: the engine, the chat template, the limits and the metrics."""
+"""What every endpoint shares: the engine, the chat template, the sampling defaults, the limits and the metrics."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from asyncspec.chat.prompt import Chat
+from asyncspec.engine.defaults import SamplingDefaults
 from asyncspec.models.files import ModelFiles
 from asyncspec.types.errors import OverloadedError
 from gateway.http.engine import AnyEngine
@@ -20,10 +21,11 @@ _TOKENIZER_THREADS = 2  # so that one long prompt does not hold up the short one
 
 
 class Service:
-    def __init__(self, engine: AnyEngine, chat: Chat, config: GatewayConfig) -> None:
+    def __init__(self, engine: AnyEngine, chat: Chat, defaults: SamplingDefaults, config: GatewayConfig) -> None:
         self.engine = engine
         self.config = config
         self.chat = chat
+        self.defaults = defaults
         self.tokenizer = chat.tokenizer
         self.model_names = [name for name in config.served_model_names if name] or [engine.info.model]
         self.prometheus = PrometheusMetrics(self.model_names[0], engine.stats)

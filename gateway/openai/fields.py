@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from asyncspec.chat.conversation import ChatOptions, Conversation
 from asyncspec.chat.messages import Message
+from asyncspec.engine.defaults import SamplingDefaults
 from asyncspec.types.constraint import Constraint, GuideOptions, Schema
 from asyncspec.types.errors import RequestError
 from asyncspec.types.request import SamplingParams
@@ -79,10 +80,10 @@ class GenerationFields(Struct, kw_only=True):
     guided_decoding_backend: str | None = None
     finish_within_budget: bool = False
 
-    def sampling_params(self, constraint: Constraint | None, **own: Any) -> SamplingParams:
+    def sampling_params(self, defaults: SamplingDefaults, constraint: Constraint | None, **own: Any) -> SamplingParams:
         """`own` holds the fields that endpoints spell differently, such as max_tokens, n and logprobs."""
         shared = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
-        return SamplingParams(**shared, **own, structured_outputs=constraint)
+        return defaults.complete(**shared, **own, structured_outputs=constraint)
 
     def constraint(self, config: GatewayConfig, response_format: StructuredOutputs | None = None) -> Constraint | None:
         """The answer's constraint, in whichever of the three ways it was asked for."""

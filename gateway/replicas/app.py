@@ -18,6 +18,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from asyncspec.chat.prompt import Chat
+from asyncspec.engine.defaults import SamplingDefaults, load_defaults
 from asyncspec.engine.driver import Engine
 from asyncspec.models.files import ModelFiles
 from asyncspec.types.config import EngineConfig
@@ -58,8 +59,9 @@ class GatewayDeployment:
         confine_replica()
         logging.basicConfig()
         logger.setLevel(logging.INFO)
-        chat = load_chat(ModelFiles(config.model, config.revision), gateway)
-        self._service = await _serve_fleet(config, chat, gateway, engines)
+        files = ModelFiles(config.model, config.revision)
+        chat, defaults = load_chat(files, gateway), load_defaults(config, files.checkpoint)
+        self._service = await _serve_fleet(config, chat, defaults, gateway, engines)
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return Starlette(routes=[Mount("", create_app(self._service))])  # the outer app answers Serve's lifespan calls
@@ -81,7 +83,12 @@ def build(options: Mapping[str, Any]) -> serve.Application:
 
 @contextmanager
 def deployed(
-    config: EngineConfig, chat: Chat, gateway: GatewayConfig, name: str, runner: asyncio.Runner
+    config: EngineConfig,
+    chat: Chat,
+    defaults: SamplingDefaults,
+    gateway: GatewayConfig,
+    name: str,
+    runner: asyncio.Runner,
 ) -> Iterator[Service]:
     """The engines as the application `name`, and a service on the runner's loop that sends requests to them."""
     replicas = gateway.replicas or 1
@@ -91,7 +98,7 @@ def deployed(
     serve.start(proxy_location="Disabled", logging_config=_QUIET)
     try:
         engines = _deploy(_engines(config, replicas), name)
-        yield runner.run(_serve_fleet(config, chat, gateway, engines))
+        yield runner.run(_serve_fleet(config, chat, defaults, gateway, engines))
     finally:
         if gateway.ray_address:  # a local Ray ends with this process
             serve.delete(name)
@@ -131,11 +138,11 @@ def _engines(config: EngineConfig, replicas: int) -> serve.Application:
 
 
 async def _serve_fleet(
-    config: EngineConfig, chat: Chat, gateway: GatewayConfig, engines: DeploymentHandle[Any]
+    config: EngineConfig, chat: Chat, defaults: SamplingDefaults, gateway: GatewayConfig, engines: DeploymentHandle[Any]
 ) -> Service:
     fleet = Fleet(config)
     await fleet.start(partial(_addresses, engines))
-    service = Service(fleet, chat, gateway)
+    service = Service(fleet, chat, defaults, gateway)
     gauge = Gauge(
         "asyncspec:replicas_up", "Replicas that take requests.", ["model_name"], registry=service.prometheus.registry
     )

@@ -36,7 +36,7 @@ async def start_response(
     model = job.service.model_name(body.model)
     history = _history(body.previous_response_id, shared, private)
     messages = await job.service.offload(lambda: msgspec.json.decode(history, type=list[Message]) + body.messages())
-    prompt = await job.prepare_chat(body.translate(messages, job.service.config))
+    prompt = await job.prepare_chat(body.translate(messages, job.service.config, job.service.defaults))
     await job.submit(prompt.request)
     response = _new_response(job, body, prompt, model)
     return ResponseRenderer(job, body, response, prompt, messages, shared if body.store else private)
@@ -163,7 +163,7 @@ def _new_response(job: Job, body: ResponseRequest, prompt: ChatPrompt, model: st
         previous_response_id=body.previous_response_id,
         store=body.store,
         metadata=body.metadata or {},
-        max_output_tokens=body.max_output_tokens,
+        max_output_tokens=prompt.request.params.max_tokens,
         temperature=prompt.request.params.temperature,
         top_p=prompt.request.params.top_p,
         text=body.text if body.text and body.text.format else TextOptions(TextFormat("text")),

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from asyncspec.chat import messages as chat
 from asyncspec.chat.conversation import ChatOptions, Conversation
+from asyncspec.engine.defaults import SamplingDefaults
 from asyncspec.types.errors import RequestError
 from gateway.openai.fields import GenerationFields, StructuredOutputs
 from gateway.settings import GatewayConfig
@@ -133,7 +134,9 @@ class ResponseRequest(GenerationFields, kw_only=True):
             messages.append(message)
         return messages
 
-    def translate(self, messages: list[chat.Message], config: GatewayConfig) -> Conversation:
+    def translate(
+        self, messages: list[chat.Message], config: GatewayConfig, defaults: SamplingDefaults
+    ) -> Conversation:
         """`messages` are the history and the input."""
         instructions = [chat.Message("system", self.instructions)] if self.instructions else []
         options = ChatOptions.of(
@@ -143,7 +146,9 @@ class ResponseRequest(GenerationFields, kw_only=True):
             reasoning_effort=(self.reasoning and self.reasoning.effort) or self.reasoning_effort,
         )
         constraint = self.constraint(config, self._answer_format())
-        params = self.sampling_params(constraint, max_tokens=self.max_output_tokens, logprobs=self._logprobs())
+        params = self.sampling_params(
+            defaults, constraint, max_tokens=self.max_output_tokens, logprobs=self._logprobs()
+        )
         return self.to_conversation(instructions + messages, options, params)
 
     def _answer_format(self) -> StructuredOutputs | None:

@@ -123,6 +123,7 @@ def test_serve_run_and_the_command_line_deploy_to_a_cluster(tiny_model, cluster,
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     arguments = {"model": tiny_model, "threads": 1, "served-model-names": ["tiny"]}
+    arguments["override-generation-config"] = override = {"temperature": 0}
     application = {"name": "asyncspec", "import_path": "gateway.replicas.app:build", "args": arguments}
     config = tmp_path / "serve.yaml"
     config.write_text(json.dumps({"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}))
@@ -136,12 +137,15 @@ def test_serve_run_and_the_command_line_deploy_to_a_cluster(tiny_model, cluster,
         http = cleanup.enter_context(httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=PATIENCE))
         command = [Path(sys.executable).with_name("serve"), "run", "--address", address, "--non-blocking", config]
         subprocess.run(command, check=True, timeout=PATIENCE)
-        joined = cleanup.enter_context(started(tiny_model, "--replicas", "1", "--ray-address", address))
+        flags = "--replicas", "1", "--ray-address", address, "--override-generation-config", json.dumps(override)
+        joined = cleanup.enter_context(started(tiny_model, *flags))
         wait_until(healthy)
 
         reply = http.post("/v1/completions", json=body).json()
         assert reply["model"] == "tiny"
         assert reply["choices"] == joined.http.post("/v1/completions", json=body).json()["choices"]
+        assert reply["choices"] == http.post("/v1/completions", json=body | override).json()["choices"]
+        assert reply["choices"] != http.post("/v1/completions", json=body | {"temperature": 1}).json()["choices"]
         assert "<html" in http.get("/").text
         assert_websocket_answers(port)
         assert_private(pid)
