@@ -42,7 +42,7 @@ class AsyncEngine:
         """`options` are the flags of `asyncspec serve`. `seed` decides the seeds of requests that have none."""
         config = replace(engine_config({"model": model, **options}), max_waiting_requests=max_waiting_requests)
         template = convert_option("chat_template", chat_template or None, str | None)
-        files = ModelFiles(config.model, config.revision)
+        files = ModelFiles.of(config)
         self._chat = Chat(files, template, parse_reasoning=bool(reasoning_parser))
         self._tokenizer = files.tokenizer
         self._default_params = SamplingParams(**load_defaults(config, files.checkpoint).fields)

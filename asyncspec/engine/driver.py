@@ -29,7 +29,7 @@ class Engine:
     def __init__(self, config: EngineConfig, files: ModelFiles | None = None) -> None:
         """Blocks while the model loads. The engine then belongs to the event loop of its first request."""
         self.config = config
-        self.files = files or ModelFiles(config.model, config.revision)
+        self.files = files or ModelFiles.of(config)
         self.tokenizer = self.files.tokenizer
         with ExitStack() as cleanup:
             self._guides = GuideCompiler(self.tokenizer, config.guided_decoding_backend)  # starts as the model loads

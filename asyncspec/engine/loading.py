@@ -16,7 +16,6 @@ from asyncspec.drafters.sources.suffix import SuffixDrafter
 from asyncspec.drafters.speculator import Speculator
 from asyncspec.engine.core import Core
 from asyncspec.engine.profiling import measure_costs
-from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.models.files import ModelFiles
 from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.runners.load import load_runner
@@ -45,8 +44,9 @@ def load_core(config: EngineConfig, files: ModelFiles, cleanup: ExitStack) -> tu
     speculating = config.speculation != "off"
     checkpoints = [checkpoint]
     if speculating and config.speculative_model:
-        checkpoints.append(Checkpoint(config.speculative_model))
-        check_same_tokenizer(tokenizer, Tokenizer(checkpoints[1]), config.speculative_model)
+        draft = ModelFiles(config.speculative_model, trust_remote_code=config.trust_remote_code)
+        check_same_tokenizer(tokenizer, draft.tokenizer, config.speculative_model)
+        checkpoints.append(draft.checkpoint)
     runners = []
     for model in checkpoints:
         runners.append(load_runner(model, config, tokenizer.vocab_size, draft=model is not checkpoint))

@@ -21,6 +21,11 @@ class Checkpoint:
         if not self.config:
             raise StartupError(f"{name} has no config.json, so it is not a transformers checkpoint.")
 
+    @property
+    def source(self) -> str:
+        """For transformers, which fetches a hub model's code and other files itself."""
+        return str(self.folder) if Path(self.name).expanduser().is_dir() else self.name
+
     def read_json(self, filename: str) -> dict[str, Any]:
         """The file's object, or an empty one if there is no such file."""
         path = self.folder / filename

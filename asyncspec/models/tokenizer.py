@@ -1,6 +1,7 @@
 """Text to token ids, and each id's bytes. A reply's text is exactly the bytes of its tokens, joined."""
 
 import json
+import logging
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -10,14 +11,17 @@ import tokenizers
 from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.types.errors import RequestError, StartupError
 
+logger = logging.getLogger(__name__)
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_NEEDS_TRUST = "it is Python code, which runs only with --trust-remote-code (trust_remote_code=True in Python)"
 
 
 class Tokenizer:
     """Built on `tokenizers` alone, since importing transformers and torch takes seconds and hundreds of megabytes."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.backend = _load_backend(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, *, trust_remote_code: bool = False) -> None:
+        self.backend = _load_backend(checkpoint, trust_remote_code)
         self.backend.no_truncation()
         self.backend.no_padding()
         self.config = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json("tokenizer_config.json")
@@ -61,20 +65,42 @@ class Tokenizer:
         return eos_ids
 
 
-def _load_backend(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
+def _load_backend(checkpoint: Checkpoint, trust_remote_code: bool) -> tokenizers.Tokenizer:
     path = checkpoint.folder / "tokenizer.json"
+    classes = checkpoint.read_json("tokenizer_config.json").get("auto_map")
+    has_code = "AutoTokenizer" in classes if isinstance(classes, dict) else bool(classes)
+    failure = None
+    if has_code and trust_remote_code:
+        try:
+            return _from_transformers(checkpoint.source, checkpoint.revision, trust_remote_code=True)
+        except Exception as error:  # the model's code may raise anything
+            failure = _cause(error)
     backend: tokenizers.Tokenizer
     try:
         if path.is_file():
             backend = tokenizers.Tokenizer.from_file(str(path))
-        else:
-            from transformers import AutoTokenizer  # converts the older formats
-
-            backend = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False).backend_tokenizer
+        else:  # transformers converts the older formats
+            backend = _from_transformers(str(checkpoint.folder), None, trust_remote_code=False)
     except Exception as error:  # `tokenizers` raises plain Exception
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        cause = failure or (_NEEDS_TRUST if has_code and not path.is_file() else _cause(error))
         raise StartupError(f"The tokenizer of {checkpoint.name} cannot be read: {cause}.") from None
+    if failure:
+        logger.warning("The tokenizer of %s is read without its code: %s.", checkpoint.name, failure)
     return backend
+
+
+def _from_transformers(source: str, revision: str | None, *, trust_remote_code: bool) -> tokenizers.Tokenizer:
+    from transformers import AutoTokenizer
+
+    loaded = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
+    backend = getattr(loaded, "backend_tokenizer", None)
+    if not isinstance(backend, tokenizers.Tokenizer):
+        raise ValueError(f"{type(loaded).__name__} has no fast backend, and only those of the tokenizers library work")
+    return backend
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 def _pieces(backend: tokenizers.Tokenizer) -> list[bytes]:

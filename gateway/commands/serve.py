@@ -56,7 +56,7 @@ def serve(engine: EngineConfig, gateway: GatewayConfig) -> None:
 def _loaded(
     engine: EngineConfig, gateway: GatewayConfig, listener: socket.socket, runner: asyncio.Runner
 ) -> Iterator[tuple[Service, ModelFiles]]:
-    files = ModelFiles(engine.model, engine.revision)
+    files = ModelFiles.of(engine)
     chat, defaults = load_chat(files, gateway), load_defaults(engine, files.checkpoint)
     if not gateway.replicas:
         yield Service(Engine(engine, files), chat, defaults, gateway), files

@@ -59,7 +59,7 @@ class GatewayDeployment:
         confine_replica()
         logging.basicConfig()
         logger.setLevel(logging.INFO)
-        files = ModelFiles(config.model, config.revision)
+        files = ModelFiles.of(config)
         chat, defaults = load_chat(files, gateway), load_defaults(config, files.checkpoint)
         self._service = await _serve_fleet(config, chat, defaults, gateway, engines)
 

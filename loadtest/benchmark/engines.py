@@ -91,7 +91,7 @@ class _PendingRequest:
 class _Engine:
     def __init__(self, name: str, config: EngineConfig, cleanup: ExitStack) -> None:
         self.name = name
-        files = ModelFiles(config.model, config.revision)
+        files = ModelFiles.of(config)
         self._chat = Chat(files)
         self._guides = GuideCompiler(files.tokenizer, config.guided_decoding_backend)
         cleanup.callback(self._guides.close)

@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,8 +26,7 @@ class UnsupportedError(Exception):
 
 def load_model(checkpoint: Checkpoint, config: EngineConfig, device: torch.device, ranks: int) -> tuple[Any, int]:
     """This rank's share of the model, and the number of positions over which it is served exactly."""
-    local = Path(checkpoint.name).expanduser().is_dir()
-    source = str(checkpoint.folder) if local else checkpoint.name
+    source = checkpoint.source
     options: dict[str, Any] = {"revision": checkpoint.revision, "trust_remote_code": config.trust_remote_code}
     hf_config = AutoConfig.from_pretrained(source, **options)
     _check_architecture(hf_config, ranks)
