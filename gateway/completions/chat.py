@@ -51,6 +51,7 @@ class ReplyMessage(Struct, omit_defaults=True):
     role: Literal["assistant"]
     content: str | None
     reasoning_content: str | None = None
+    reasoning: str | None = None  # the same text, since clients read one name or the other
     tool_calls: list[ToolCall] | None = None
 
 
@@ -113,9 +114,10 @@ class _ChoiceRenderer:
         parser = self._parser
         parser.feed(event.text, final=True)
         content = parser.content or (None if parser.calls else "")
+        reasoning = parser.reasoning or None
         return ChatChoice(
             self._index,
-            ReplyMessage("assistant", content, parser.reasoning or None, parser.calls or None),
+            ReplyMessage("assistant", content, reasoning, reasoning, parser.calls or None),
             self._logprobs(event),
             parser.finish_reason(event.finish),
             event.finish.stop_reason,
@@ -128,7 +130,7 @@ class _ChoiceRenderer:
             case "content":
                 return {"content": delta.text}
             case "reasoning":
-                return {"reasoning_content": delta.text}
+                return {"reasoning_content": delta.text, "reasoning": delta.text}
             case "call":
                 function = {"name": delta.text, "arguments": ""}
                 call = {"id": self._parser.calls[delta.index].id, "type": "function", "function": function}
