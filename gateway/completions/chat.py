@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from asyncspec.chat.conversation import ChatOptions, Conversation
 from asyncspec.chat.messages import FunctionTool, Message, ToolCall, ToolChoice
@@ -16,6 +17,7 @@ from gateway.completions.reply import ReplyRenderer
 from gateway.completions.request import CompletionFields
 from gateway.http.job import Job
 from gateway.openai.logprobs import TokenLogprob, token_logprobs
+from gateway.openai.reasoning import ReasoningTokens
 from gateway.settings import GatewayConfig
 
 
@@ -25,6 +27,7 @@ class ChatRequest(CompletionFields, kw_only=True):
     max_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
+    include_reasoning: bool = True
 
     tools: list[FunctionTool] | None = None
     tool_choice: ToolChoice | None = None
@@ -93,6 +96,7 @@ class _ChoiceRenderer:
         self._prompt_ids = prompt.request.prompt if body.return_token_ids else None
         self._parser = prompt.parser()
         self._tokenizer = tokenizer
+        self._hidden = None if body.include_reasoning else ReasoningTokens(prompt, tokenizer)
 
     def opening(self) -> list[object]:
         delta = {"role": "assistant", "content": ""}
@@ -101,10 +105,12 @@ class _ChoiceRenderer:
     def step(self, event: Event) -> list[object]:
         """A chunk for each part that the step touched, since clients expect one kind of text in a chunk."""
         deltas = self._parser.feed(event.text, final=event.finish is not None)
+        if self._hidden:
+            deltas = [delta for delta in deltas if delta.kind != "reasoning"]
         parts = [ChunkChoice(self._index, self._delta(delta), None) for delta in deltas]
-        if self._body.logprobs or self._body.return_token_ids:
+        if (self._body.logprobs or self._body.return_token_ids) and (shown := self._shown(event)):
             parts = parts or [ChunkChoice(self._index, {}, None)]
-            parts[0].logprobs, parts[0].token_ids = self._logprobs(event), self._token_ids(event)
+            parts[0].logprobs, parts[0].token_ids = self._logprobs(shown), self._token_ids(shown)
         if finish := event.finish:
             parts.append(ChunkChoice(self._index, {}, self._parser.finish_reason(finish), finish.stop_reason))
         return [*parts]
@@ -114,16 +120,21 @@ class _ChoiceRenderer:
         parser = self._parser
         parser.feed(event.text, final=True)
         content = parser.content or (None if parser.calls else "")
-        reasoning = parser.reasoning or None
+        reasoning = None if self._hidden else parser.reasoning or None
+        shown = self._shown(event) or replace(event, tokens=[], logprobs=[])
         return ChatChoice(
             self._index,
             ReplyMessage("assistant", content, reasoning, reasoning, parser.calls or None),
-            self._logprobs(event),
+            self._logprobs(shown),
             parser.finish_reason(event.finish),
             event.finish.stop_reason,
-            self._token_ids(event),
+            self._token_ids(shown),
             self._prompt_ids,
         )
+
+    def _shown(self, event: Event) -> Event | None:
+        """Token ids and logprobs would spell out hidden reasoning."""
+        return self._hidden.take_from(event) if self._hidden else event
 
     def _delta(self, delta: Delta) -> dict[str, Any]:
         match delta.kind:

@@ -7,11 +7,11 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from asyncspec.chat.messages import Message
-from asyncspec.chat.parser import THINK_CLOSING
 from asyncspec.chat.prompt import ChatPrompt
 from asyncspec.types.events import Event
 from gateway.http.errors import ApiError
 from gateway.http.job import Job
+from gateway.openai.reasoning import ReasoningTokens
 from gateway.openai.usage import metrics_of, prediction_details
 from gateway.responses.logprobs import MessageLogprobs
 from gateway.responses.output import Output, WireEvent
@@ -67,9 +67,8 @@ class ResponseRenderer:
         self._output = Output(self._parser, self._logprobs)
         self._tracer = Tracer(self._tokenizer) if body.trace else None
         self._numbers = itertools.count()
-        self._reasoning = prompt.reasoning
-        self._reasoning_tokens = 0
-        self._reasoning_tail = b""
+        self._reasoning = ReasoningTokens(prompt, self._tokenizer)
+        self._shows_reasoning = body.include_reasoning
 
     async def steps(self) -> AsyncIterator[list[WireEvent]]:
         """The events, grouped by the step that gave them. Closing the job ends the response as cancelled."""
@@ -84,12 +83,13 @@ class ResponseRenderer:
         yield self._stamped(self._finish())
 
     def _step(self, event: Event) -> Iterator[WireEvent]:
-        self._count_reasoning(event.tokens)
-        if self._tracer:
-            self._tracer.add(event)
+        answer = self._reasoning.take_from(event)
+        if self._tracer and (shown := event if self._shows_reasoning else answer):
+            self._tracer.add(shown)
         self._logprobs.add(event.logprobs or [])
         for delta in self._parser.feed(event.text, final=event.finish is not None):
-            yield from self._output.add(delta)
+            if self._shows_reasoning or delta.kind != "reasoning":
+                yield from self._output.add(delta)
 
     def _finish(self) -> Iterator[WireEvent]:
         finish = self._job.finishes.get(0)
@@ -119,22 +119,13 @@ class ResponseRenderer:
     def _trace(self) -> WireEvent:
         return {"trace": self._tracer.take()} if self._tracer else {}
 
-    def _count_reasoning(self, tokens: list[int]) -> None:
-        """Token by token, since the marker may fall inside a step."""
-        marker = THINK_CLOSING.encode()
-        for token in tokens:
-            if self._reasoning:
-                self._reasoning_tokens += 1
-                self._reasoning_tail = self._reasoning_tail[-len(marker) :] + self._tokenizer.pieces[token]
-                self._reasoning = marker not in self._reasoning_tail
-
     def _usage(self) -> ResponseUsage:
         job, predicted = self._job, prediction_details(self._job)
         return ResponseUsage(
             input_tokens=job.prompt_tokens,
             input_tokens_details=InputDetails(job.cached_tokens),
             output_tokens=job.completion_tokens,
-            output_tokens_details=OutputDetails(**asdict(predicted), reasoning_tokens=self._reasoning_tokens),
+            output_tokens_details=OutputDetails(**asdict(predicted), reasoning_tokens=self._reasoning.count),
             total_tokens=job.prompt_tokens + job.completion_tokens,
         )
 

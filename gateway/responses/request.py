@@ -103,6 +103,7 @@ class ResponseRequest(GenerationFields, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
 
     include: list[str] | None = None
+    include_reasoning: bool = True
     top_logprobs: int = 0
     trace: bool = False
 
