@@ -63,10 +63,13 @@ def wire_fields():
     return SAMPLING | HINTS | {"prediction": {"type": "content", "content": HINTS["prediction"]}}
 
 
-def through_chat(server, messages, options, schema):
+def chat_body(messages, options, schema):
     answer = schema and {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-    body = {"messages": messages, "max_tokens": MAX_TOKENS, "response_format": answer} | options | wire_fields()
-    message = post(server, "/v1/chat/completions", body)["choices"][0]["message"]
+    return {"messages": messages, "max_tokens": MAX_TOKENS, "response_format": answer} | options | wire_fields()
+
+
+def through_chat(server, *conversation):
+    message = post(server, "/v1/chat/completions", chat_body(*conversation))["choices"][0]["message"]
     calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", [])]
     return message.get("reasoning_content", ""), message["content"] or "", calls
 
@@ -120,7 +123,6 @@ def through_websocket(server, body):
 @pytest.mark.parametrize("name", CONVERSATIONS)
 def test_every_door_gives_the_same_prompt_constraint_and_reply(doors, submitted, name):
     (server, llm), conversation = doors, CONVERSATIONS[name]
-    messages, options, _ = conversation
     body = responses_body(*conversation)
 
     reply = through_chat(server, *conversation)
@@ -132,7 +134,7 @@ def test_every_door_gives_the_same_prompt_constraint_and_reply(doors, submitted,
     request = submitted[0]
     assert submitted == [request] * 4
     assert (request.cache_salt, server.engine.tokenizer.decode(request.prediction)) == ("mine", HINTS["prediction"])
-    assert post(server, "/tokenize", {"messages": messages} | options)["tokens"] == request.prompt
+    assert post(server, "/tokenize", chat_body(*conversation))["tokens"] == request.prompt
 
 
 def test_every_option_changes_the_request(doors, submitted):

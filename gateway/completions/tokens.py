@@ -1,15 +1,21 @@
 """`/tokenize` and `/detokenize`, in vLLM's shapes."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from asyncspec.chat.conversation import ChatOptions, Conversation
-from asyncspec.chat.messages import Message
+from asyncspec.chat.messages import FunctionTool, Message, ToolChoice
 from asyncspec.types.errors import RequestError
+from asyncspec.types.request import SamplingParams
+from gateway.completions.request import ResponseFormat
 from gateway.http.job import Job
+from gateway.openai.fields import ConstraintFields
 from gateway.openai.logprobs import token_text
+from gateway.settings import GatewayConfig
 
 
-class TokenizeRequest(ChatOptions, frozen=True, kw_only=True):
+class TokenizeRequest(ConstraintFields, kw_only=True):
     model: str = ""
     return_token_strs: bool = False
 
@@ -17,6 +23,24 @@ class TokenizeRequest(ChatOptions, frozen=True, kw_only=True):
     add_special_tokens: bool = True
 
     messages: list[Message] | None = None
+    response_format: ResponseFormat | None = None
+    tools: list[FunctionTool] | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+
+    # Declared so that a whole chat body passes. Its other fields do so as unknown ones.
+    max_completion_tokens: Any = None
+    max_tokens: Any = None
+    n: Any = None
+
+    def translate(self, messages: list[Message], config: GatewayConfig) -> Conversation:
+        constraint = self.constraint(config, self.response_format.outputs() if self.response_format else None)
+        params = SamplingParams(structured_outputs=constraint)
+        return Conversation(messages, ChatOptions.of(self), params, self.guide_options())
 
 
 class Tokenized(Struct):
@@ -39,7 +63,7 @@ async def tokenize(job: Job, body: TokenizeRequest) -> Tokenized:
     engine, tokenizer = job.service.engine, job.service.tokenizer
     job.service.model_name(body.model)
     if body.messages and not body.prompt:
-        prompt = await job.prepare_chat(Conversation(body.messages, ChatOptions.of(body)))
+        prompt = await job.prepare_chat(body.translate(body.messages, job.service.config))
         tokens = prompt.request.prompt
     elif body.prompt is not None and not body.messages:
         tokens = await job.tokenize(body.prompt, add_special_tokens=body.add_special_tokens)

@@ -44,31 +44,8 @@ class Prediction(Struct):
         return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
 
 
-class GenerationFields(Struct, kw_only=True):
-    """The base of a request body. A field that SamplingParams also has goes to it by name."""
-
-    model: str = ""
-    stream: bool = False
-
-    seed: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    min_tokens: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
-    speculation: Literal["auto", "off"] | None = None
-
-    prediction: Prediction | None = None
-    cache_salt: str = ""
+class ConstraintFields(Struct, kw_only=True):
+    """What the answer must look like, and how it is guided."""
 
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | str | None = None
@@ -79,11 +56,6 @@ class GenerationFields(Struct, kw_only=True):
     guided_whitespace_pattern: str | None = None
     guided_decoding_backend: str | None = None
     finish_within_budget: bool = False
-
-    def sampling_params(self, defaults: SamplingDefaults, constraint: Constraint | None, **own: Any) -> SamplingParams:
-        """`own` holds the fields that endpoints spell differently, such as max_tokens, n and logprobs."""
-        shared = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
-        return defaults.complete(**shared, **own, structured_outputs=constraint)
 
     def constraint(self, config: GatewayConfig, response_format: StructuredOutputs | None = None) -> Constraint | None:
         """The answer's constraint, in whichever of the three ways it was asked for."""
@@ -112,6 +84,38 @@ class GenerationFields(Struct, kw_only=True):
             self.finish_within_budget,
             bool(outputs.disable_additional_properties),
         )
+
+
+class GenerationFields(ConstraintFields, kw_only=True):
+    """The base of a request body. A field that SamplingParams also has goes to it by name."""
+
+    model: str = ""
+    stream: bool = False
+
+    seed: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    min_tokens: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    speculation: Literal["auto", "off"] | None = None
+
+    prediction: Prediction | None = None
+    cache_salt: str = ""
+
+    def sampling_params(self, defaults: SamplingDefaults, constraint: Constraint | None, **own: Any) -> SamplingParams:
+        """`own` holds the fields that endpoints spell differently, such as max_tokens, n and logprobs."""
+        shared = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
+        return defaults.complete(**shared, **own, structured_outputs=constraint)
 
     def to_conversation(self, messages: list[Message], options: ChatOptions, params: SamplingParams) -> Conversation:
         prediction = self.prediction.text if self.prediction else ""

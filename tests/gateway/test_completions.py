@@ -4,6 +4,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from asyncspec.chat.conversation import ChatOptions
+from asyncspec.chat.prompt import Chat
+from gateway.completions.chat import ChatRequest
+from gateway.openai.fields import ConstraintFields
 from tests.gateway.wire import HELLO, chat
 from tests.server import running_server
 
@@ -80,6 +84,41 @@ def test_a_bad_prompt_is_refused(tiny_server, prompt):
 def test_tokenize_gives_the_prompt_that_chat_uses(tiny_server):
     reply = chat(tiny_server, return_token_ids=True).json()
     assert tokens_of(tiny_server, messages=HELLO) == reply["choices"][0]["prompt_token_ids"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "null"}}}},
+        {"response_format": {"type": "json_object"}, "guided_whitespace_pattern": ""},
+        {"structured_outputs": {"choice": ["a", "b"]}, "finish_within_budget": True},
+        {"guided_json": '{"type": "null"}', "guided_decoding_backend": "xgrammar"},
+        {"guided_regex": "a+"},
+        {"guided_choice": ["a"]},
+        {"guided_grammar": 'start: "a"'},
+    ],
+)
+def test_tokenize_gives_the_template_the_constraint_that_chat_does(tiny_server, monkeypatch, fields):
+    seen, prepare = [], Chat.prepare
+    monkeypatch.setattr(Chat, "prepare", lambda self, given: seen.append(given) or prepare(self, given))
+    reply = chat(tiny_server, return_token_ids=True, **fields).json()
+    assert tokens_of(tiny_server, messages=HELLO, **fields) == reply["choices"][0]["prompt_token_ids"]
+    of_chat, of_tokenize = ((given.params.structured_outputs, given.guide_options) for given in seen)
+    assert of_tokenize == of_chat and of_chat[0]
+
+
+def test_tokenize_lets_every_other_field_of_a_chat_body_pass(tiny_server):
+    others = {*ChatRequest.__struct_fields__} - {*ConstraintFields.__struct_fields__, *ChatOptions.__struct_fields__}
+    fields = dict.fromkeys(others - {"model", "messages", "response_format"}, 7)
+    assert tokens_of(tiny_server, messages=HELLO, **fields) == tokens_of(tiny_server, messages=HELLO)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"guided_regex": "a", "response_format": {"type": "json_object"}}, {"guided_jsn": {"type": "null"}}]
+)
+def test_tokenize_refuses_a_wrong_constraint_as_chat_does(tiny_server, fields):
+    refusal = tiny_server.http.post("/tokenize", json={"messages": HELLO} | fields)
+    assert (refusal.status_code, refusal.json()) == (400, chat(tiny_server, **fields).json())
 
 
 def test_continue_final_message_leaves_the_message_open(tiny_server):
