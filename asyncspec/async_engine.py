@@ -2,11 +2,12 @@
 
 import asyncio
 import itertools
+import logging
 import os
 import random
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, closing, nullcontext
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from msgspec.structs import replace
 
@@ -22,6 +23,8 @@ from asyncspec.outputs import CompletionOutput, RequestOutput, advance
 from asyncspec.types.events import Stats
 from asyncspec.types.request import Request, SamplingParams
 
+logger = logging.getLogger(__name__)
+
 Messages = Sequence[Mapping[str, Any] | Message]
 Outputs = AsyncGenerator[RequestOutput, None]
 
@@ -35,7 +38,9 @@ class AsyncEngine:
         *,
         seed: int | None = None,
         chat_template: str | os.PathLike[str] | None = None,
-        reasoning_parser: Literal["think", False] | None = None,
+        default_chat_template_kwargs: Mapping[str, Any] | None = None,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | bool | None = None,
         max_waiting_requests: int | None = None,
         **options: Any,
     ) -> None:
@@ -43,7 +48,18 @@ class AsyncEngine:
         config = replace(engine_config({"model": model, **options}), max_waiting_requests=max_waiting_requests)
         template = convert_option("chat_template", chat_template or None, str | None)
         files = ModelFiles.of(config)
-        self._chat = Chat(files, template, parse_reasoning=bool(reasoning_parser))
+        if isinstance(reasoning_parser, bool) or reasoning_parser == "":
+            reasoning_parser = "think" if reasoning_parser else "none"
+        self._chat = Chat(
+            files,
+            template,
+            tool_call_parser=convert_option("tool_call_parser", tool_call_parser, str | None),
+            reasoning_parser=convert_option("reasoning_parser", reasoning_parser, str | None),
+            template_variables=convert_option(
+                "default_chat_template_kwargs", default_chat_template_kwargs, dict[str, Any] | None
+            ),
+        )
+        self._tool_warnings = self._chat.warnings  # kept for a program that uses tools
         self._tokenizer = files.tokenizer
         self._default_params = SamplingParams(**load_defaults(config, files.checkpoint).fields)
         self._seeds = random.Random(seed)
@@ -85,6 +101,8 @@ class AsyncEngine:
         checked = read(messages, list[Message], "messages")
         given = read(options, ChatArguments, "chat options")
         params, request_id = self._begin(sampling_params, output_type, request_id)
+        while given.tools and self._tool_warnings:
+            logger.warning("%s", self._tool_warnings.pop())
         conversation = Conversation(
             checked, ChatOptions.of(given), params, prediction=given.prediction or "", cache_salt=given.cache_salt or ""
         )

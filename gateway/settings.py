@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -30,7 +30,9 @@ class GatewayConfig(Struct, frozen=True, kw_only=True):
     allowed_hosts: list[str] = []  # Host headers, besides the loopback names; "*": all
 
     chat_template: str | None = None  # a file or Jinja text; None: the model's own
-    reasoning_parser: Literal["think"] | None = None
+    default_chat_template_kwargs: dict[str, Any] | None = None
+    tool_call_parser: str | None = None  # None: from the template
+    reasoning_parser: str | None = None
 
     max_body_bytes: int = 4 * 2**20  # also of a WebSocket message
     max_json_depth: int = 128

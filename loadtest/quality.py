@@ -1,7 +1,7 @@
 """Sends chat requests greedily to OpenAI-compatible servers, and counts the fields that equal the expected JSON.
 
 A field is a member of the expected object, compared whole. A leaf is a scalar or an empty container, at any depth.
-A request that fails, or a reply that is not JSON, gets every field wrong.
+A request that fails, or a reply that is not JSON, gets every field wrong. A reply is right if all its fields are.
 """
 
 import argparse
@@ -37,6 +37,7 @@ def score(text: str, expected: Any) -> Counter[str]:
         given = {}
     right = {path for path in given.keys() & wanted if _equal(given[path], wanted[path])}
     totals = Counter(fields=len(fields), leaves=len(leaves), replies=1, parsed=int(bool(given)))
+    totals["right_replies"] = right.issuperset(fields)
     return totals + Counter(right_fields=len(right.intersection(fields)), right_leaves=len(right.intersection(leaves)))
 
 
@@ -67,8 +68,12 @@ async def measure(session: aiohttp.ClientSession, url: str, pairs: list[tuple[Bo
         return score(reply.calls[min(reply.calls)].arguments if reply.calls else reply.text, expected)
 
     total = sum(await tqdm.gather(*(ask(*pair) for pair in pairs), desc=url, disable=None), Counter[str]())
-    shares = [("right_fields", "fields"), ("right_leaves", "leaves"), ("parsed", "replies")]
-    return [url, *(f"{total[a]} of {total[b]} ({total[a] / total[b]:.1%})" for a, b in shares), str(total["failed"])]
+
+    def share(part: str, whole: str) -> str:
+        return f"{total[part]} of {total[whole]} ({total[part] / total[whole]:.1%})"
+
+    shares = [share("right_fields", "fields"), share("right_leaves", "leaves"), share("parsed", "replies")]
+    return [url, *shares, str(total["failed"]), share("right_replies", "replies")]
 
 
 async def _compare(args: argparse.Namespace) -> None:
@@ -78,7 +83,9 @@ async def _compare(args: argparse.Namespace) -> None:
     pairs = list(zip(requests, expected, strict=True))[: args.limit]
     async with open_session(args.api_key) as session:
         rows = [await measure(session, url, pairs, args.clients) for url in args.urls]
-    print(table([["Server", "Right fields", "Right leaves", "JSON replies", "Failed requests"], *rows]))
+    print(
+        table([["Server", "Right fields", "Right leaves", "JSON replies", "Failed requests", "Right replies"], *rows])
+    )
 
 
 def main(argv: list[str] | None = None) -> None:

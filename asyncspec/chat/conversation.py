@@ -10,7 +10,7 @@ from asyncspec.types.request import SamplingParams
 
 
 class ChatOptions(Struct, frozen=True, kw_only=True):
-    """What decides the prompt, beside the messages. None means the default."""
+    """What decides the prompt and the reply's parts, beside the messages. None means the default."""
 
     tools: list[FunctionTool] | None = None
     tool_choice: ToolChoice | None = None
@@ -19,6 +19,7 @@ class ChatOptions(Struct, frozen=True, kw_only=True):
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
+    thinking_token_budget: int | None = None
 
     @classmethod
     def of(cls, body: Struct, **translated: Any) -> Self:

@@ -1,40 +1,81 @@
 """The one path from a conversation to an engine request, and to the parser for its reply."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from asyncspec.chat.adapter import TemplateAdapter
 from asyncspec.chat.conversation import ChatOptions, Conversation
-from asyncspec.chat.formats import LLAMA_JSON, TemplateAdapter
+from asyncspec.chat.formats.known import BY_NAME
+from asyncspec.chat.formats.reasoning import THINK, markers_named
 from asyncspec.chat.messages import NamedTool, choose_tools, text_of
-from asyncspec.chat.parser import THINK_CLOSING, THINK_OPENING, ReplyParser
-from asyncspec.chat.template import load_templates
+from asyncspec.chat.parser import ReplyParser
+from asyncspec.chat.template import check_variables, load_templates
 from asyncspec.models.files import ModelFiles
 from asyncspec.types.constraint import Constraint, ToolCalls
 from asyncspec.types.errors import RequestError
+from asyncspec.types.format import Framing, Markers
 from asyncspec.types.request import Request, SamplingParams
 
 
 class ChatPrompt(Struct, frozen=True):
     text: str
     request: Request  # its constraint covers tool calls and reasoning too
-    reasoning: bool  # the reply begins with reasoning
+    framing: Framing
 
     def parser(self) -> ReplyParser:
         """A new one, for one choice."""
-        return ReplyParser(self.request.params.structured_outputs, reasoning=self.reasoning)
+        return ReplyParser(self.request.params.structured_outputs, self.framing)
 
 
 class Chat:
     """A model's way of conversing. It never changes, so `prepare` may run on any thread."""
 
-    def __init__(self, files: ModelFiles, chat_template: str | None = None, *, parse_reasoning: bool = False) -> None:
-        self.tokenizer = files.tokenizer
-        self._parse_reasoning = parse_reasoning
-        templates = load_templates(files.checkpoint, files.tokenizer, chat_template)
-        self._adapters = {name: TemplateAdapter(template) for name, template in templates.items()}
+    def __init__(
+        self,
+        files: ModelFiles,
+        chat_template: str | None = None,
+        *,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
+        template_variables: dict[str, Any] | None = None,
+    ) -> None:
+        """Raises StartupError."""
+        self.tokenizer = tokenizer = files.tokenizer
+        self._variables = check_variables(template_variables or {})
+        self._format_name = tool_call_parser
+        stops = [tokenizer.decode([token]) for token in tokenizer.eos_ids]
+        self._adapters = {
+            name: TemplateAdapter(template, stops, tool_call_parser, tokenizer.config.get("response_template"))
+            for name, template in load_templates(files.checkpoint, tokenizer, chat_template).items()
+        }
+        self.for_tools = self._adapters.get("tool_use") or self._adapters.get("default")
+        self._own_markers = own = self.for_tools.markers if self.for_tools else None
+        # A reply that is written on channels is unusable as it stands.
+        self._parser_name = reasoning_parser or ("auto" if own and own.joiner else "none")
+        self._markers = None if self._parser_name == "none" else markers_named(self._parser_name, own)
+
+    @property
+    def summary(self) -> dict[str, str]:
+        """For a person who starts a server."""
+        rows = {}
+        if self.for_tools:
+            calls = self.for_tools.calls
+            rows["Tools"] = f"{calls.name}, from {calls.origin}" if calls.origin else calls.name
+        if self._markers:
+            rows["Reasoning"] = f"between {self._markers.opening} and {self._markers.closing}"
+        elif self._own_markers:
+            rows["Reasoning"] = "left in the content; --reasoning-parser auto separates it"
+        return rows
+
+    @property
+    def warnings(self) -> list[str]:
+        """About requests with tools."""
+        warnings = [self.for_tools.warning] if self.for_tools and self.for_tools.warning else []
+        if self._format_name and self._format_name not in BY_NAME:
+            warnings.append(f"There is no format named {self._format_name!r}, so the chat template decides.")
+        return warnings
 
     def prepare(self, conversation: Conversation) -> ChatPrompt:
         """Raises RequestError."""
@@ -42,60 +83,77 @@ class Chat:
         _check(conversation)
         functions, required = choose_tools(options.tools or [], options.tool_choice or "auto")
         adapter = self._adapter(with_tools=bool(functions))
-        if functions:
-            parallel = options.parallel_tool_calls is not False and not isinstance(options.tool_choice, NamedTool)
-            calls = ToolCalls([function.for_guide() for function in functions], adapter.call_format, required, parallel)
-            params = self._with_calls(params, calls)
+        parallel = options.parallel_tool_calls is not False and not isinstance(options.tool_choice, NamedTool)
+        tools = [function.for_guide() for function in functions]
+        calls = ToolCalls(tools, adapter.calls.formats, required, parallel) if tools else None
 
-        messages = [message.for_template() for message in conversation.messages]
-        messages, tools = adapter.translate(messages, functions, must_call=required)
-        variables = _template_variables(options)
-        if options.continue_final_message:
-            text = adapter.template.render_open(messages, tools, variables)
-            begun = text_of(conversation.messages[-1].content)
-            will_reason = begun.rfind(THINK_OPENING) > begun.rfind(THINK_CLOSING)
+        variables = self._variables | _template_variables(options)
+        text = adapter.render(
+            [message.for_template() for message in conversation.messages],
+            [function.for_template() for function in functions],
+            variables,
+            answer=params.structured_outputs,
+            must_call=required,
+            prompting=options.add_generation_prompt is not False,
+            continuing=bool(options.continue_final_message),
+        )
+        if self._markers:
+            switched_off = variables.get("enable_thinking") is False and not adapter.habits.switches_reasoning
+            reasoning = self._reasoning(self._markers, conversation, text, switched_off=switched_off)
+            budget = options.thinking_token_budget if reasoning != "none" else None
+            framing = Framing(self._markers, reasoning, None if budget == -1 else budget)
+        elif options.thinking_token_budget not in (None, -1):
+            raise RequestError("thinking_token_budget needs --reasoning-parser.", "thinking_token_budget")
         else:
-            prompting = options.add_generation_prompt is not False
-            text = adapter.template.render(messages, tools, variables, add_generation_prompt=prompting)
-            will_reason = _invites_reasoning(text, variables)
+            framing = Framing((calls and self._own_markers) or Markers())
 
-        if reasoning := self._parse_reasoning and will_reason:
-            params = self._with_reasoning(params)
-        if params.structured_outputs and conversation.guide_options:
-            params = replace(params, structured_outputs=conversation.guide_options.apply(params.structured_outputs))
+        params = self._guided(params, calls, framing)
+        if (guide := params.structured_outputs) and (guide.calls or guide.has_rule) and conversation.guide_options:
+            params = replace(params, structured_outputs=conversation.guide_options.apply(guide))
         prediction = self.tokenizer.encode(conversation.prediction) if conversation.prediction else []
         request = Request(self.tokenizer.encode(text), params, prediction, conversation.cache_salt)
-        return ChatPrompt(text, request, reasoning)
+        return ChatPrompt(text, request, framing)
 
     def _adapter(self, *, with_tools: bool) -> TemplateAdapter:
-        name = "tool_use" if with_tools and "tool_use" in self._adapters else "default"
-        if name not in self._adapters:
-            raise RequestError(
-                "This model has no chat template: give one with --chat-template (chat_template= in Python), "
-                "or send a plain prompt.",
-                "messages",
-            )
-        return self._adapters[name]
+        if adapter := self.for_tools if with_tools else self._adapters.get("default"):
+            return adapter
+        raise RequestError(
+            "This model has no chat template: give one with --chat-template (chat_template= in Python), "
+            "or send a plain prompt.",
+            "messages",
+        )
 
-    def _with_calls(self, params: SamplingParams, calls: ToolCalls) -> SamplingParams:
-        """Keeps special tokens: the parser must read the very text that the guide reads."""
-        answer = params.structured_outputs
-        constraint = replace(answer, calls=calls) if answer else Constraint(calls=calls)
-        # Llama 3 may put this tag before a call, where it would hide the call's start from the guide.
-        if calls.call_format == LLAMA_JSON and (tag := self._token("<|python_tag|>")) is not None:
-            params = replace(params, logit_bias=(params.logit_bias or {}) | {tag: -100})
-        return replace(params, structured_outputs=constraint, skip_special_tokens=False)
+    def _reasoning(
+        self, markers: Markers, conversation: Conversation, prompt: str, *, switched_off: bool
+    ) -> Literal["none", "optional", "begun"]:
+        """A template may open the reasoning itself, or switch it off by closing it."""
+        if conversation.options.continue_final_message:
+            begun = text_of(conversation.messages[-1].content)
+            return "begun" if begun.rfind(markers.opening) > begun.rfind(markers.closing) else "none"
+        end = prompt.rstrip()
+        if end.endswith(markers.opening):
+            return "begun"
+        if end.endswith(markers.closing) and not markers.joiner:
+            return "none"
+        is_unforeseen = markers == THINK and self._parser_name != "auto" and not self._own_markers
+        if self._parser_name == "think" or is_unforeseen:  # the opening is taken for granted
+            return "none" if switched_off else "begun"
+        return "optional"
 
-    def _with_reasoning(self, params: SamplingParams) -> SamplingParams:
-        if answer := params.structured_outputs:
-            return replace(params, structured_outputs=replace(answer, after=THINK_CLOSING), skip_special_tokens=False)
-        if self._token(THINK_CLOSING) in self.tokenizer.special_ids:
-            return replace(params, skip_special_tokens=False)
-        return params
-
-    def _token(self, text: str) -> int | None:
-        token: int | None = self.tokenizer.backend.token_to_id(text)
-        return token
+    def _guided(self, params: SamplingParams, calls: ToolCalls | None, framing: Framing) -> SamplingParams:
+        """Keeps special tokens where there are markers: the parser must read the very text that the guide reads."""
+        answer, markers = params.structured_outputs, framing.markers
+        has_markers = framing.reasoning != "none" or bool(markers.silent)
+        if not (calls or has_markers):
+            return params
+        constraint = replace(answer or Constraint(framing=framing), calls=calls, framing=framing)
+        if framing.reasoning != "none":
+            constraint = replace(constraint, after=None)
+        if answer or calls or framing.budget is not None:
+            return replace(params, structured_outputs=constraint, skip_special_tokens=False)
+        return (
+            replace(params, skip_special_tokens=False) if self.tokenizer.specials_in(constraint.marker_text) else params
+        )
 
 
 def _check(conversation: Conversation) -> None:
@@ -103,16 +161,11 @@ def _check(conversation: Conversation) -> None:
         raise RequestError("There must be at least one message.", "messages")
     if conversation.options.continue_final_message and conversation.options.add_generation_prompt:
         raise RequestError("Set continue_final_message or add_generation_prompt, not both.", "add_generation_prompt")
+    if (conversation.options.thinking_token_budget or 0) < -1:
+        raise RequestError("thinking_token_budget must be at least 0, or -1 for no limit.", "thinking_token_budget")
 
 
 def _template_variables(options: ChatOptions) -> dict[str, Any]:
     effort = options.reasoning_effort
     variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
     return variables | (options.chat_template_kwargs or {})
-
-
-def _invites_reasoning(prompt: str, variables: Mapping[str, Any]) -> bool:
-    """A template may open the reasoning itself, or switch it off by closing it."""
-    end = prompt.rstrip()
-    switched_off = end.endswith(THINK_CLOSING) or variables.get("enable_thinking") is False
-    return end.endswith(THINK_OPENING) or not switched_off

@@ -27,6 +27,7 @@ class Template:
     """One template, in a sandbox: it comes with the model, and is no more trusted than the model's code."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
         try:
             self._template = _environment().from_string(source, globals=dict(special_tokens))
         except jinja2.TemplateSyntaxError as error:
@@ -64,6 +65,13 @@ class Template:
         if not found:
             raise RequestError("The chat template leaves out the final message.", "continue_final_message")
         return text if rest.startswith(" ") else text.rstrip()  # a template that trims messages trims this one too
+
+
+def check_variables(defaults: dict[str, Any]) -> dict[str, Any]:
+    for name in _RESERVED:
+        if name in defaults:
+            raise StartupError(f"default_chat_template_kwargs cannot set {name}.")
+    return defaults
 
 
 def load_templates(checkpoint: Checkpoint, tokenizer: Tokenizer, override: str | None = None) -> dict[str, Template]:

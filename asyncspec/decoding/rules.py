@@ -104,9 +104,6 @@ def _hidden_tokens(request: Request, tokenizer: Tokenizer) -> frozenset[int]:
     if not request.params.skip_special_tokens:
         return frozenset()
     constraint = request.params.structured_outputs
-    if not constraint or not (constraint.after or constraint.calls):
-        return tokenizer.special_ids
-    markers = constraint.after or ""
-    if constraint.calls:
-        markers += constraint.calls.call_format.opening + constraint.calls.call_format.closing
-    return frozenset(token for token in tokenizer.special_ids if tokenizer.pieces[token] not in markers.encode())
+    return (
+        tokenizer.special_ids - tokenizer.specials_in(constraint.marker_text) if constraint else tokenizer.special_ids
+    )

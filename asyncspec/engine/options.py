@@ -30,7 +30,6 @@ NOT_NEEDED: dict[str, type] = {
     "speculative_draft_tensor_parallel_size": int,
     "speculative_max_model_len": int,
     "swap_space": float,
-    "tool_call_parser": str,
     "use_v2_block_manager": bool,
     "worker_use_ray": bool,
 }
@@ -62,8 +61,6 @@ def engine_config(options: Mapping[str, Any]) -> EngineConfig:
     for name, value in _speculative_options(given.pop("speculative_config", {})).items():
         if str(given.setdefault(name, value)) != str(value):
             raise StartupError(f"{name} is {given[name]}, but speculative_config makes it {value}.")
-    if (name := "override_generation_config") in given:
-        given[name] = _as_object(name, given[name])
     if not given.get("enable_prefix_caching", True):
         raise StartupError("The prefix cache cannot be turned off; give requests different cache_salt values instead.")
 
@@ -113,6 +110,8 @@ def _speculative_options(config: object) -> dict[str, Any]:
 def convert_option(name: str, value: Any, kind: Any) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    if value is not None and dict[str, Any] in get_args(kind):
+        return _as_object(name, value)
     value = _SYNONYMS.get(name, {}).get(str(value), value)
     if int in (kind, *get_args(kind)) and (short := re.fullmatch(r"(\d+)([kKmM])", str(value))):
         value = int(short[1]) * _MULTIPLIERS[short[2]]

@@ -54,6 +54,11 @@ class Tokenizer:
         text: str | None = entry["content"] if isinstance(entry, dict) else entry
         return text
 
+    def specials_in(self, text: str) -> frozenset[int]:
+        """The special tokens, EOS aside, whose text stands in this one."""
+        data, others = text.encode(), self.special_ids.difference(self.eos_ids) if text else ()
+        return frozenset(token for token in others if token < self.vocab_size and self.pieces[token] in data)
+
     def _find_eos_ids(self, checkpoint: Checkpoint) -> list[int]:
         found: list[Any] = [self.backend.token_to_id(self.special_token("eos_token") or "")]
         for config in checkpoint.read_json("generation_config.json"), checkpoint.config:

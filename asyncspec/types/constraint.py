@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncspec.types.errors import RequestError
+from asyncspec.types.format import CallFormat, Framing, Markers
 
 Backend = Literal["auto", "llguidance", "outlines"]
 Schema = dict[str, Any] | bool
@@ -27,29 +28,13 @@ class Tool(Struct, frozen=True):
     strict: bool = False  # refuse a keyword that cannot be enforced, instead of relaxing it
 
 
-class CallFormat(Struct, frozen=True):
-    """How a model writes a call: `opening {"name": NAME, "<arguments_key>": {...}} closing`, in that key order.
-
-    Whitespace may surround the object and separate calls. With an opening marker, free text may come before the
-    first call. Without one, a reply is calls if and only if it starts with `{"name"`, whitespace aside.
-    Nothing but further calls follows a call.
-    """
-
-    opening: str
-    closing: str
-    arguments_key: str
-
-
 class ToolCalls(Struct, frozen=True):
+    """Free text may come before the first call, and nothing but further calls after it."""
+
     tools: list[Tool]
-    call_format: CallFormat
+    formats: list[CallFormat]  # the reply keeps to one of them
     required: bool = False  # the reply is calls alone
     parallel: bool = True  # it may hold more than one
-
-    @property
-    def heads(self) -> dict[str, str]:
-        """Each tool's name, by the text of its call's object up to the arguments, without whitespace."""
-        return {f'{{"name":"{tool.name}","{self.call_format.arguments_key}":': tool.name for tool in self.tools}
 
 
 class Constraint(Struct, frozen=True, kw_only=True):
@@ -68,6 +53,7 @@ class Constraint(Struct, frozen=True, kw_only=True):
     backend: Backend | None = None  # None: the engine's default
     finish_within_budget: bool = False
     after: str | None = None  # until this marker has been written, any text is allowed and the reply cannot end
+    framing: Framing | None = None  # a conversation's fuller form of `after`
 
     def __post_init__(self) -> None:
         names = ("json", "regex", "choice", "grammar", "structural_tag")
@@ -75,10 +61,32 @@ class Constraint(Struct, frozen=True, kw_only=True):
         rules += ["json_object"] * self.json_object
         if len(rules) > 1:
             raise RequestError(f"Give one constraint, not {' and '.join(rules)}.", rules[1])
-        if not rules and self.calls is None:
+        if not rules and self.calls is None and self.framing is None:
             raise RequestError(
                 "A constraint needs one of json, json_object, regex, choice, grammar and structural_tag."
             )
+
+    @property
+    def frame(self) -> Framing:
+        return Framing(Markers(closing=self.after), "begun") if self.after else self.framing or Framing()
+
+    @property
+    def has_rule(self) -> bool:
+        """Whether the answer is constrained, if the reply is one."""
+        return (
+            self.json_object or (self.json, self.regex, self.choice, self.grammar, self.structural_tag) != (None,) * 5
+        )
+
+    @property
+    def marker_text(self) -> str:
+        """All that frames the reply or its calls. A special token whose text stands here is read as that text."""
+        markers = self.frame.markers
+        texts = [markers.opening, markers.closing, *markers.silent]
+        for form in self.calls.formats if self.calls else ():
+            texts += [form.opening, form.head, form.tail, form.separator or "", form.closing, form.own_quote or ""]
+            if parameters := form.parameters:
+                texts += [parameters.before_key, parameters.after_key, parameters.after_value, parameters.separator]
+        return "".join(texts)
 
 
 class GuideOptions(Struct, frozen=True):

@@ -53,7 +53,7 @@ class Guide(Protocol):
 
     @property
     def retry(self) -> "Guide | None":
-        """None, unless the token that led here repeats an item or a key, or leaves no room within the budget.
+        """None, unless the last token repeats an item or a key, strays from calls, or leaves no room in the budget.
 
         In that case, drop the token and pick again from the position returned, which does not allow it.
         """

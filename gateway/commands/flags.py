@@ -18,7 +18,9 @@ HELP = {
         "generation_config": "whose sampling defaults to use: vllm, auto for the model's, or a folder's",
         "override_generation_config": "a JSON object of sampling defaults, on top of those",
         "chat_template": "a Jinja file or text, in place of the model's own",
-        "reasoning_parser": "return text up to </think> as reasoning, and guide what follows",
+        "default_chat_template_kwargs": "the template's variables as JSON, for requests that do not set them",
+        "tool_call_parser": "the format of tool calls, by vLLM's name (default: from the template)",
+        "reasoning_parser": "return reasoning apart, and guide what follows: auto, none, think or vLLM's name",
         "guided_decoding_backend": "the guide for requests that name none",
     },
     "speculation": {
@@ -80,7 +82,8 @@ _METAVARS = {int: "N", float: "X"}
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """Values stay text: asyncspec.engine.options checks them, as it does the LLM class's keyword arguments."""
     settings = {field.name: (field.type, field.default) for field in (*fields(EngineConfig), *fields(GatewayConfig))}
-    settings |= {"speculative_config": (str, None), "override_generation_config": (str, None)}
+    as_json = ("speculative_config", "override_generation_config", "default_chat_template_kwargs")
+    settings |= dict.fromkeys(as_json, (str, None))
     for title, helps in HELP.items():
         group = parser.add_argument_group(title)
         for name, text in helps.items():

@@ -46,6 +46,8 @@ def serve(engine: EngineConfig, gateway: GatewayConfig) -> None:
         async def run() -> None:
             for number in signal.SIGTERM, signal.SIGINT:
                 asyncio.get_running_loop().add_signal_handler(number, server.stop)
+            for warning in service.chat.warnings:
+                logger.warning("%s", warning)
             print(_summary(service, files, listener), flush=True)
             await server.run_until_stopped()
 
@@ -97,6 +99,7 @@ def _summary(service: Service, files: ModelFiles, listener: socket.socket) -> st
         "Precision": info.runner.precision,
         "Cache": f"{info.cache_tokens:,} tokens, up to {info.max_model_len:,} a request",
         "Drafters": ", ".join(drafters) or "none",
+        **service.chat.summary,
         **_sampling_rows(service, files.checkpoint),
         **({"Replicas": f"{config.replicas}, on {config.ray_address or 'a local Ray'}"} if config.replicas else {}),
         "Access": "with the API key" if config.api_key else unguarded,

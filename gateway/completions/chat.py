@@ -35,6 +35,7 @@ class ChatRequest(CompletionFields, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    thinking_token_budget: int | None = None
     reasoning_effort: str | None = None
 
     def translate(self, config: GatewayConfig, defaults: SamplingDefaults) -> Conversation:

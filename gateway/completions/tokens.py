@@ -30,6 +30,7 @@ class TokenizeRequest(ConstraintFields, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    thinking_token_budget: int | None = None
     reasoning_effort: str | None = None
 
     # Declared so that a whole chat body passes. Its other fields do so as unknown ones.

@@ -93,4 +93,10 @@ class Service:
 
 def load_chat(files: ModelFiles, config: GatewayConfig) -> Chat:
     """Call it before starting an engine: a bad template is then refused at once, with nothing to shut down."""
-    return Chat(files, config.chat_template, parse_reasoning=bool(config.reasoning_parser))
+    return Chat(
+        files,
+        config.chat_template,
+        tool_call_parser=config.tool_call_parser,
+        reasoning_parser=config.reasoning_parser,
+        template_variables=config.default_chat_template_kwargs,
+    )

@@ -101,6 +101,7 @@ class ResponseRequest(GenerationFields, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    thinking_token_budget: int | None = None
 
     include: list[str] | None = None
     include_reasoning: bool = True

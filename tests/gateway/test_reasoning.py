@@ -4,7 +4,7 @@ import pytest
 
 from asyncspec.types.events import Event, Logprob
 from gateway.openai.reasoning import ReasoningTokens
-from tests.chat.samples import TAGGED_TEMPLATE, prepare, tokenizer_with
+from tests.chat.samples import TAGGED_TEMPLATE, open_chat, prepare, tokenizer_with
 from tests.gateway.responses.checks import checked, said
 from tests.gateway.wire import HELLO
 from tests.models import save_tiny_model
@@ -98,6 +98,27 @@ def test_the_marker_may_span_tokens_and_end_inside_a_step(server, size):
     assert [token for event in left for token in event.tokens] == answer
     assert [logprob.token for event in left for logprob in event.logprobs] == answer
     assert sum(len(event.sources) for event in left) == len(answer)
+
+
+@pytest.mark.parametrize(("text", "answer"), [("<think>So.</think>Yes.", "Yes."), ("<thing>", "<thing>")])
+def test_tokens_that_might_open_the_reasoning_are_held_until_that_is_known(tmp_path, text, answer):
+    own = open_chat(tmp_path, reasoning_parser="auto")
+    reasoning = ReasoningTokens(prepare(own), own.tokenizer)
+    tokens = [token for char in text for token in own.tokenizer.encode(char)]
+    left = filter(None, (reasoning.take_from(Event(0, [token], "", ["sampled"], 0)) for token in tokens))
+    assert own.tokenizer.decode(token for event in left for token in event.tokens) == answer
+    assert reasoning.count == len(text) - len(answer)
+
+
+@pytest.mark.parametrize("guided_regex", ["[0-9]{6}", None])
+def test_a_thinking_budget_closes_the_reasoning_with_speculation_on_or_off(server, guided_regex):
+    fields = {"thinking_token_budget": 9, "logit_bias": {marker(server): -100, 1: -100, 2: -100}, "max_tokens": 30}
+    (on,), (off,) = (
+        chat(server, guided_regex=guided_regex, speculation=s, **fields)["choices"] for s in ("auto", "off")
+    )
+    assert on == off
+    assert 9 <= on["token_ids"].index(marker(server)) <= 12  # a character is finished first
+    assert on["message"]["content"]
 
 
 def respond(server, **fields):

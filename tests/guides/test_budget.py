@@ -6,8 +6,9 @@ import pytest
 
 from asyncspec.guides.budget.position import Ending
 from asyncspec.guides.positions import matcher
-from asyncspec.types.constraint import CallFormat, Tool, ToolCalls
+from asyncspec.types.constraint import Tool, ToolCalls
 from asyncspec.types.errors import GuideError, RequestError
+from asyncspec.types.format import json_calls
 from asyncspec.types.guide import Steering
 from tests.guides.marks import slow_with_sentencepiece
 
@@ -24,7 +25,7 @@ PERSON = {
     "required": ["bio", "email", "code", "scores"],
 }
 TOOLS = [Tool("save", PERSON), Tool("ping", {"type": "object"})]
-STYLE = CallFormat("<call>", "</call>", "arguments")
+STYLE = [json_calls("<call>", "</call>")]
 CONSTRAINTS = {
     "schema": {"json": PERSON},
     "outlines": {"json": {"type": "array", "items": {"type": "string"}, "minItems": 4}, "backend": "outlines"},
@@ -36,7 +37,7 @@ CONSTRAINTS = {
     "reasoning": {"json": PERSON, "after": "</think>"},
     "required call": {"calls": ToolCalls(TOOLS, STYLE, required=True)},
     "possible call": {"calls": ToolCalls(TOOLS, STYLE), "after": "</idea>"},
-    "call or value": {"calls": ToolCalls(TOOLS, CallFormat("", "", "parameters")), "json": PERSON},
+    "call or value": {"calls": ToolCalls(TOOLS, [json_calls("", "", "parameters")]), "json": PERSON},
 }
 
 

@@ -9,11 +9,12 @@ import pytest
 from llguidance import LLMatcher
 
 from asyncspec.guides.positions import matcher, track
-from asyncspec.types.constraint import CallFormat, Tool, ToolCalls
+from asyncspec.types.constraint import Tool, ToolCalls
 from asyncspec.types.errors import GuideError
+from asyncspec.types.format import json_calls
 from tests.guides.marks import slow_with_sentencepiece
 
-CALLS = ToolCalls([Tool("f", {"type": "object"})], CallFormat("<call>", "</call>", "arguments"), required=True)
+CALLS = ToolCalls([Tool("f", {"type": "object"})], [json_calls("<call>", "</call>")], required=True)
 
 
 @pytest.fixture
@@ -66,7 +67,7 @@ async def test_a_matcher_that_moves_answers_as_copies_do(writer, monkeypatch, fi
         for _ in range(1500):
             guide = choose.choice(guides[-choose.choice([1, 1, 3, 8]) :])
             allowed = [token for token in writer.allowed(guide).tolist() if token not in writer.tokenizer.eos_ids]
-            answers.append((guide.mask().tobytes(), guide.forced(), guide.can_end_after(b"")))
+            answers.append((allowed, guide.forced(), guide.can_end_after(b"")))
             if allowed:
                 moved = guide.after(choose.choice([t for t in allowed if t in favoured] or allowed))
                 guides.append(moved.retry or moved)

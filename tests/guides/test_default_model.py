@@ -99,3 +99,18 @@ def test_the_budget_does_not_add_a_digit_to_a_finished_number(llm):
     [output] = llm.chat([user('Repeat this JSON exactly: {"a": [{"x": 12}, {"x": 34}, {"x": 56}]}')], short)
     assert json.loads(output.outputs[0].text) == {"a": [{"x": 12}]}
     assert [steering.pointer for steering in output.guide.steered] == ["/a"]
+
+
+@pytest.mark.parametrize("parser", [None, "hermes"])
+def test_with_tools_and_a_format_the_model_calls_and_then_answers_in_the_format(parser):
+    city = {"type": "object", "properties": {"city": STRING}, "required": ["city"]}
+    weather = {"name": "get_weather", "description": "Get the current weather in a city.", "parameters": city}
+    report = {"type": "object", "properties": {"city": STRING, "celsius": INTEGER}, "required": ["city", "celsius"]}
+    tools, messages = [{"type": "function", "function": weather}], [user("What is the weather in Oslo?")]
+    with LLM("HuggingFaceTB/SmolLM2-360M-Instruct", tool_call_parser=parser, kv_cache_tokens=2048) as llm:
+        calling = llm.chat(messages, params(json=report), tools=tools)[0].outputs[0].message
+        [call] = calling.tool_calls
+        assert json.loads(call.function.arguments) == {"city": "Oslo"}
+        messages += [calling, {"role": "tool", "tool_call_id": call.id, "content": "Snow, -3 C."}]
+        answer = llm.chat(messages, params(json=report), tools=tools)[0].outputs[0].message
+    assert json.loads(answer.content) == {"city": "Oslo", "celsius": -3}

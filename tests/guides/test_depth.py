@@ -9,8 +9,9 @@ import pytest
 from asyncspec.chat.parser import ReplyParser
 from asyncspec.guides.compiler.decoder import _decode_deep
 from asyncspec.guides.schema import Validator, validator
-from asyncspec.types.constraint import CallFormat, Constraint, Tool, ToolCalls
+from asyncspec.types.constraint import Constraint, Tool, ToolCalls
 from asyncspec.types.errors import GuideError
+from asyncspec.types.format import json_calls
 from tests.guides.marks import slow_with_sentencepiece
 from tests.guides.writer import passes_check
 
@@ -96,7 +97,7 @@ def test_the_deep_decoder_agrees_with_python():
 async def test_a_deep_reply_passes_as_a_value_and_as_a_call(writer):
     deep = '{"a":' * 30_000 + "{}" + "}" * 30_000
     (await writer.compile(json_object=True)).check(deep)
-    calls = ToolCalls([Tool("f", NODE)], CallFormat("<c>", "</c>", "arguments"), required=True)
+    calls = ToolCalls([Tool("f", NODE)], [json_calls("<c>", "</c>")], required=True)
     reply = f'<c>{{"name": "f", "arguments": {deep}}}</c>'
     (await writer.compile(calls=calls)).check(reply)
     parser = ReplyParser(Constraint(calls=calls))

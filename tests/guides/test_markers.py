@@ -4,14 +4,16 @@ import json
 
 import pytest
 
-from asyncspec.types.constraint import CallFormat, Tool, ToolCalls
+from asyncspec.chat.formats.writing import written
+from asyncspec.types.constraint import Tool, ToolCalls
 from asyncspec.types.errors import RequestError
+from asyncspec.types.format import Framing, Markers, json_calls
 from tests.guides.writer import passes_check
 from tests.models import EOS_IDS
 
-SPELLED = CallFormat("<tool_call>", "</tool_call>", "arguments")
-SPECIAL = CallFormat("<call>", "</call>", "arguments")
-BARE = CallFormat("", "", "parameters")
+SPELLED = [json_calls("<tool_call>", "</tool_call>")]
+SPECIAL = [json_calls("<call>", "</call>")]
+BARE = [json_calls("", "", "parameters")]
 each_format = pytest.mark.parametrize("call_format", [SPELLED, SPECIAL, BARE], ids=["spelled", "special", "bare"])
 
 
@@ -27,8 +29,7 @@ TOOLS = [
 
 
 def call(call_format, name, value):
-    body = json.dumps({"name": name, call_format.arguments_key: {"n": value}})
-    return f"{call_format.opening}{body}{call_format.closing}"
+    return written(call_format[0], [(name, {"n": value})])
 
 
 @each_format
@@ -61,9 +62,9 @@ async def test_a_newline_after_a_call_does_not_force_another(writer):
 async def test_the_guide_starts_however_the_marker_is_divided(writer, call_format):
     compiled = await writer.compile(calls=ToolCalls(TOOLS, call_format))
     text = "Let me <<" + call(call_format, "add", 1)
-    for cut in range(len("Let me <<" + call_format.opening) + 2):
+    for cut in range(len("Let me <<" + call_format[0].marker) + 2):
         assert writer.accepts(compiled, text[:cut], text[cut:])
-    assert not writer.accepts(compiled, "Let me ", *call_format.opening, "see")
+    assert not writer.accepts(compiled, "Let me ", *call_format[0].marker, "see")
 
 
 async def test_a_token_may_run_past_the_marker_only_into_a_call(writer):
@@ -72,19 +73,21 @@ async def test_a_token_may_run_past_the_marker_only_into_a_call(writer):
     assert not guide.allows(writer.token(">zz"))
 
 
-async def test_special_markers_are_allowed_only_as_markers(writer):
+async def test_a_marker_that_is_a_special_token_is_written_as_that_token(writer):
     compiled = await writer.compile(calls=ToolCalls(TOOLS, SPECIAL, required=True))
     assert compiled.start(100).allows(writer.token("<call>"))
-    head = '<call>{"name": "add_note", "arguments": {"n": "a'
-    assert not writer.follow(compiled, head).allows(writer.token("</call>"))
-    assert writer.follow(compiled, head + '"}}').allows(writer.token("</call>"))
+    guide = writer.follow(compiled, '<call>{"name": "add_note", "arguments": {"n": "a')
+    assert not guide.allows(writer.token("</idea>"))
+    assert writer.follow(compiled, call(SPECIAL, "add", 1).removesuffix("</call>")).allows(writer.token("</call>"))
 
 
-async def test_without_a_marker_only_the_start_can_be_a_call(writer):
+async def test_without_a_marker_a_call_after_text_needs_the_name_of_a_tool(writer):
     compiled = await writer.compile(calls=ToolCalls(TOOLS, BARE))
     assert writer.accepts(compiled, "\n", json.dumps({"name": "add", "parameters": {"n": 1}}, indent=2))
     assert not writer.accepts(compiled, '{\n "name": 5}')
-    assert writer.follow(compiled, 'Like {"name": 5').mask() is None
+    assert writer.accepts(compiled, 'Like {"name": 5} or {"name": "other", "parameters": 1}.')
+    assert writer.accepts(compiled, "Let me see. ", call(BARE, "add", 1))
+    assert not writer.accepts(compiled, "Let me see. ", call(BARE, "add", "x"))
 
 
 @each_format
@@ -130,3 +133,64 @@ async def test_a_marker_inside_reasoning_starts_no_call(writer):
     compiled = await writer.compile(calls=ToolCalls(TOOLS, SPELLED), after="</think>")
     assert writer.accepts(compiled, "Use <tool_call>?</think>Yes. ", call(SPELLED, "add", 1))
     assert not writer.accepts(compiled, "</think><tool_call>?")
+
+
+IDEA = Markers("<idea>", "</idea>")
+CHANNELS = Markers("<idea>", "<end>", "<final>", "<next>", ("<end>",))
+
+
+async def test_optional_reasoning_begins_only_with_its_opening(writer):
+    compiled = await writer.compile(regex="42", framing=Framing(IDEA, "optional"))
+    for reply in "42", "<idea>Hm, 41.</idea>42", "\n<idea></idea>42":
+        assert writer.accepts(compiled, reply)
+    for reply in "Hm.</idea>42", "<idea>42", "<idea>Hm.</idea>41":
+        assert not writer.accepts(compiled, reply)
+        assert not passes_check(compiled, reply)
+
+
+async def test_an_answer_or_calls_follow_their_channels_markers(writer):
+    calls = ToolCalls(TOOLS, SPECIAL)
+    compiled = await writer.compile(json={"type": "integer"}, calls=calls, framing=Framing(CHANNELS, "optional"))
+    for start in "", "<idea>Hm.<end><next>":
+        assert writer.accepts(compiled, start, "<final>7")
+        assert writer.accepts(compiled, start, call(SPECIAL, "add", 1))
+        assert not writer.accepts(compiled, start, "<final>Seven")
+
+
+@pytest.mark.parametrize("budget", [0, 1, 12])
+@pytest.mark.parametrize("answer", [{"regex": "42"}, {}], ids=["guided", "free"])
+async def test_reasoning_is_closed_at_its_budget_by_the_markers_own_token(writer, budget, answer):
+    compiled = await writer.compile(framing=Framing(IDEA, "begun", budget), **answer)
+    reply = writer.write(compiled, budget=20, bias={writer.token("a"): 100})
+    assert reply.tokens[: budget + 1] == [writer.token("a")] * budget + [writer.token("</idea>")]
+    assert reply.text.endswith("</idea>42") == bool(answer)
+
+
+async def test_the_budget_of_reasoning_cuts_no_character(writer):
+    compiled = await writer.compile(regex="42", framing=Framing(IDEA, "begun", 1))
+    assert writer.accepts(compiled, "🦊</idea>42")
+    assert not writer.accepts(compiled, "🦊a</idea>42")
+
+
+@pytest.mark.parametrize(("own_budget", "least", "most"), [(None, 35, 50), (70, 70, 70)])
+async def test_reasoning_leaves_the_answer_a_fair_share_of_the_budget(writer, own_budget, least, most):
+    schema = one_field("n", {"type": "string"})
+    compiled = await writer.compile(json=schema, framing=Framing(IDEA, "begun", own_budget), finish_within_budget=True)
+    bias = {writer.token("a"): 100, writer.token("{"): 50, writer.token('"'): 50}
+    reply = writer.write(compiled, budget=100, bias=bias)
+    reasoning, answer = reply.text.split("</idea>")
+    assert reply.ended
+    assert least <= len(reasoning) <= most
+    assert len(json.loads(answer)["n"]) >= 80 - most
+
+
+@pytest.mark.parametrize("finish_within_budget", [False, True])
+async def test_a_model_that_would_go_on_from_a_call_with_text_ends_and_does_not_call_again(
+    writer, finish_within_budget
+):
+    calls = ToolCalls([Tool("f", {"type": "object", "properties": {}})], SPECIAL, required=True)
+    compiled = await writer.compile(calls=calls, finish_within_budget=finish_within_budget)
+    wishes = {writer.token("z"): 200, writer.token("<call>"): 150, writer.token("</call>"): 100, writer.token("}"): 50}
+    reply = writer.write(compiled, bias=wishes)
+    assert (reply.ended, reply.text.count("<call>"), reply.steered) == (True, 1, [])
+    assert writer.write(compiled, bias=wishes | {writer.token("z"): 0}).text.count("<call>") > 1

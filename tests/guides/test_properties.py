@@ -7,8 +7,9 @@ import jsonschema
 import numpy as np
 import pytest
 
-from asyncspec.types.constraint import CallFormat, Tool, ToolCalls
+from asyncspec.types.constraint import Tool, ToolCalls
 from asyncspec.types.errors import RequestError
+from asyncspec.types.format import json_calls
 from tests.guides.marks import seeds
 from tests.guides.schemas import random_schema
 
@@ -37,7 +38,7 @@ async def test_allows_and_forced_agree_with_the_mask(writer, seed):
     choose = random.Random(seed)
     schema = random_schema(choose)
     calls = ToolCalls(
-        [Tool("f", {"type": "object", "properties": {"x": schema}})], CallFormat("<call>", "</call>", "a")
+        [Tool("f", {"type": "object", "properties": {"x": schema}})], [json_calls("<call>", "</call>", "a")]
     )
     extra = [{}, {"backend": "outlines"}, {"after": "e"}, {"calls": calls}][seed % 4]
     compiled = await writer.compile(json=schema, finish_within_budget=seed % 3 == 0, **extra)

@@ -6,7 +6,8 @@ import random
 import jsonschema
 import pytest
 
-from asyncspec.types.constraint import CallFormat, Constraint, Tool, ToolCalls
+from asyncspec.types.constraint import Constraint, Tool, ToolCalls
+from asyncspec.types.format import json_calls
 from tests.cores import Junk, Oracle, open_rig
 from tests.guides.marks import seeds
 from tests.guides.schemas import random_schema
@@ -65,7 +66,7 @@ def test_a_reply_continues_elsewhere_from_any_point_after_a_token_was_taken_back
 
 def test_reasoning_and_then_a_call_survive_drafts(rig):
     schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
-    calls = ToolCalls([Tool("f", schema)], CallFormat("<c>", "</c>", "arguments"), required=True, parallel=False)
+    calls = ToolCalls([Tool("f", schema)], [json_calls("<c>", "</c>")], required=True, parallel=False)
     constraint = Constraint(calls=calls, after="</think>", finish_within_budget=True)
     reply = speculate(rig, rig.request(structured_outputs=constraint, max_tokens=70))
     call = reply.text.partition("</think>")[2].strip().removeprefix("<c>").removesuffix("</c>")

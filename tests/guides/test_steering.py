@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from asyncspec.types.constraint import CallFormat, Tool, ToolCalls
+from asyncspec.types.constraint import Tool, ToolCalls
+from asyncspec.types.format import json_calls
 from asyncspec.types.guide import Steering
 from tests.guides.marks import slow_with_sentencepiece
 
@@ -12,7 +13,7 @@ pytestmark = slow_with_sentencepiece
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 SET = {"type": "array", "uniqueItems": True}
-CALL = CallFormat("<call>", "</call>", "arguments")
+CALL = [json_calls("<call>", "</call>")]
 
 
 def record(**properties):

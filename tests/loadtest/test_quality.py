@@ -39,8 +39,8 @@ def test_each_server_is_asked_greedily_and_a_failure_counts_as_wrong(files, caps
         main([*files, good, bad])
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in capsys.readouterr().out.splitlines()[2:]]
     assert rows == [
-        [good, "6 of 6 (100.0%)", "8 of 8 (100.0%)", "2 of 2 (100.0%)", "0"],
-        [bad, "3 of 6 (50.0%)", "4 of 8 (50.0%)", "1 of 2 (50.0%)", "1"],
+        [good, "6 of 6 (100.0%)", "8 of 8 (100.0%)", "2 of 2 (100.0%)", "0", "2 of 2 (100.0%)"],
+        [bad, "3 of 6 (50.0%)", "4 of 8 (50.0%)", "1 of 2 (50.0%)", "1", "1 of 2 (50.0%)"],
     ]
     assert [body["temperature"] for body in received] == [0, 0]
 

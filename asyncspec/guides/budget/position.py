@@ -6,11 +6,12 @@ forced. Until then the masks are the plain guide's, so a reply that fits is unch
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 
 from asyncspec.guides.budget.search import EndingSearch
 from asyncspec.guides.positions.base import Position
-from asyncspec.guides.positions.markers import BeforeMarker, CallsOrValue
+from asyncspec.guides.positions.markers import BeforeMarker, Either, Expected
 from asyncspec.guides.positions.matcher import MatcherPosition
 from asyncspec.guides.positions.retry import RetryingGuide
 from asyncspec.guides.positions.vocabulary import Vocabulary
@@ -40,20 +41,30 @@ class Ending:
 class EndingFinder:
     """Finds endings for one request, from positions in the byte vocabulary."""
 
-    def __init__(self, vocabulary: Vocabulary, samples: list[bytes]) -> None:
+    def __init__(self, vocabulary: Vocabulary, samples: list[bytes], raw_endings: list[bytes]) -> None:
         self.vocabulary = vocabulary
-        self._samples = samples
+        self._new_search = partial(EndingSearch, samples, raw_endings)
         self._after_marker: dict[Position, bytes | None] = {}
+
+    def first(self, in_bytes: Position, budget: int) -> Ending:
+        """The ending of a reply that has not begun. Raises RequestError."""
+        ending = self.find(in_bytes, b"", budget, _FIRST_STEPS)
+        if ending is None:
+            raise RequestError("No way to end a reply under this constraint was found.", "finish_within_budget")
+        if ending.cost > budget:
+            message = f"finish_within_budget needs at least {ending.cost} tokens for this constraint, but has {budget}."
+            raise RequestError(message, "max_tokens")
+        return ending
 
     def find(self, in_bytes: Position, hint: bytes, left: int, steps: int) -> Ending | None:
         """An ending that costs less than `left` tokens if one is found, and otherwise the cheapest found."""
-        found = self._search(in_bytes, hint, EndingSearch(self._samples, steps))
+        found = self._search(in_bytes, hint, steps)
         if found is None or len(found) + 1 < left:
             return None if found is None else Ending(found)
         ending = self._tokenized(found)
         grammar = in_bytes.grammar if isinstance(in_bytes, JsonPosition) else in_bytes
         if ending.cost >= left and isinstance(grammar, MatcherPosition):
-            shorter = self._tokenized(EndingSearch(self._samples, steps // 5).shorten(grammar, found))
+            shorter = self._tokenized(self._new_search(steps // 5).shorten(grammar, found))
             if shorter.cost <= ending.cost and in_bytes.can_end_after(shorter.text):
                 return shorter
         return ending
@@ -61,23 +72,28 @@ class EndingFinder:
     def _tokenized(self, text: bytes) -> Ending:
         return Ending(text, self.vocabulary.tokenize(text))
 
-    def _search(self, in_bytes: Position, hint: bytes, search: EndingSearch) -> bytes | None:
+    def _search(self, in_bytes: Position, hint: bytes, steps: int) -> bytes | None:
         if in_bytes.can_end:
             return b""
+        search = self._new_search(steps)
         if isinstance(in_bytes, MatcherPosition):
             return search.find(in_bytes, hint, _MAX_ENDING_BYTES)
         if isinstance(in_bytes, JsonPosition):
             return _without_repeats(in_bytes, hint, search)
         if isinstance(in_bytes, BeforeMarker):
-            then = in_bytes.marker.then
-            if then not in self._after_marker:
-                self._after_marker[then] = self._shortest(then, b"", _FIRST_STEPS)
-            rest = self._after_marker[then]
-            return None if rest is None else in_bytes.marker.text[len(in_bytes.seen) :] + rest
-        assert isinstance(in_bytes, CallsOrValue)
-        found = (self._shortest(branch, hint, _LATER_STEPS) for branch in (in_bytes.value, in_bytes.calls))
+            return self._through(in_bytes.marker.text[len(in_bytes.seen) :], in_bytes.marker.then)
+        if isinstance(in_bytes, Expected):
+            return self._through(min(in_bytes.texts, key=len), in_bytes.then)
+        assert isinstance(in_bytes, Either)
+        found = (self._shortest(way, hint, steps) for way in (in_bytes.plain, in_bytes.special))
         valid = [ending for ending in found if ending is not None and in_bytes.can_end_after(ending)]
         return min(valid, key=len, default=None)
+
+    def _through(self, marker: bytes, then: Position) -> bytes | None:
+        if then not in self._after_marker:
+            self._after_marker[then] = self._shortest(then, b"", _FIRST_STEPS)
+        rest = self._after_marker[then]
+        return None if rest is None else marker + rest
 
     def _shortest(self, in_bytes: Position, hint: bytes, steps: int) -> bytes | None:
         ending = self.find(in_bytes, hint, 0, steps)
@@ -97,17 +113,6 @@ def _without_repeats(position: JsonPosition, hint: bytes, search: EndingSearch) 
             break
         position, done, hint = moved, done + found[:good] + way_out, found[good:]
     return None
-
-
-def within_budget(guide: RetryingGuide, in_bytes: Position, finder: EndingFinder, budget: int) -> "BudgetPosition":
-    """`guide` and `in_bytes` are the same first position, in the model's vocabulary and in the byte vocabulary."""
-    ending = finder.find(in_bytes, b"", budget, _FIRST_STEPS)
-    if ending is None:
-        raise RequestError("No way to end a reply under this constraint was found.", "finish_within_budget")
-    if ending.cost > budget:
-        message = f"finish_within_budget needs at least {ending.cost} tokens for this constraint, but has {budget}."
-        raise RequestError(message, "max_tokens")
-    return BudgetPosition(finder, guide, in_bytes, ending, budget)
 
 
 @dataclass(frozen=True, slots=True)

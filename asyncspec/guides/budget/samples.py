@@ -51,7 +51,7 @@ def _matches(patterns: list[str]) -> Iterator[str]:
     for regex in list(dict.fromkeys(patterns + parts))[:_MAX_SAMPLES]:
         finite = _REGEX_PART.sub(lambda part: _MINIMAL_FORMS.get(part[0][0], part[0]), regex)
         with contextlib.suppress(GuideError):  # a part need not be a whole regex
-            sample = EndingSearch([], 1000).find(first_position(regex_grammar(finite), byte_vocabulary()), b"", 256)
+            sample = EndingSearch([], [], 1000).find(first_position(regex_grammar(finite), byte_vocabulary()), b"", 256)
             text = (sample or b"").decode(errors="replace")
             # The search prefers quotes, but a letter is safer wherever the regex does not ask for one.
             yield text if '"' in regex else text.replace('"', "a")

@@ -37,7 +37,8 @@ def _ranked_bytes(bitmask: bytes) -> bytes:
 class EndingSearch:
     """One search, with a limit on its steps. Its positions are in the byte vocabulary."""
 
-    def __init__(self, samples: list[bytes], steps: int) -> None:
+    def __init__(self, samples: list[bytes], raw_endings: list[bytes], steps: int) -> None:
+        self._raw_endings = raw_endings  # tags that end a string, and that no single byte shows the way to
         self._samples = samples + _FILLERS
         self._steps = steps
 
@@ -113,6 +114,9 @@ class EndingSearch:
             move = position.forced_bytes() or options
             moved = position.moved(list(move))
             return move, moved, self._options(moved)
+        for move in self._raw_endings:
+            if position.admits(list(move)) and (after := self._options(moved := position.moved(list(move)))) != options:
+                return move, moved, after
         fallback = None
         for candidate in moves:
             move = self._useful_part(position, options, candidate) if len(candidate) > 1 else candidate

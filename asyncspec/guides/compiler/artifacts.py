@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from asyncspec.guides.budget.samples import pattern_samples, string_samples
 from asyncspec.guides.grammars import fixed_text, gbnf, lark, tags, user_lark
-from asyncspec.guides.grammars.calls import marker_rules, write_calls
+from asyncspec.guides.grammars.calls.rules import write_calls
 from asyncspec.guides.grammars.exact import exact_lark
 from asyncspec.guides.grammars.json_text.builder import Builder
 from asyncspec.guides.grammars.json_text.outline import schema_regex
@@ -45,11 +45,11 @@ class Lark(Struct, frozen=True):
     text: str
     signals: frozenset[Signal] | None = None  # those that it has, if it holds JSON that a reader follows
 
-    def complete(self, vocabulary: Vocabulary, markers: str = "") -> str:
-        return self.text + markers + (signal_rules(vocabulary.size) if self.signals else "")
+    def complete(self, vocabulary: Vocabulary) -> str:
+        return self.text + (signal_rules(vocabulary.size) if self.signals else "")
 
-    def begin(self, vocabulary: Vocabulary, markers: str = "", *, from_user: bool = False) -> Position:
-        first = first_position(self.complete(vocabulary, markers), vocabulary, from_user=from_user)
+    def begin(self, vocabulary: Vocabulary, *, from_user: bool = False) -> Position:
+        first = first_position(self.complete(vocabulary), vocabulary, from_user=from_user)
         return first if self.signals is None else JsonPosition(vocabulary, first, Reader(self.signals))
 
 
@@ -57,7 +57,7 @@ class Artifacts(Struct):
     """What the sandbox sends back: plain data from which a request's guide is quick to make."""
 
     value_grammar: Lark | None = None  # for the JSON schema, regex, choice or grammar
-    calls_grammar: Lark | None = None  # for tool calls; `marker_rules` completes it
+    calls_grammar: Lark | None = None
     index: Index | None = None  # the value's automaton, if Outlines serves it
     relaxed: dict[str, list[str]] = {}  # by tool name, the pointers of the keywords that are not enforced
     samples: list[bytes] = []  # moves for the search for an ending; see budget/samples.py
@@ -68,7 +68,7 @@ class Artifacts(Struct):
 def build_artifacts(build_input: BuildInput) -> Artifacts:
     constraint = build_input.constraint
     artifacts = Artifacts()
-    padded = build_input.leading_space or bool(constraint.after)
+    padded = build_input.leading_space or constraint.frame.reasoning != "none" or bool(constraint.frame.markers.answer)
     whitespace = lark.whitespace_regex(constraint.whitespace_pattern)
     if constraint.whitespace_pattern is not None:
         _check_whitespace(whitespace)
@@ -96,15 +96,15 @@ def build_artifacts(build_input: BuildInput) -> Artifacts:
     if calls := constraint.calls:
         tools, builder = _prepare_tools(constraint, calls, artifacts), Builder()
         schemas += tools
-        write_calls(calls, tools, constraint.whitespace_pattern, builder, padded=padded)
-        artifacts.calls_grammar = _checked(_built(builder), "A tool's schema", "tools", marker_rules(calls.call_format))
-        artifacts.fixed_characters["tools"] = set("".join(calls.heads))
+        write_calls(constraint, tools, builder, padded=padded)
+        artifacts.calls_grammar = _checked(_built(builder), "A tool's schema", "tools")
+        artifacts.fixed_characters["tools"] = set("".join(tool.name for tool in calls.tools))
 
     if constraint.finish_within_budget:
         artifacts.samples = string_samples([pattern for schema in schemas for pattern in schema.patterns])
         if artifacts.value_grammar and not value:
             artifacts.samples += pattern_samples(artifacts.value_grammar.text.partition(_JSON_RULES)[0])
-    if build_input.outlines:
+    if build_input.outlines and (calls or constraint.has_rule):
         try:
             artifacts.index = build_index(_outlines_regex(constraint, value, padded), *build_input.outlines)
         except (ValueError, TypeError) as error:
@@ -128,7 +128,7 @@ def _build_tags(
         subject = f"Schema {len(schemas) + 1} of {tags.PARAM}: "
         schemas.append(_prepare(schema, tags.PARAM, constraint, subject))
         artifacts.notes += [subject + note for note in schemas[-1].notes]
-        return JsonRules(schemas[-1], whitespace, builder, embedded=True).start
+        return JsonRules(schemas[-1], whitespace, builder).embedded()
 
     try:
         grammar = tags.read_structural_tag(tag, json_rule, _read_grammar)
@@ -189,9 +189,9 @@ def _outlines_regex(constraint: Constraint, schema: Prepared | None, padded: boo
     raise ValueError("it is a grammar")
 
 
-def _checked(grammar: Lark, subject: str, param: str, markers: str = "") -> Lark:
+def _checked(grammar: Lark, subject: str, param: str) -> Lark:
     """Returns the grammar, having compiled it under the sandbox's limits to show that the server can afford to."""
-    matcher = new_matcher(grammar.complete(byte_vocabulary(), markers), byte_vocabulary())
+    matcher = new_matcher(grammar.complete(byte_vocabulary()), byte_vocabulary())
     if matcher.is_error():
         raise RequestError(f"{subject} cannot be compiled: {_cause(matcher.get_error())}.", param)
     if len(matcher.compute_ff_bytes()) > _MAX_FORCED_BYTES:

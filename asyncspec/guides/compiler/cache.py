@@ -67,8 +67,9 @@ class GuideCompiler:
         loop = asyncio.get_running_loop()
         constraint, build_input = await loop.run_in_executor(self._threads, self._build_input, key)
         artifacts, size = await self._sandbox.build_artifacts(build_input)
+        markers = self._tokenizer.specials_in(constraint.marker_text)
         compiled = await loop.run_in_executor(
-            self._threads, lambda: CompiledConstraint(constraint, artifacts, self._vocabulary.result())
+            self._threads, lambda: CompiledConstraint(constraint, artifacts, self._vocabulary.result(), markers)
         )
         self._cache[key] = compiled, size + len(key)
         limits = self._limits

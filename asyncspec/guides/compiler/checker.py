@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from asyncspec.guides.calls.reader import read_calls
+from asyncspec.guides.calls.triggers import Triggers, call_triggers, starts_with_calls
 from asyncspec.guides.compiler.artifacts import Artifacts
 from asyncspec.guides.compiler.decoder import decode_start
 from asyncspec.guides.positions.vocabulary import byte_vocabulary
@@ -9,13 +11,7 @@ from asyncspec.guides.schema import Validator
 from asyncspec.types.constraint import Constraint, ToolCalls
 from asyncspec.types.errors import GuideError
 
-CALL_START = '{"name"'  # how a call begins where no marker announces it
 _CHUNK_BYTES = 64  # the cost of one read grows with its square
-
-
-def call_heads(calls: ToolCalls) -> list[str]:
-    """Each tool's call from its opening marker up to its arguments, without whitespace."""
-    return [_without_whitespace(calls.call_format.opening + head) for head in calls.heads]
 
 
 class ReplyChecker:
@@ -29,44 +25,39 @@ class ReplyChecker:
         self._tools = {tool.name: Validator(tool.parameters, artifacts.relaxed[tool.name]) for tool in tools}
 
     def check(self, text: str) -> None:
-        constraint = self._constraint
-        if constraint.after:
-            _, found, text = text.partition(constraint.after)
+        constraint, frame = self._constraint, self._constraint.frame
+        opened = frame.reasoning == "optional" and self._after(frame.markers.opening, text) != text
+        if (opened or frame.reasoning == "begun") and (constraint.calls or constraint.has_rule):
+            _, found, text = text.partition(frame.markers.closing)
             if not found:
-                raise GuideError(f"The reply ended before {constraint.after}.")
-        if constraint.calls and (start := self._find_calls(text, constraint.calls)) is not None:
-            self._check_calls(text[start:].strip(), constraint.calls)
-        elif self._validator:
-            value, rest = _take_json(text.lstrip())
-            if rest:
-                raise GuideError("The reply goes on after its JSON value.")
-            self._validator.check(value)
+                raise GuideError(f"The reply ended before {frame.markers.closing}.")
+        if constraint.calls and (calls := self._find_calls(text, constraint.calls)) is not None:
+            self._check_calls(calls, constraint.calls)
+            return
+        text = self._after(frame.markers.answer, text)
+        if self._validator:
+            self._validator.check(_decoded(text))
         elif self._grammar and not self._matches(text):
             raise GuideError("The reply does not match its constraint.")
 
-    def _find_calls(self, text: str, calls: ToolCalls) -> int | None:
-        if calls.required:
-            return 0
-        if self._grammar:
-            return 0 if _without_whitespace(text).startswith(tuple(call_heads(calls))) else None
-        if calls.call_format.opening:
-            return text.index(calls.call_format.opening) if calls.call_format.opening in text else None
-        return 0 if _without_whitespace(text).startswith(CALL_START) else None
+    def _after(self, marker: str, text: str) -> str:
+        spellings = self._constraint.frame.markers.spellings(marker)
+        return text.removeprefix(next(filter(text.startswith, spellings), ""))
+
+    def _find_calls(self, text: str, calls: ToolCalls) -> str | None:
+        if calls.required or self._grammar:
+            return text if calls.required or starts_with_calls(text, calls, self._constraint.frame.markers) else None
+        before, trigger, _ = Triggers(call_triggers(calls)).split(text, at_start=True)
+        return text[len(before) :] if trigger else None
 
     def _check_calls(self, text: str, calls: ToolCalls) -> None:
-        call_format = calls.call_format
-        while True:
-            call, text = _take_json(_take_marker(text, call_format.opening))
-            text = _take_marker(text, call_format.closing)
-            if not isinstance(call, dict) or list(call) != ["name", call_format.arguments_key]:
-                raise GuideError(f"A call must hold name and {call_format.arguments_key}, and nothing else.")
-            if not isinstance(call["name"], str) or call["name"] not in self._tools:
-                raise GuideError("The reply calls a tool that was not offered.")
-            self._tools[call["name"]].check(call[call_format.arguments_key])
-            if not text:
-                return
-            if not calls.parallel:
-                raise GuideError("The reply goes on after its one call.")
+        found = read_calls(text, calls, self._constraint.frame.markers)
+        if found is None:
+            raise GuideError("The reply's calls are not in the model's format, or not of the tools that were offered.")
+        if len(found) > 1 and not calls.parallel:
+            raise GuideError("The reply goes on after its one call.")
+        for name, arguments in found:
+            self._tools[name].check(_decoded(arguments))
 
     def _matches(self, text: str) -> bool:
         if self._constraint.choice is not None:
@@ -77,20 +68,12 @@ class ReplyChecker:
         return position is not None and position.can_end
 
 
-def _without_whitespace(text: str) -> str:
-    return "".join(text.split())
-
-
-def _take_marker(text: str, marker: str) -> str:
-    if not text.startswith(marker.strip()):
-        raise GuideError(f"A call lacks its {marker}.")
-    return text.removeprefix(marker.strip()).lstrip()
-
-
-def _take_json(text: str) -> tuple[Any, str]:
-    """The value at the start of the text, and what follows it."""
+def _decoded(text: str) -> Any:
+    text = text.strip()
     try:
         value, end = decode_start(text)
     except ValueError as error:
         raise GuideError(f"The reply is not valid JSON: {error}.") from None
-    return value, text[end:].lstrip()
+    if end < len(text):
+        raise GuideError("The reply goes on after its JSON value.")
+    return value

@@ -22,6 +22,11 @@ class Position(ABC):
         """Whether a JSON string is open."""
         return False
 
+    @property
+    def ends_unless_continued(self) -> bool:
+        """Whether the model should pick freely here, and a pick outside the mask should end the reply."""
+        return False
+
     def steering(self, cause: Cause) -> Steering:
         """For the value that is being written."""
         return Steering(cause)

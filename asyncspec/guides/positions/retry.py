@@ -15,6 +15,9 @@ class RetryingGuide:
 
     A model that may not close a string takes the rest of its reply for part of that string, and never ends it. So after
     such a refusal, the string is closed as soon as it is no repeat, and if possible by the token that was refused.
+
+    A model that would go on from its calls with other text must end instead. A mask alone would leave it the choice of
+    ending or calling again, and it often calls again, for ever.
     """
 
     vocabulary: Vocabulary
@@ -31,15 +34,22 @@ class RetryingGuide:
         return self.position.expected()
 
     def allows(self, token: int) -> bool:
+        if self._is_free:
+            return 0 <= token < self.vocabulary.size
         return self.position.allows(token) and (self.remaining is None or contains(self.remaining, token))
 
     def mask(self) -> Mask | None:
+        if self._is_free:
+            return None
         return self.position.mask() if self.remaining is None else self.remaining
 
     def can_end_after(self, data: bytes) -> bool:
         return self.position.can_end_after(data)
 
     def after(self, token: int) -> "RetryingGuide":
+        if self._is_free and not self.position.allows(token):
+            ending = RetryingGuide(self.vocabulary, self.position, remaining=self.vocabulary.eos_mask)
+            return RetryingGuide(self.vocabulary, self.position, retry=ending)
         piece = self.vocabulary.tokens[token]
         moved = self.position.after(token)
         if moved is None:
@@ -55,6 +65,10 @@ class RetryingGuide:
                     guide.remaining = remaining
                     break
         return guide
+
+    @property
+    def _is_free(self) -> bool:
+        return self.remaining is None and self.position.ends_unless_continued
 
     def _without(self, piece: bytes) -> "RetryingGuide":
         last, size = self.position, 1

@@ -1,7 +1,7 @@
 """The tokens that a guide chooses among: a model's, or plain bytes."""
 
 from collections.abc import Callable, Collection
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
@@ -33,12 +33,18 @@ class Vocabulary:
         self._byte_ids = [self._text_ids.get(bytes([byte])) for byte in range(256)]
         self.eos_mask = mask_of(eos_ids, self.size)
         self.full_mask = mask_of(range(self.size), self.size)
-        wrapper = TokenizerWrapper(self)
-        wrapper.tokens = [*pieces, *(f"<{signal.rule}>".encode() for signal in Signal)]
-        wrapper.special_token_ids = [*special_ids, *range(self.size, len(wrapper.tokens))]
-        self.llguidance = LLTokenizer(wrapper, eos_token=eos_ids, slices=slices)
+        self._slices = slices
         self.starting_with = lru_cache(maxsize=256)(self._starting_with)
+        self.tokens_along = lru_cache(maxsize=256)(self._tokens_along)
         self.tokens_running_past = lru_cache(maxsize=16)(self._tokens_running_past)
+        self.with_markers = lru_cache(maxsize=4)(self._with_markers)
+
+    @cached_property
+    def llguidance(self) -> LLTokenizer:
+        wrapper = TokenizerWrapper(self)
+        wrapper.tokens = [*self.tokens, *(f"<{signal.rule}>".encode() for signal in Signal)]
+        wrapper.special_token_ids = [*self.special_token_ids, *range(self.size, len(wrapper.tokens))]
+        return LLTokenizer(wrapper, eos_token=self.eos_ids, slices=self._slices)
 
     def __call__(self, data: bytes) -> list[int]:
         return self.tokenize(data)
@@ -59,9 +65,14 @@ class Vocabulary:
         """The mask that allows only `token`. Forcing the first EOS id allows every EOS id."""
         return self.eos_mask if token == self.eos_token_id else mask_of([token], self.size)
 
-    def special_id(self, text: str) -> int | None:
-        piece = text.encode()
-        return next((t for t in self.special_token_ids if self.tokens[t] == piece and t not in self.eos_ids), None)
+    def _with_markers(self, markers: frozenset[int]) -> "Vocabulary":
+        """One in which these special tokens are their text, so a grammar need not know which markers are tokens."""
+        special_ids = set(self.special_token_ids) - markers
+        return Vocabulary(self.tokens, self.eos_ids, special_ids, self._encode, self._slices) if markers else self
+
+    def _tokens_along(self, data: bytes) -> list[int]:
+        """The ordinary tokens that are a start of `data`, or that start with it."""
+        return [t for piece, t in self._text_ids.items() if piece.startswith(data) or data.startswith(piece)]
 
     def _starting_with(self, data: bytes) -> Mask:
         return mask_of((token for token, piece in enumerate(self.tokens) if piece.startswith(data)), self.size)
@@ -81,7 +92,9 @@ def model_vocabulary(tokenizer: Tokenizer) -> Vocabulary:
         tokens: list[int] = tokenizer.backend.encode(dummy_char + text, add_special_tokens=False).ids
         return tokens[skipped:]
 
-    return Vocabulary(tokenizer.pieces, tokenizer.eos_ids, tokenizer.special_ids, encode)
+    vocabulary = Vocabulary(tokenizer.pieces, tokenizer.eos_ids, tokenizer.special_ids, encode)
+    _ = vocabulary.llguidance  # now, so that the first request need not wait for it
+    return vocabulary
 
 
 def adds_leading_space(tokenizer: Tokenizer) -> bool:

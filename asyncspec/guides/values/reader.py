@@ -22,11 +22,14 @@ _FEWEST_CAPPED = 15  # characters; no cap ends a shorter number
 class Grammar(Protocol):
     """The grammar, just before the byte that is being read."""
 
-    def takes(self, *tokens: Signal | bytes) -> bool:
-        """Whether these may come next."""
+    def signals_before(self, signal: Signal) -> bool:
+        """Whether the signal and then the byte may come next."""
 
-    def write(self, last_byte: bytes, signal: Signal) -> bool:
-        """Writes the signal if it may come next: after the byte if that is given, and otherwise before it."""
+    def takes_after(self, more: Signal | bytes) -> bool:
+        """Whether the byte and then this may come next."""
+
+    def write(self, signal: Signal, *, after_byte: bool) -> bool:
+        """Writes the signal if it may come there."""
 
 
 class Value(NamedTuple):
@@ -115,7 +118,7 @@ class Reader:
         if self.scalar:
             if byte in _IN_WORD:
                 return self._in_word(byte, grammar)
-            if not self._finish(Value(_number(self.scalar) if self.needs_text else b""), grammar, b""):
+            if not self._finish(Value(_number(self.scalar) if self.needs_text else b""), grammar, False):
                 return False
             self.ended_number = not self.may_repeat
         container = self.container
@@ -126,16 +129,16 @@ class Reader:
             self.container, self.rivals = container._replace(place=place), container.used or ()
         elif container and byte in b"]}":
             self.container = container.parent
-            return self._finish(_closed(container) if container.is_kept else Value(b""), grammar, bytes([byte]))
+            return self._finish(_closed(container) if container.is_kept else Value(b""), grammar, True)
         return True
 
     def _begin(self, first: bytes, grammar: Grammar) -> None:
         def is_signalled(signal: Signal) -> bool:
-            return signal in self.signals and grammar.takes(signal, first)
+            return signal in self.signals and grammar.signals_before(signal)
 
         parent = self.container
         if parent is None:
-            if Signal.START in self.signals and not grammar.takes(Signal.START, first):
+            if Signal.START in self.signals and not grammar.signals_before(Signal.START):
                 return
             self.roots += 1
         elif parent.place is None:
@@ -163,7 +166,7 @@ class Reader:
                 return True
             text, self.escape = json.loads(b'"' + self.escape + b'"').encode(), b""
         elif byte == _QUOTE:
-            return self._finish(Value(self.scalar), grammar, text)
+            return self._finish(Value(self.scalar), grammar, True)
         self.extend(text)
         return True
 
@@ -174,22 +177,21 @@ class Reader:
             self.rivals = _starting(self.rivals, self.scalar)
 
     def _in_word(self, byte: int, grammar: Grammar) -> bool:
-        text = bytes([byte])
-        self.scalar += text
+        self.scalar += bytes([byte])
         if self.scalar in _LITERALS:
-            return self._finish(Value(self.scalar), grammar, text)
-        if len(self.scalar) >= _FEWEST_CAPPED and self._is_capped(text, grammar):
+            return self._finish(Value(self.scalar), grammar, True)
+        if len(self.scalar) >= _FEWEST_CAPPED and self._is_capped(grammar):
             self.steered += (self.steering("digits"),)
         return True
 
-    def _is_capped(self, digit: bytes, grammar: Grammar) -> bool:
+    def _is_capped(self, grammar: Grammar) -> bool:
         whole, _, fraction = self.scalar.lstrip(b"-").partition(b".")
         is_mantissa = len(whole) == 1 and len(fraction) == MANTISSA_DIGITS - 1 and fraction.isdigit()
-        if not (is_mantissa or (Signal.CAPPED in self.signals and grammar.takes(digit, Signal.CAPPED))):
+        if not (is_mantissa or (Signal.CAPPED in self.signals and grammar.takes_after(Signal.CAPPED))):
             return False
-        return not any(grammar.takes(digit, bytes([another])) for another in b"0123456789")
+        return not any(grammar.takes_after(bytes([another])) for another in b"0123456789")
 
-    def _finish(self, value: Value, grammar: Grammar, last_byte: bytes) -> bool:
+    def _finish(self, value: Value, grammar: Grammar, by_its_own_byte: bool) -> bool:
         container, self.scalar, self.rivals = self.container, b"", ()
         if container is None:
             return True
@@ -198,7 +200,7 @@ class Reader:
             at = bisect_left(used, value.text, key=_TEXT)
             if at == len(used) or used[at].text != value.text:
                 used = (*used[:at], value, *used[at:])
-            elif place is not None and grammar.write(last_byte, Signal.REPEAT):
+            elif place is not None and grammar.write(Signal.REPEAT, after_byte=by_its_own_byte):
                 used = None
             else:
                 return False

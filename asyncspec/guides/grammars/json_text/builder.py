@@ -15,6 +15,9 @@ class Builder:
         """The name of a terminal with this definition. Equal definitions share one, and so does the lexer."""
         return self._named("J", definition)
 
+    def is_terminal(self, option: str) -> bool:
+        return option.startswith("J") and option.isalnum()
+
     def rule(self, definition: str) -> str:
         return self._named("j", definition)
 

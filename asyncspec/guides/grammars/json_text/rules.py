@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from fractions import Fraction
 
 from asyncspec.guides.grammars.json_text.any_order import AnyOrder, Progress
@@ -10,7 +11,7 @@ from asyncspec.guides.grammars.json_text.numbers import listed_number, number
 from asyncspec.guides.grammars.json_text.strings import listed_strings, string
 from asyncspec.guides.grammars.lark import DEFAULT_WHITESPACE
 from asyncspec.guides.schema import Prepared
-from asyncspec.guides.schema.shapes import Group, Layout, Listed, Range, Strings
+from asyncspec.guides.schema.shapes import Group, Layout, Listed, Range, Shape, Strings
 from asyncspec.guides.schema.terms import Array, Term
 from asyncspec.guides.signals import Signal
 
@@ -19,14 +20,13 @@ MAX_ITEMS = 100_000
 
 def write_value(prepared: Prepared, whitespace: str, builder: Builder, *, padded: bool) -> None:
     """A grammar of one value. `padded` allows whitespace before it."""
-    builder.define("start", f"/{DEFAULT_WHITESPACE}/? " * padded + JsonRules(prepared, whitespace, builder).start)
+    builder.define("start", f"/{DEFAULT_WHITESPACE}/? " * padded + JsonRules(prepared, whitespace, builder).root())
 
 
 class JsonRules:
-    """Writes the rules for one schema into a grammar. `start` is the rule of its values."""
+    """Writes the rules for one schema into a grammar. Subclasses spell the same values in other ways."""
 
-    def __init__(self, prepared: Prepared, whitespace: str, builder: Builder, *, embedded: bool = False) -> None:
-        """`embedded` is for a value that stands within other text."""
+    def __init__(self, prepared: Prepared, whitespace: str, builder: Builder) -> None:
         self._prepared = prepared
         self._builder = builder
         self._names: dict[Term, str] = {}
@@ -36,35 +36,55 @@ class JsonRules:
         self._closing = {mark: builder.terminal(f'{space} "{mark}"') for mark in "]}"}
         shapes = (shape for shapes in prepared.shapes.values() for shape in shapes)
         self._has_sets = any(isinstance(shape, Array) and shape.unique for shape in shapes)
-        root = self._value(prepared.root)
-        self.start = builder.rule(f"{builder.signal(Signal.START)}? {root}") if embedded else root
+
+    def root(self) -> str:
+        """The rule of the schema's values."""
+        return self._value(self._prepared.root)
+
+    def embedded(self) -> str:
+        """As `root`, for a value that stands within other text."""
+        return self._builder.rule(f"{self._builder.signal(Signal.START)}? {self.root()}")
+
+    def options(self, shapes: Sequence[Shape]) -> list[str]:
+        """The alternatives of a rule for these shapes."""
+        scalars = [text for shape in shapes if isinstance(shape, Listed | Strings) for text in self.scalars(shape)]
+        options = [self._builder.terminal(" | ".join(scalars))] if scalars else []
+        options += number([shape for shape in shapes if isinstance(shape, Range)], self._builder)
+        containers = [shape for shape in shapes if isinstance(shape, Array | Layout)]
+        return options + [self._array(one) if isinstance(one, Array) else self._object(one) for one in containers]
+
+    def scalars(self, shape: Listed | Strings) -> list[str]:
+        """The alternatives of a terminal."""
+        if isinstance(shape, Strings):
+            return [self._string(shape)]
+        texts = [value for value in shape.values if isinstance(value, str)]
+        numbers = [listed_number(value, shape.integers) for value in shape.values if isinstance(value, Fraction)]
+        words = [self._word(value) for value in shape.values if value is None or isinstance(value, bool)]
+        return self._listed(texts) + numbers + words
 
     def _value(self, term: Term) -> str:
         if term not in self._names:
             builder, shapes = self._builder, self._prepared.shapes[term]
-            containers = [shape for shape in shapes if isinstance(shape, Array | Layout)]
-            if containers:  # it may hold itself
+            if may_hold_itself := any(isinstance(shape, Array | Layout) for shape in shapes):
                 self._names[term] = builder.reserve()
-            scalars = [text for shape in shapes if isinstance(shape, Listed | Strings) for text in self._scalars(shape)]
-            options = [builder.terminal(" | ".join(scalars))] if scalars else []
-            options += number([shape for shape in shapes if isinstance(shape, Range)], builder)
-            options += [self._array(shape) if isinstance(shape, Array) else self._object(shape) for shape in containers]
-            body = " | ".join(options)
-            if term in self._prepared.narrowed:
-                body = f"{builder.signal(Signal.NARROWED)}? ({body})"
-            if containers:
+            body = self._signalled(term, " | ".join(self.options(shapes)))
+            if may_hold_itself:
                 builder.define(self._names[term], body)
             else:
                 self._names[term] = builder.rule(body)
         return self._names[term]
 
-    def _scalars(self, shape: Listed | Strings) -> list[str]:
-        if isinstance(shape, Strings):
-            return [string(shape, self._builder)]
-        texts = [value for value in shape.values if isinstance(value, str)]
-        numbers = [listed_number(value, shape.integers) for value in shape.values if isinstance(value, Fraction)]
-        others = [f'"{json.dumps(value)}"' for value in shape.values if value is None or isinstance(value, bool)]
-        return listed_strings(texts) + numbers + others
+    def _signalled(self, term: Term, body: str) -> str:
+        return f"{self._builder.signal(Signal.NARROWED)}? ({body})" if term in self._prepared.narrowed else body
+
+    def _string(self, shape: Strings) -> str:
+        return string(shape, self._builder)
+
+    def _listed(self, texts: list[str]) -> list[str]:
+        return listed_strings(texts)
+
+    def _word(self, value: bool | None) -> str:
+        return f'"{json.dumps(value)}"'
 
     def _bracketed(self, brackets: str, rest: str | None, *, may_be_empty: bool, distinct: bool) -> str:
         """`rest` is the contents and the closing bracket."""
@@ -123,11 +143,15 @@ class JsonRules:
 
     def _named(self, names: list[str], layout: Layout) -> str:
         """A member with any of these names, whose values have one rule."""
-        key = self._builder.terminal(" | ".join(listed_strings(names)))
+        key = self._builder.terminal(" | ".join(self._listed(names)))
         return f"{key} {self._colon} {self._value(layout.named[names[0]])}"
 
+    def _alike(self, name: str, layout: Layout) -> object:
+        """The same for the members that can share a rule."""
+        return self._value(layout.named[name])
+
     def _unnamed(self, group: Group) -> str:
-        key = self._builder.terminal(" | ".join(string(shape, self._builder) for shape in group.keys))
+        key = self._builder.terminal(" | ".join(map(self._string, group.keys)))
         return f"{key} {self._colon} {self._value(group.value)}"
 
     def _any_order(self, layout: Layout, fixed: list[str], free: str | None) -> tuple[str, bool]:
@@ -137,7 +161,7 @@ class JsonRules:
         progress = Progress(len(fixed), len(layout.loose), len(names), layout.least, most)
         tracked, by_value = names[: len(progress.optional)], defaultdict(list)
         for name in names[len(tracked) :]:
-            by_value[self._value(layout.named[name])].append(name)
+            by_value[self._alike(name, layout)].append(name)
         loose = [self._named([name], layout) for name in layout.loose]
         optional = [self._named(some, layout) for some in [*([name] for name in tracked), *by_value.values()]]
         rules = AnyOrder(progress, self._comma, self._closing["}"], self._builder)

@@ -1,0 +1,56 @@
+"""What a model is told about calls and answers where its template does not tell it."""
+
+import json
+from typing import Any
+
+from asyncspec.chat.formats.known import BUILT_IN
+from asyncspec.chat.formats.writing import written
+from asyncspec.types.constraint import Constraint
+from asyncspec.types.format import CallFormat
+
+# The wording matters to a small model. Without the examples it seldom chooses to call; with examples as earlier turns
+# it calls for everything; and without the line after the results it repeats its call.
+_EXAMPLES = {
+    "Does the library have Dracula?": ("find_book", {"title": "Dracula"}),
+    "How far is Rome from Milan?": ("get_distance", {"start": "Rome", "end": "Milan"}),
+}
+
+
+def tool_list(tools: list[dict[str, Any]]) -> str:
+    return "\n".join(["You can call these functions:", *(_json(tool["function"]) for tool in tools)])
+
+
+def how_to_call(form: CallFormat, *, must_call: bool) -> str:
+    """A model that must call needs no examples, and might copy from them."""
+    arguments = "{<its arguments>}" if form.is_json else {"argument_name": "its value"}
+    pattern = written(form, [("<function name>", arguments)])
+    rule = f"To call a function, reply with only this{' JSON' * (form == BUILT_IN)}: {pattern}"
+    examples = (f"User: {question}\nAssistant: {written(form, [call])}" for question, call in _EXAMPLES.items())
+    return rule if must_call else "\n".join(["Examples, with other functions:", *examples, "", rule])
+
+
+def how_to_answer(answer: Constraint) -> str:
+    """Otherwise a model that means to answer in words finds them forbidden, and makes its last call again."""
+    return f"When you have what you need, call no more functions, and answer with only {_describe(answer)}"
+
+
+def after_results(answer: Constraint | None) -> str:
+    if answer is None:
+        return "Answer me in plain words, unless you need another function."
+    return f"Unless you need another function, answer me with only {_describe(answer)}"
+
+
+def _describe(answer: Constraint) -> str:
+    if answer.json is not None:
+        return f"JSON that follows this schema: {_json(answer.json)}"
+    if answer.choice is not None:
+        return f"one of these: {', '.join(answer.choice)}"
+    if answer.regex is not None:
+        return f"text that matches this regular expression: {answer.regex}"
+    if answer.json_object:
+        return "a JSON object."
+    return f"text that follows this grammar:\n{answer.grammar or _json(answer.structural_tag)}"
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

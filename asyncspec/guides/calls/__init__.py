@@ -1,0 +1,1 @@
+"""Reading tool calls in any format: where they begin, and their arguments as JSON."""

@@ -1,0 +1,1 @@
+"""The grammar of tool calls, in any format."""

@@ -1,0 +1,190 @@
+"""The rules for arguments that are not spelt as JSON. They describe the same values as the rules for JSON do."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from asyncspec.guides.calls.kinds import Kinds, brackets, kind_of, parameter_kinds, scalar_regex
+from asyncspec.guides.grammars.json_text.builder import Builder
+from asyncspec.guides.grammars.json_text.numbers import number
+from asyncspec.guides.grammars.json_text.rules import JsonRules
+from asyncspec.guides.grammars.json_text.strings import listed_strings, string
+from asyncspec.guides.grammars.lark import DEFAULT_WHITESPACE, literal
+from asyncspec.guides.schema import Prepared
+from asyncspec.guides.schema.shapes import Group, Layout, Listed, Range, Shape, Strings
+from asyncspec.guides.schema.terms import Array, Term
+from asyncspec.types.constraint import Tool
+from asyncspec.types.errors import RequestError
+from asyncspec.types.format import CallFormat
+
+_ANY = "/(?s:.*)/"
+_NOT_IN_KEY = r"\x00-\x1f\x22\x27\\<>(){}\[\]:,="
+_BARE_KEY = rf"[^ {_NOT_IN_KEY}]([^{_NOT_IN_KEY}]{{0,126}}[^ {_NOT_IN_KEY}])?"
+_KINDS = {Strings: "string", Range: "number", Array: "array", Layout: "object"}
+
+
+def _ending_at(tag: str, text: str) -> str:
+    """A terminal's definition: those of the texts in which the tag comes only at the end."""
+    return f"({text}) & ~({_ANY} {literal(tag)} /(?s:.+)/)"
+
+
+def _can_end_at(tag: str, text: str) -> bool:
+    """Whether a text that ends with the tag has it nowhere else."""
+    return text.index(tag) == len(text) - len(tag)
+
+
+class PythonRules(JsonRules):
+    """JSON that may also have Python's words, and the format's quotes."""
+
+    def __init__(self, prepared: Prepared, whitespace: str, builder: Builder, form: CallFormat) -> None:
+        super().__init__(prepared, whitespace, builder)
+        self._quotes = form.quotes
+
+    def _string(self, shape: Strings) -> str:
+        return " | ".join(string(shape, self._builder, quote) for quote in self._quotes)
+
+    def _listed(self, texts: list[str]) -> list[str]:
+        return [form for quote in self._quotes for form in listed_strings(texts, quote)]
+
+    def _word(self, value: bool | None) -> str:
+        return f'{super()._word(value)} | "{value}"'
+
+
+class OwnQuoteRules(PythonRules):
+    """Raw strings between the format's own quotes, and bare keys."""
+
+    def _string(self, shape: Strings) -> str:
+        [quote] = self._quotes
+        rest = _ending_at(quote, f"{string(shape, self._builder, '')} {literal(quote)}")
+        return f"{literal(quote)} {self._builder.terminal(rest)}"
+
+    def _listed(self, texts: list[str]) -> list[str]:
+        [quote] = self._quotes
+        if not all(_can_end_at(quote, text + quote) for text in texts):
+            raise RequestError(f"A string with {quote} cannot be written in this model's calls.")
+        return [literal(quote + text + quote) for text in texts]
+
+    def _named(self, names: list[str], layout: Layout) -> str:
+        keys = [literal(name) if re.fullmatch(_BARE_KEY, name) else self._listed([name])[0] for name in names]
+        return self._member(keys, layout.named[names[0]])
+
+    def _unnamed(self, group: Group) -> str:
+        bare = [f"({string(shape, self._builder, '')} & /{_BARE_KEY}/)" for shape in group.keys]
+        return self._member(bare + list(map(self._string, group.keys)), group.value)
+
+    def _member(self, keys: list[str], value: Term) -> str:
+        key = self._builder.terminal(f'({" | ".join(keys)}) ":" " "?')
+        return f"{key} {self._value(value)}"
+
+
+class ParameterRules(JsonRules):
+    """The parameters one by one, and then the call's tail. What is within a value is left to PythonRules.
+
+    llguidance's lexer is greedy. So whitespace belongs to the terminal after it, and a raw string's terminal takes in
+    its closing tag, as does that of any number or word which could stand in its place.
+    """
+
+    def __init__(
+        self, prepared: Prepared, whitespace: str, builder: Builder, form: CallFormat, tool: Tool, tail: str
+    ) -> None:
+        super().__init__(prepared, whitespace, builder)
+        assert form.parameters
+        self._spelling, self._schema = form.parameters, tool.parameters
+        self._values = PythonRules(prepared, whitespace, builder, form)
+        self._closing["}"] = tail
+        separator = form.parameters.separator
+        if separator.strip():
+            self._comma, self._lead = builder.terminal(f'{literal(separator.strip())} " "?'), ""
+        else:
+            spaces = dict.fromkeys([form.head[len(form.head.rstrip()) :], separator])
+            self._comma, self._lead = '""', f"({' | '.join(map(literal, spaces))}) "
+
+    def root(self) -> str:
+        return self._builder.rule(" | ".join(self.options(self._prepared.shapes[self._prepared.root])))
+
+    def _bracketed(self, brackets: str, rest: str | None, *, may_be_empty: bool, distinct: bool) -> str:
+        return f"({' | '.join(([rest] if rest else []) + [self._closing['}']] * may_be_empty)})"
+
+    def _alike(self, name: str, layout: Layout) -> object:
+        return layout.named[name], parameter_kinds(self._schema, name)
+
+    def _named(self, names: list[str], layout: Layout) -> str:
+        endings = self._spelling.after_key, *self._spelling.typed.values()
+        for name in names:
+            starts_well = name[:1].strip() and (self._spelling.before_key or re.match(_BARE_KEY, name))
+            if not starts_well or not all(_can_end_at(ending, name + ending) for ending in endings):
+                raise RequestError(f"The parameter {name!r} cannot be written in this model's calls.")
+        return self._member(" | ".join(map(literal, names)), layout.named[names[0]], names[0])
+
+    def _unnamed(self, group: Group) -> str:
+        keys = " | ".join(string(shape, self._builder, "") for shape in group.keys)
+        return self._member(f"({keys}) & /{_BARE_KEY}/", group.value, None)
+
+    def _member(self, keys: str, term: Term, name: str | None) -> str:
+        spelling, builder = self._spelling, self._builder
+        kinds = frozenset(["string"]) if spelling.typed else parameter_kinds(self._schema, name)
+        by_ending = defaultdict[str, list[Shape]](list)
+        for shape in _by_kind(self._prepared.shapes[term]):
+            by_ending[spelling.typed.get(_kind(shape), spelling.after_key)].append(shape)
+        options = []
+        for ending, shapes in by_ending.items():
+            is_raw = spelling.after_value and ending == spelling.after_key and "string" in kinds
+            if values := self._raw(shapes, kinds) if is_raw else self._closed(shapes):
+                key = builder.terminal(f"{self._lead}{literal(spelling.before_key)} ({keys}) {literal(ending)}")
+                options.append(f"{key} ({self._signalled(term, ' | '.join(values))})")
+        if not options:
+            raise RequestError(f"No value of the parameter {name!r} can be written in this model's calls.")
+        return builder.rule(" | ".join(options))
+
+    def _closed(self, shapes: Sequence[Shape]) -> list[str]:
+        tag = self._spelling.after_value.strip()
+        closing = " " + self._builder.terminal(f"/{DEFAULT_WHITESPACE}/? {literal(tag)}") if tag else ""
+        return [option + closing for option in self._values.options(shapes)]
+
+    def _raw(self, shapes: list[Shape], kinds: Kinds) -> list[str]:
+        """Only what the reader will take for a value of its kind."""
+        builder, ending = self._builder, self._spelling.after_value
+        tag = ending.lstrip()
+        space = literal(ending.removesuffix(tag))
+        other = "|".join(filter(None, [scalar_regex(kinds), *(rf"\{mark}(?s:.*)" for mark in brackets(kinds))]))
+        texts = []
+        for shape in shapes:
+            if isinstance(shape, Strings):
+                # A model may leave out the whitespace before the tag. In a plain string, that changes no verdict.
+                contents, end = string(shape, builder, ""), tag if shape == Strings() else ending
+                contents = f"({contents} & ~(/{other}/ {space}?))" if other else contents
+                texts.append(builder.terminal(_ending_at(tag, f"{contents} {literal(end)}")))
+            elif isinstance(shape, Listed) and _kind(shape) == "string":
+                spellable = (text for text in map(str, shape.values) if not (other and re.fullmatch(other, text)))
+                texts += [literal(text + ending) for text in spellable if _can_end_at(tag, text + ending)]
+
+        scalars = [
+            text
+            for one in shapes
+            if isinstance(one, Listed) and _kind(one) != "string"
+            for text in self._values.scalars(one)
+        ]
+        numbers = number([shape for shape in shapes if isinstance(shape, Range)], builder)
+        scalars += filter(builder.is_terminal, numbers)
+        if scalars and scalar_regex(kinds):
+            texts.append(f"(({' | '.join(scalars)}) & /{scalar_regex(kinds)}/) {space}? {literal(tag)}")
+        containers = [shape for shape in shapes if isinstance(shape, Array | Layout) and _kind(shape) in kinds]
+        return ([builder.terminal(" | ".join(texts))] if texts else []) + self._closed(containers)
+
+
+def _by_kind(shapes: Sequence[Shape]) -> list[Shape]:
+    """The same, with the values of each list of one kind."""
+    split: list[Shape] = []
+    for shape in shapes:
+        if isinstance(shape, Listed):
+            for kind in dict.fromkeys(map(kind_of, shape.values)):
+                split.append(replace(shape, values=tuple(value for value in shape.values if kind_of(value) == kind)))
+        else:
+            split.append(shape)
+    return split
+
+
+def _kind(shape: Shape) -> str:
+    return kind_of(shape.values[0]) if isinstance(shape, Listed) else _KINDS[type(shape)]
