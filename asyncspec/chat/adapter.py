@@ -82,7 +82,7 @@ class TemplateAdapter:
             messages = _with_results_as_text(messages, instructions.after_results(answer))
         if tools and self._explains_calls:
             listing = [] if self.habits.shows_tools else [instructions.tool_list(tools)]
-            how = instructions.how_to_call(self.calls.formats[0], must_call=must_call)
+            how = instructions.how_to_call(self.calls.formats[0], answer, must_call=must_call)
             messages = _told(messages, "\n\n".join([*listing, how]), "system")
         if answer and self._own_results:
             messages = _told(messages, instructions.how_to_answer(answer), self._role_for_format)

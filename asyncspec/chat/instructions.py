@@ -9,23 +9,28 @@ from asyncspec.types.constraint import Constraint
 from asyncspec.types.format import CallFormat
 
 # The wording matters to a small model. Without the examples it seldom chooses to call; with examples as earlier turns
-# it calls for everything; and without the line after the results it repeats its call.
+# it calls for everything; and without the line after the results it repeats its call. So it does when the answer is JSON
+# too, unless an example has such an answer, and that line shows its keys and mentions no function.
 _EXAMPLES = {
     "Does the library have Dracula?": ("find_book", {"title": "Dracula"}),
     "How far is Rome from Milan?": ("get_distance", {"start": "Rome", "end": "Milan"}),
 }
+_ANSWER_EXAMPLE = (
+    'User: Result: 573 km\n\nNow answer me in this format: {"kilometres": ...}\nAssistant: {"kilometres": 573}'
+)
 
 
 def tool_list(tools: list[dict[str, Any]]) -> str:
     return "\n".join(["You can call these functions:", *(_json(tool["function"]) for tool in tools)])
 
 
-def how_to_call(form: CallFormat, *, must_call: bool) -> str:
+def how_to_call(form: CallFormat, answer: Constraint | None, *, must_call: bool) -> str:
     """A model that must call needs no examples, and might copy from them."""
     arguments = "{<its arguments>}" if form.is_json else {"argument_name": "its value"}
     pattern = written(form, [("<function name>", arguments)])
     rule = f"To call a function, reply with only this{' JSON' * (form == BUILT_IN)}: {pattern}"
-    examples = (f"User: {question}\nAssistant: {written(form, [call])}" for question, call in _EXAMPLES.items())
+    examples = [f"User: {question}\nAssistant: {written(form, [call])}" for question, call in _EXAMPLES.items()]
+    examples += [_ANSWER_EXAMPLE] if answer and (answer.json is not None or answer.json_object) else []
     return rule if must_call else "\n".join(["Examples, with other functions:", *examples, "", rule])
 
 
@@ -37,7 +42,10 @@ def how_to_answer(answer: Constraint) -> str:
 def after_results(answer: Constraint | None) -> str:
     if answer is None:
         return "Answer me in plain words, unless you need another function."
-    return f"Unless you need another function, answer me with only {_describe(answer)}"
+    keys = answer.json.get("properties") if isinstance(answer.json, dict) else None
+    if keys and isinstance(keys, dict):
+        return f"Now answer me in this format: {{{', '.join(f'{_json(key)}: ...' for key in keys)}}}"
+    return f"Now answer me with only {_describe(answer)}"
 
 
 def _describe(answer: Constraint) -> str:

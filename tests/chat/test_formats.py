@@ -116,6 +116,8 @@ def test_a_template_that_knows_no_tools_gets_the_built_in_prompt_and_a_warning(t
         chat = open_chat(tmp_path, tool_call_parser=name)
         assert "built-in prompt" in chat.warnings[0]
         assert calls_in(chat, OSLO) == [{"city": "Oslo"}]
+        assert "<tool_call>" not in prepare(chat, tools=[WEATHER]).text
+    assert calls_in(chat, f"<tool_call>{OSLO}</tool_call>" * 2) == [{"city": "Oslo"}] * 2
 
 
 def test_channels_are_parsed_unasked_and_each_call_goes_back_with_its_result(tmp_path):

@@ -106,9 +106,9 @@ def test_every_template_shows_tools_and_history_in_the_format_that_is_guided(tmp
 
 @pytest.mark.parametrize("template", [TAGGED_TEMPLATE, CHAT_TEMPLATE], ids=["own prompt", "built-in prompt"])
 def test_a_model_that_has_a_result_is_told_the_format_of_its_answer(tmp_path, template):
-    chat, answer = open_chat(tmp_path, template), Constraint(json={"required": ["celsius"]})
+    chat, answer = open_chat(tmp_path, template), Constraint(json={"properties": {"celsius": {}}})
     text = prepare(chat, history("Oslo"), tools=[WEATHER], answer=answer).text
-    assert text.count('{"required": ["celsius"]}') == 1
+    assert text.count('{"celsius": ') == 1
     assert "plain words" not in text
     assert "celsius" not in prepare(chat, history("Oslo"), tools=[WEATHER], answer=answer, tool_choice="required").text
     assert "celsius" not in prepare(chat, answer=answer).text

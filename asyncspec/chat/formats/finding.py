@@ -30,9 +30,10 @@ def find_format(evidence: Evidence) -> Found:
     learnt, named = evidence.learnt, BY_NAME.get(evidence.named or "")
     hinted = next((known for known in KNOWN if known.hint and known.hint in evidence.source), None)
     if named and not (learnt and _has_kin(named, learnt)):
-        # A model that was never trained to call does best with the built-in format, whatever it is told.
-        spare = [BUILT_IN] * (not (evidence.shows_tools or evidence.shows_calls) and BUILT_IN not in named.formats)
-        return Found(named.formats + spare, evidence.named or "", "--tool-call-parser")
+        if evidence.shows_tools or evidence.shows_calls:
+            return Found(named.formats, evidence.named or "", "--tool-call-parser")
+        # A model that was never trained to call does best with the built-in prompt as it is.
+        return Found([BUILT_IN, *named.formats], f"built-in JSON or {evidence.named}", "--tool-call-parser")
     if learnt:
         same = [known for known in KNOWN if _sample(known.formats[0]) == _sample(learnt)]
         family = next((known for known in (named, *same, hinted) if known and _has_kin(known, learnt)), None)
