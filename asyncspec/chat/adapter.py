@@ -1,6 +1,7 @@
 """Fits a conversation to one template. What the template can show is left to it; the rest becomes plain text."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -15,6 +16,7 @@ from asyncspec.chat.habits import Habits, Tools
 from asyncspec.chat.system import render_with_system
 from asyncspec.chat.template import Template, TemplateMessage
 from asyncspec.types.constraint import Constraint
+from asyncspec.types.errors import RequestError
 from asyncspec.types.format import Markers
 
 
@@ -72,20 +74,6 @@ class TemplateAdapter:
     ) -> str:
         """`answer` is what the reply must be unless it calls. Raises RequestError."""
         answer = answer if tools and not must_call else None
-        messages = [self._with_reasoning(message) for message in messages]
-        if self._own_calls:
-            messages = messages if self.habits.shows_parallel_calls else _one_by_one(messages)
-        else:
-            messages = [self._with_calls_as_text(message) for message in messages]
-        messages = self.habits.as_taken(messages)
-        if not self._own_results:
-            messages = _with_results_as_text(messages, instructions.after_results(answer))
-        if tools and self._explains_calls:
-            listing = [] if self.habits.shows_tools else [instructions.tool_list(tools)]
-            how = instructions.how_to_call(self.calls.formats[0], answer, must_call=must_call)
-            messages = _told(messages, "\n\n".join([*listing, how]), "system")
-        if answer and self._own_results:
-            messages = _told(messages, instructions.how_to_answer(answer), self._role_for_format)
 
         def render(arranged: list[TemplateMessage]) -> str:
             arranged, shown = self.habits.with_tools(arranged, tools)
@@ -94,14 +82,43 @@ class TemplateAdapter:
                 return self._template.render_open(arranged, given, variables | shown)
             return self._template.render(arranged, given, variables | shown, add_generation_prompt=prompting)
 
-        return render_with_system(messages, render)
+        def attempt(*, own_calls: bool, own_results: bool) -> str:
+            fitted = self._history(messages, own_calls=own_calls)
+            if not own_results:
+                fitted = _with_results_as_text(fitted, instructions.after_results(answer))
+            if tools and self._explains_calls:
+                listing = [] if self.habits.shows_tools else [instructions.tool_list(tools)]
+                how = instructions.how_to_call(self.calls.formats[0], answer, must_call=must_call)
+                fitted = _told(fitted, "\n\n".join([*listing, how]), "system")
+            if answer and self._own_results:
+                fitted = _told(fitted, instructions.how_to_answer(answer), self._role_for_format)
+            return render_with_system(fitted, render)
+
+        try:
+            return attempt(own_calls=self._own_calls, own_results=self._own_results)
+        except RequestError:
+            # Agents bring calls that were cut or never answered, and results whose calls they have trimmed away.
+            if any("tool_calls" in message or message["role"] == "tool" for message in messages):
+                with suppress(RequestError):
+                    return attempt(own_calls=False, own_results=False)
+            raise
+
+    def _history(self, messages: list[TemplateMessage], *, own_calls: bool) -> list[TemplateMessage]:
+        if not own_calls:
+            messages = [self._with_calls_as_text(message) for message in messages]
+        messages = [self._with_reasoning(message) for message in messages]
+        return self.habits.as_taken(messages if self.habits.shows_parallel_calls else _one_by_one(messages))
 
     def _with_reasoning(self, message: TemplateMessage) -> TemplateMessage:
-        if not (reasoning := message.get("reasoning_content")):
-            return message
-        if self.habits.refuses_text_beside_reasoning and message["content"] and "tool_calls" in message:
-            message, reasoning = message | {"content": ""}, f"{reasoning}\n\n{message['content']}"
-        return message | {self.habits.reasoning_key: reasoning}
+        parts = [message.get("reasoning_content")]
+        if self.habits.misplaces_text_before_calls and "tool_calls" in message:
+            message, parts = message | {"content": ""}, [*parts, message["content"]]
+        reasoning = "\n\n".join(filter(None, parts))
+        return (
+            message | dict.fromkeys(["reasoning_content", self.habits.reasoning_key], reasoning)
+            if reasoning
+            else message
+        )
 
     def _with_calls_as_text(self, message: TemplateMessage) -> TemplateMessage:
         plain = dict(message)

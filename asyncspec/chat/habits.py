@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import deque
 from collections.abc import Callable
 from itertools import count, product
 from typing import Any
@@ -56,11 +57,11 @@ class Habits:
             key for key in keys for one in (_SAID, _calling([_CALL])) if _RESULT in self._sample(one | {key: _RESULT})
         )
         self.reasoning_key = next(shown, keys[0])
-        self.refuses_text_beside_reasoning = bool(self._sample(calling)) and not self._sample(
-            calling | {self.reasoning_key: _RESULT}
-        )
+        after_result = self._sample(calling, result).partition(_RESULT)[2]
+        is_refused = bool(self._sample(calling)) and not self._sample(calling | {self.reasoning_key: _RESULT})
+        self.misplaces_text_before_calls = is_refused or _ANSWER in after_result
         ends = [self._sample(prompting=True, enable_thinking=wanted) for wanted in (True, False)]
-        self.switches_reasoning = ends[0] != ends[1]
+        self.prompt_without_reasoning = ends[1].rstrip()
         self.other_replies = self._sample(_SAID) + self._sample(_SAID | {self.reasoning_key: _RESULT}) + "".join(ends)
 
     def with_tools(self, messages: list[TemplateMessage], tools: Tools) -> tuple[list[TemplateMessage], dict[str, Any]]:
@@ -77,15 +78,19 @@ class Habits:
     def as_taken(self, messages: list[TemplateMessage]) -> list[TemplateMessage]:
         """With ids, arguments and reasoning in the form that the template takes."""
         ids, numbers, respelled = dict[str, str](), count(), []
+        unanswered = deque[str]()  # the ids that were made up, for results that name no call
         for message in messages:
             calls = []
             for call in message.get("tool_calls", []):
-                function = call["function"]
-                ids[call["id"]] = self._ids(call["id"], function["name"], next(numbers))
+                function, number = call["function"], next(numbers)
+                ids[call["id"]] = self._ids(call["id"] or f"call{number:05}", function["name"], number)
+                unanswered += [] if call["id"] else [ids[""]]
                 if self._arguments_as_text and not isinstance(function["arguments"], str):
                     function = function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
                 calls.append(call | {"id": ids[call["id"]], "function": function})
-            answered = ids.get(message.get("tool_call_id", "")) if message["role"] == "tool" else None
+            answered = ids.get(message["tool_call_id"]) if "tool_call_id" in message else None
+            if message["role"] == "tool" and "tool_call_id" not in message and unanswered:
+                answered = unanswered.popleft()
             changes = {"tool_calls": calls, "tool_call_id": answered}
             empty = {"reasoning_content": ""} if self._needs_reasoning and message["role"] == "assistant" else {}
             respelled.append(empty | message | {key: value for key, value in changes.items() if value})

@@ -9,8 +9,8 @@ from asyncspec.types.constraint import Constraint
 from asyncspec.types.format import CallFormat
 
 # The wording matters to a small model. Without the examples it seldom chooses to call; with examples as earlier turns
-# it calls for everything; and without the line after the results it repeats its call. So it does when the answer is JSON
-# too, unless an example has such an answer, and that line shows its keys and mentions no function.
+# it calls for everything; and without the line after the results it repeats its call. Where the answer is JSON, it
+# repeats the call unless an example has such an answer, and that line shows the keys and mentions no function.
 _EXAMPLES = {
     "Does the library have Dracula?": ("find_book", {"title": "Dracula"}),
     "How far is Rome from Milan?": ("get_distance", {"start": "Rome", "end": "Milan"}),

@@ -46,7 +46,9 @@ class ReplyParser:
         # Whitespace is part of the value under a regex, a choice or a grammar, so it must not be trimmed there.
         self._exact = bool(constraint and (constraint.regex, constraint.choice, constraint.grammar) != (None,) * 3)
         self._call_triggers = call_triggers(self._offered) if self._offered else {}
-        self._triggers = Triggers([*self._call_triggers, *map(squeezed, self._markers.silent)])
+        again = [self._markers.opening] if self._markers.joiner else []  # on channels, reasoning may come back
+        self._triggers = Triggers([*self._call_triggers, *map(squeezed, self._markers.silent + again)])
+        self._channel: Literal["reasoning", "content"] = "content"
 
         self._begins_in_reasoning = framing.reasoning == "begun"
         self._before_first_word = ""  # whitespace that was trimmed from the start of the reasoning
@@ -137,13 +139,14 @@ class ReplyParser:
             text, trigger, end = self._triggers.split(self._held, at_start=self._at_start)
             text = text.rstrip(string.whitespace)
             self._at_start &= not (text or trigger)
-            self._emit("content", self._take(len(text)))
+            self._emit(self._channel, self._take(len(text)))
             if not trigger:
                 return
             if trigger in self._call_triggers:
                 self._state = self._in_calls
             else:
                 self._take(end - len(text))
+                self._channel = "reasoning" if trigger == squeezed(self._markers.opening) else "content"
 
     def _in_calls(self) -> None:
         reader, arguments = self._reader, bytearray()
@@ -166,7 +169,7 @@ class ReplyParser:
         if self._state in (self._before_reasoning, self._in_reasoning):
             self._emit("reasoning", text.rstrip())
         elif not (self._offered and self._offered.required):
-            self._emit("content", text)
+            self._emit(self._channel, text)
 
     def _take_opening(self, marker: str) -> bool | None:
         """Whether the text starts with the marker, which is then dropped. None if it is too early to tell."""

@@ -98,14 +98,17 @@ class Chat:
             continuing=bool(options.continue_final_message),
         )
         if self._markers:
-            switched_off = variables.get("enable_thinking") is False and not adapter.habits.switches_reasoning
+            has_switch = adapter.habits.prompt_without_reasoning.endswith(self._markers.closing)
+            switched_off = variables.get("enable_thinking") is False and not has_switch
             reasoning = self._reasoning(self._markers, conversation, text, switched_off=switched_off)
             budget = options.thinking_token_budget if reasoning != "none" else None
             framing = Framing(self._markers, reasoning, None if budget == -1 else budget)
         elif options.thinking_token_budget not in (None, -1):
             raise RequestError("thinking_token_budget needs --reasoning-parser.", "thinking_token_budget")
         else:
-            framing = Framing((calls and self._own_markers) or Markers())
+            # Calls make special tokens show, and so also those around an answer, which are otherwise skipped.
+            own = self._own_markers or Markers()
+            framing = Framing(own if calls and own.answer.startswith("<|") and not own.joiner else Markers())
 
         params = self._guided(params, calls, framing)
         if (guide := params.structured_outputs) and (guide.calls or guide.has_rule) and conversation.guide_options:

@@ -131,3 +131,41 @@ def test_channels_are_parsed_unasked_and_each_call_goes_back_with_its_result(tmp
     text = prepare(chat, [*HELLO, calling | {"content": "On it.", "reasoning": "Hm."}, *results], tools=[WEATHER]).text
     places = [text.index(part) for part in ("Hm.", "On it.", '"Oslo"}', "Sunny in Oslo", '"Rome"}', "Sunny in Rome")]
     assert places == sorted(places)
+
+
+STRICT = SYNTAXES["tags"].replace(
+    "<|im_start|>{{ m.role }}",
+    "{% if m.role == 'tool' and not (loop.index0 and m.tool_call_id) %}{{ raise_exception('Whose?') }}{% endif %}"
+    "{% if m.role == 'user' and loop.index0 and loop.previtem.role == 'tool' %}{{ raise_exception('Turns.') }}"
+    "{% endif %}<|im_start|>{{ m.role }}",
+)
+
+
+@pytest.mark.parametrize(
+    ("messages", "shown"),
+    [
+        (history("Oslo", encode=lambda _: '{"city": "Os'), '{"city": "Os'),
+        ([*history("Oslo"), {"role": "user", "content": "Stop."}], "<p=city>\nOslo"),
+        (history("Oslo")[2:], "Result: "),
+        (json.loads(json.dumps(history("Oslo")).replace('id": "Oslo"', 'id": null')), "tool:Sunny"),
+    ],
+    ids=["cut arguments", "interrupted", "trimmed call", "no ids"],
+)
+def test_a_history_that_a_strict_template_would_refuse_still_reaches_the_model(tmp_path, messages, shown):
+    text = prepare(open_chat(tmp_path, STRICT), messages, tools=[WEATHER]).text
+    assert shown in text
+    assert "Sunny in Oslo." in text
+
+
+def test_text_before_a_call_is_not_shown_as_the_answer_to_its_result(tmp_path):
+    late = SYNTAXES["own quotes"].replace(":{{ m.content }}", ":{{ m.reasoning }}{{ m.content if not m.tool_calls }}")
+    late += "{% for m in messages if m.tool_calls %}{{ m.content }}{% endfor %}"
+    question, calling, result = history("Oslo")
+    text = prepare(open_chat(tmp_path, late), [question, calling | {"content": "On it."}, result], tools=[WEATHER]).text
+    assert text.index("On it.") < text.index("Sunny")
+
+
+def test_plain_markers_stay_in_an_answer_unless_a_parser_is_asked_for(tmp_path):
+    parser = prepare(open_chat(tmp_path, TAGGED_TEMPLATE + "{# <response> #}"), tools=[WEATHER]).parser()
+    parser.feed("Use <response> here.", final=True)
+    assert parser.content == "Use <response> here."

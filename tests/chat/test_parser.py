@@ -102,6 +102,7 @@ ON_CHANNELS = Constraint(calls=ToolCalls([Tool("get", {})], BY_NAME["openai"].fo
         (None, Framing(THINK, "optional"), " No <think>.</think>", ("", " No <think>.</think>", [])),
         (None, Framing(THINK, "optional"), "<thin", ("", "<thin", [])),
         (None, HARMONY, f"{ANALYSIS}<|channel|>final<|message|>a <| b", ("Hm.", "a <| b", [])),
+        (None, HARMONY, f"{ANALYSIS * 2}<|channel|>final <|constrain|>json<|message|>{{}}", ("Hm.Hm.", "{}", [])),
         (None, HARMONY, "<|channel|>final<|message|>Yes.", ("", "Yes.", [])),
         (Constraint(regex=".*"), HARMONY, f"{ANALYSIS}<|channel|>final<|message|> <|end|>", ("Hm.", " <|end|>", [])),
         (

@@ -174,6 +174,7 @@ def begun(text):
         (TAGGED_TEMPLATE, {}, True),
         (TAGGED_TEMPLATE, {"chat_template_kwargs": {"enable_thinking": False}}, False),
         (TAGGED_TEMPLATE, {"reasoning_effort": "none"}, False),
+        (CHAT_TEMPLATE + "{{ '<hm>' if enable_thinking }}", {"reasoning_effort": "none"}, False),
         (CHAT_TEMPLATE + "<think>\n", {"reasoning_effort": "none"}, True),
         (CHAT_TEMPLATE + "<think>\n\n</think>\n\n", {}, False),
         (CHAT_TEMPLATE, begun("<think>So"), True),

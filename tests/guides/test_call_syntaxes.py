@@ -20,6 +20,10 @@ SET = {"type": "array", "items": {"enum": ["a", "ab", True, None]}, "uniqueItems
 CASES = {
     "text": ({"type": "string"}, ["", "12", "null", " a\n", "[x] <y> </z", 'it\'s "\\n" 🦊'], []),
     "pattern": ({"type": "string", "pattern": "^[a'\"]+<$", "maxLength": 4}, ["a'\"<"], ["aaaa<", "b<", "a"]),
+    "long text": ({"type": "string", "minLength": 2, "maxLength": 5000}, ["<a", "12", "a </ b\n" * 9], ["a", "<", ""]),
+    "bounded text": ({"type": "string", "minLength": 1, "maxLength": 40}, ["a", "é" * 40], ["", "a" * 41]),
+    "long or null": ({"type": ["string", "null", "integer"], "maxLength": 5000}, [None, 3, "3 <a"], []),
+    "long pattern": ({"type": "string", "pattern": r"\S", "maxLength": 2000}, ["a b"], ["  "]),
     "listed": ({"enum": ["on", "o'n", 7, False]}, ["on", "o'n", 7, False], ["off", 8, True]),
     "number": ({"type": "number", "minimum": 10, "maximum": 20}, [10, 19.5], [9, 200]),
     "nullable": ({"anyOf": [{"$ref": "#/$defs/Short"}, {"type": "null"}]}, [None, "nul", "12"], ["long"]),

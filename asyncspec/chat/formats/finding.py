@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from asyncspec.chat.formats import response_template
 from asyncspec.chat.formats.known import BUILT_IN, BY_NAME, KNOWN, Known
 from asyncspec.chat.formats.writing import written
+from asyncspec.guides.calls.triggers import squeezed
 from asyncspec.types.format import CallFormat
 
 
@@ -36,8 +37,8 @@ def find_format(evidence: Evidence) -> Found:
         return Found([BUILT_IN, *named.formats], f"built-in JSON or {evidence.named}", "--tool-call-parser")
     if learnt:
         same = [known for known in KNOWN if _sample(known.formats[0]) == _sample(learnt)]
-        family = next((known for known in (named, *same, hinted) if known and _has_kin(known, learnt)), None)
-        others = [form for form in family.formats if form.marker != learnt.marker] if family else []
+        family = next((known for known in (*same, named, hinted) if known and _has_kin(known, learnt)), None)
+        others = [form for form in (family.formats if family else []) if _start(form) != _start(learnt)]
         return Found([learnt, *others], _name(family, learnt), "the template")
     if evidence.response_template and (form := response_template.call_format(evidence.response_template)):
         family = next((known for known in KNOWN if known.formats[0] == form), None)
@@ -54,6 +55,10 @@ def _has_kin(known: Known, learnt: CallFormat) -> bool:
         return form.marker, form.is_json, form.parameters and form.parameters.before_key
 
     return traits(learnt) in map(traits, known.formats)
+
+
+def _start(form: CallFormat) -> object:
+    return form.marker or squeezed(form.opening + form.head)
 
 
 def _sample(form: CallFormat) -> str:

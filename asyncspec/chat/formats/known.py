@@ -87,12 +87,14 @@ def _gemma(opening: str, closing: str, quote: str) -> CallFormat:
 
 
 _BARE_LIST = json_calls(listed=True)
-_FUNCTOOLS = replace(json_calls("functools", listed=True), marker="functools[")
+_FUNCTOOLS = replace(json_calls("functools", listed=True), marker="")
 _PHI = [json_calls("<|tool_call|>", "<|/tool_call|>", listed=True), _FUNCTOOLS, _BARE_LIST]
 _GRANITE = [json_calls("<|tool_call|>", listed=True), json_calls("<tool_call>", listed=True), _BARE_LIST]
 _LLAMA = [json_calls(key="parameters"), json_calls("<|python_tag|>", key="parameters")]
+_LLAMA.append(replace(_LLAMA[0], head='{"type": "function", ' + _LLAMA[0].head[1:]))
 _HARMONY = [
     _channel("<|channel|>commentary to=functions.", " <|constrain|>json"),
+    _channel("<|channel|>analysis to=functions.", " <|constrain|>json"),
     _channel("to=functions.", "<|channel|>commentary json"),
 ]
 _MISTRAL = [CallFormat(head=f"[TOOL_CALLS]{NAME}[ARGS]", marker="[TOOL_CALLS]")]

@@ -30,6 +30,7 @@ _FAMILIES = {
         "<|end|>",
         "<|start|>assistant",
         "<|channel|>commentary<|message|>",
+        "<|channel|>final <|constrain|>json<|message|>",
     ),
     "muse": _channels(
         "to=self<|message|>", "to=user<|message|>", "<|eom|>", "<|start|>assistant", "to=commentary<|message|>"

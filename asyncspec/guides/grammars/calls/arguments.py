@@ -13,6 +13,7 @@ from asyncspec.guides.grammars.json_text.rules import JsonRules
 from asyncspec.guides.grammars.json_text.strings import listed_strings, string
 from asyncspec.guides.grammars.lark import DEFAULT_WHITESPACE, literal
 from asyncspec.guides.schema import Prepared
+from asyncspec.guides.schema.patterns.tree import Repeat, one_of
 from asyncspec.guides.schema.shapes import Group, Layout, Listed, Range, Shape, Strings
 from asyncspec.guides.schema.terms import Array, Term
 from asyncspec.types.constraint import Tool
@@ -20,14 +21,43 @@ from asyncspec.types.errors import RequestError
 from asyncspec.types.format import CallFormat
 
 _ANY = "/(?s:.*)/"
+_LONG_STRING, _LONG_NUMBER = 100, 40
 _NOT_IN_KEY = r"\x00-\x1f\x22\x27\\<>(){}\[\]:,="
 _BARE_KEY = rf"[^ {_NOT_IN_KEY}]([^{_NOT_IN_KEY}]{{0,126}}[^ {_NOT_IN_KEY}])?"
 _KINDS = {Strings: "string", Range: "number", Array: "array", Layout: "object"}
 
 
-def _ending_at(tag: str, text: str) -> str:
-    """A terminal's definition: those of the texts in which the tag comes only at the end."""
-    return f"({text}) & ~({_ANY} {literal(tag)} /(?s:.+)/)"
+def _raw_string(shape: Strings, ending: str, builder: Builder, others: Kinds = frozenset()) -> str:
+    """Part of a lazy terminal: a string and its ending, but no text that would be read as one of the `others`.
+
+    A negation costs the lexer work for each character that the string may have. So where only the length matters, the
+    terminal's laziness keeps the tag out and negations cover only the start; and a long string with a pattern cannot
+    start the tag at all.
+    """
+    tag = literal(ending.lstrip())
+    end = f"{literal(ending.removesuffix(ending.lstrip()))}? {tag}"  # a model may leave the whitespace out
+    misread = [scalar_regex(others), f"(?s:.){{0,{shape.least - 1}}}" if shape.least else ""]
+    guards = [f"~(/{regex}/ {end} {_ANY})" for regex in misread if regex]
+    guards += [f"~({literal(bracket)} {_ANY})" for bracket in brackets(others)]
+
+    def guarded(*parts: str) -> str:
+        return builder.terminal(" & ".join(f"({part})" for part in (*parts, *guards)))
+
+    def text(least: int, most: int | None) -> str:
+        return string(Strings(least=least, most=most), builder, "")
+
+    if shape.patterns or shape.excluded:
+        if (shape.most or 0) <= _LONG_STRING:
+            return guarded(f"{string(shape, builder, '')} {literal(ending)}", f"~({_ANY} {tag} /(?s:.+)/)")
+        without_tag = Repeat(one_of(ending.lstrip()[0]).inverse(), 0, None)
+        return guarded(
+            f"{string(replace(shape, patterns=(*shape.patterns, without_tag)), builder, '')} {literal(ending)}"
+        )
+    size = max(shape.least, _LONG_NUMBER if "integer" in others else len("False")) + len(ending)
+    if not guards or shape.most is None or shape.most <= size:
+        return guarded(f"{text(0, shape.most)} {end}")
+    start = guarded(text(size, size), *["~/[-+.0-9eE]*/"] * ("integer" in others))
+    return builder.terminal(f"{guarded(f'{text(0, size)} {end}')} | {start} {text(0, shape.most - size)} {end}")
 
 
 def _can_end_at(tag: str, text: str) -> bool:
@@ -55,10 +85,13 @@ class PythonRules(JsonRules):
 class OwnQuoteRules(PythonRules):
     """Raw strings between the format's own quotes, and bare keys."""
 
+    def options(self, shapes: Sequence[Shape]) -> list[str]:
+        strings = [self._builder.lazy(self._string(shape)) for shape in shapes if isinstance(shape, Strings)]
+        return strings + super().options([shape for shape in shapes if not isinstance(shape, Strings)])
+
     def _string(self, shape: Strings) -> str:
         [quote] = self._quotes
-        rest = _ending_at(quote, f"{string(shape, self._builder, '')} {literal(quote)}")
-        return f"{literal(quote)} {self._builder.terminal(rest)}"
+        return f"{literal(quote)} {_raw_string(shape, quote, self._builder)}"
 
     def _listed(self, texts: list[str]) -> list[str]:
         [quote] = self._quotes
@@ -72,7 +105,8 @@ class OwnQuoteRules(PythonRules):
 
     def _unnamed(self, group: Group) -> str:
         bare = [f"({string(shape, self._builder, '')} & /{_BARE_KEY}/)" for shape in group.keys]
-        return self._member(bare + list(map(self._string, group.keys)), group.value)
+        quoted = self._builder.lazy(" | ".join(map(self._string, group.keys)))
+        return self._builder.rule(f'{self._member(bare, group.value)} | {quoted} ":" {self._value(group.value)}')
 
     def _member(self, keys: list[str], value: Term) -> str:
         key = self._builder.terminal(f'({" | ".join(keys)}) ":" " "?')
@@ -152,10 +186,7 @@ class ParameterRules(JsonRules):
         texts = []
         for shape in shapes:
             if isinstance(shape, Strings):
-                # A model may leave out the whitespace before the tag. In a plain string, that changes no verdict.
-                contents, end = string(shape, builder, ""), tag if shape == Strings() else ending
-                contents = f"({contents} & ~(/{other}/ {space}?))" if other else contents
-                texts.append(builder.terminal(_ending_at(tag, f"{contents} {literal(end)}")))
+                texts.append(_raw_string(shape, ending, builder, kinds))
             elif isinstance(shape, Listed) and _kind(shape) == "string":
                 spellable = (text for text in map(str, shape.values) if not (other and re.fullmatch(other, text)))
                 texts += [literal(text + ending) for text in spellable if _can_end_at(tag, text + ending)]
@@ -171,7 +202,7 @@ class ParameterRules(JsonRules):
         if scalars and scalar_regex(kinds):
             texts.append(f"(({' | '.join(scalars)}) & /{scalar_regex(kinds)}/) {space}? {literal(tag)}")
         containers = [shape for shape in shapes if isinstance(shape, Array | Layout) and _kind(shape) in kinds]
-        return ([builder.terminal(" | ".join(texts))] if texts else []) + self._closed(containers)
+        return ([builder.lazy(" | ".join(texts))] if texts else []) + self._closed(containers)
 
 
 def _by_kind(shapes: Sequence[Shape]) -> list[Shape]:

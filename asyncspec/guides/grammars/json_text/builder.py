@@ -21,6 +21,14 @@ class Builder:
     def rule(self, definition: str) -> str:
         return self._named("j", definition)
 
+    def lazy(self, definition: str) -> str:
+        """A rule for a terminal that ends at its first match."""
+        terminal = self.terminal(definition)
+        if ("lazy", terminal) not in self._names:
+            self._names["lazy", terminal] = self.reserve()
+            self.define(f"{self._names['lazy', terminal]}[lazy]", terminal)
+        return self._names["lazy", terminal]
+
     def reserve(self, prefix: str = "j") -> str:
         """A name to `define` later, for a rule that may lead back to itself."""
         self._count += 1
