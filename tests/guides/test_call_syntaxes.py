@@ -24,6 +24,7 @@ CASES = {
     "bounded text": ({"type": "string", "minLength": 1, "maxLength": 40}, ["a", "é" * 40], ["", "a" * 41]),
     "long or null": ({"type": ["string", "null", "integer"], "maxLength": 5000}, [None, 3, "3 <a"], []),
     "long pattern": ({"type": "string", "pattern": r"\S", "maxLength": 2000}, ["a b"], ["  "]),
+    "inner pattern": ({"type": "string", "pattern": "data:x;"}, ["a data:x; b"], ["data:x"]),
     "listed": ({"enum": ["on", "o'n", 7, False]}, ["on", "o'n", 7, False], ["off", 8, True]),
     "number": ({"type": "number", "minimum": 10, "maximum": 20}, [10, 19.5], [9, 200]),
     "nullable": ({"anyOf": [{"$ref": "#/$defs/Short"}, {"type": "null"}]}, [None, "nul", "12"], ["long"]),

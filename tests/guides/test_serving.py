@@ -6,8 +6,11 @@ import random
 import jsonschema
 import pytest
 
+from asyncspec.chat.formats.known import BY_NAME
+from asyncspec.chat.formats.reasoning import THINK
+from asyncspec.chat.parser import ReplyParser
 from asyncspec.types.constraint import Constraint, Tool, ToolCalls
-from asyncspec.types.format import json_calls
+from asyncspec.types.format import Framing, json_calls
 from tests.cores import Junk, Oracle, open_rig
 from tests.guides.marks import seeds
 from tests.guides.schemas import random_schema
@@ -71,6 +74,20 @@ def test_reasoning_and_then_a_call_survive_drafts(rig):
     reply = speculate(rig, rig.request(structured_outputs=constraint, max_tokens=70))
     call = reply.text.partition("</think>")[2].strip().removeprefix("<c>").removesuffix("</c>")
     jsonschema.validate(json.loads(call)["arguments"], schema)
+
+
+@pytest.mark.parametrize("name", ["hermes", "glm47", "lfm2", "gemma4"])
+def test_a_budget_of_reasoning_and_calls_in_any_syntax_survive_drafts(rig, name):
+    properties = {"s": {"type": "string", "maxLength": 5}, "n": {"enum": [1, None]}}
+    schema = {"type": "object", "properties": properties, "required": ["s", "n"]}
+    calls, framing = ToolCalls([Tool("f", schema)], BY_NAME[name].formats, required=True), Framing(THINK, "begun", 6)
+    constraint = Constraint(calls=calls, framing=framing)
+    reply = speculate(rig, rig.request(structured_outputs=constraint, max_tokens=900, seed=1, temperature=1))
+    parser = ReplyParser(constraint, framing)
+    parser.feed(reply.text, final=True)
+    assert (reply.finish.reason, bool(parser.calls)) == ("stop", True)
+    for call in parser.calls:
+        jsonschema.validate(json.loads(call.function.arguments), schema)
 
 
 @pytest.mark.parametrize("backend", ["llguidance", "outlines"])

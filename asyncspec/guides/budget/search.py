@@ -38,7 +38,8 @@ class EndingSearch:
     """One search, with a limit on its steps. Its positions are in the byte vocabulary."""
 
     def __init__(self, samples: list[bytes], raw_endings: list[bytes], steps: int) -> None:
-        self._raw_endings = raw_endings  # tags that end a string, and that no single byte shows the way to
+        # No single byte shows the way to the tag that ends a raw string, nor that its pattern has been met.
+        self._raw_endings = [sample + ending for sample in (b"", *samples) for ending in raw_endings]
         self._samples = samples + _FILLERS
         self._steps = steps
 
