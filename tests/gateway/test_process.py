@@ -179,7 +179,7 @@ def test_a_bad_template_is_refused_before_any_engine_starts(tiny_model, tmp_path
 def test_the_flags_for_formats_reach_the_summary_and_the_prompt(tiny_model):
     flags = ["--tool-call-parser", "pythonic", "--reasoning-parser", "mistral", "--chat-template", "{{ tone }}"]
     with started(tiny_model, *flags, "--default-chat-template-kwargs", '{"tone": "dry"}') as process:
-        assert process.summary["Tools"] == "pythonic, from --tool-call-parser"
+        assert process.summary["Tools"] == "built-in JSON or pythonic, from --tool-call-parser"
         assert process.summary["Reasoning"] == "between [THINK] and [/THINK]"
         tokens = process.http.post("/tokenize", json={"messages": [{"role": "user", "content": "Hi."}]}).json()[
             "tokens"
