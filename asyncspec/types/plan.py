@@ -62,6 +62,9 @@ class Run(Struct, frozen=True):
     sampling: Sampling
     prompt: list[int] = []  # these two only if sampling.penalised
     output: list[int] = []  # before the first row
+    # Only for a runner with a window. These end where `pages` does, and reach back at least to the first position that
+    # tokens[0] sees, which is start + 1 - window.
+    window_pages: list[int] = []
 
 
 Plan = list[Run]  # never empty; no two runs write to one page

@@ -14,8 +14,12 @@ class RunnerInfo(Struct, frozen=True):
     hardware: str  # such as "avx2, 8 threads"
     precision: str  # such as "int8"
     max_positions: int  # the model's context length
-    page_bytes: int  # of keys and values, over all layers
+    page_bytes: int  # of keys and values, over all layers but those that use window pages
     on_gpu: bool = False
+    # With a window, the layers that see no more than that many positions, a token's own included, keep their keys and
+    # values on window pages. These are numbered apart from the others, and are not needed once the window has passed.
+    window: int | None = None
+    window_page_bytes: int = 0
 
 
 class Runner(Protocol):
