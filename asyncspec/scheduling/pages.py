@@ -1,99 +1,84 @@
-"""The pool of KV pages, and the prefix cache over it.
+"""The pool that gives sequences their KV pages, cached ones first.
 
-A page is held by sequences, or idle in the cache, or blank. Only a whole page of committed tokens is ever named and
-shared, so nothing writes to a shared page.
+Only a whole page of committed tokens is ever named and shared, so nothing writes to a shared page.
 """
 
 from array import array
-from collections import OrderedDict
+from collections.abc import Collection
 from hashlib import blake2b
 
 from asyncspec.scheduling.sequence import Sequence
+from asyncspec.scheduling.store import PageStore
 from asyncspec.types.plan import PAGE_SIZE, pages_for
 
 
 class PagePool:
     def __init__(self, total: int, keep_idle: int | None = None) -> None:
-        """A page takes memory once it is used. So beyond `keep_idle` idle pages, those are reused before fresh ones."""
         self.total = total
-        self._keep_idle = total if keep_idle is None else keep_idle
-        self._touched = 0  # pages from this one up have never been used
-        self._blank: list[int] = []
-        self._holders: dict[int, int] = {}
-        self._idle: OrderedDict[int, None] = OrderedDict()  # next to be evicted first
-        self._by_digest: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
+        self._store = PageStore(total, keep_idle)
 
     @property
     def used(self) -> int:
-        return len(self._holders)
+        return self._store.used
 
-    @property
-    def free(self) -> int:
-        return self.total - len(self._holders)
+    def admits(self, sequence: Sequence, running: Collection[Sequence]) -> bool:
+        """Whether it fits, with a spare page for each running sequence so as not to preempt at once."""
+        return pages_for(len(sequence.tokens)) - len(sequence.pages) + len(running) <= self._store.free
+
+    def reserve(self, sequence: Sequence) -> bool:
+        """Gives the sequence what it must hold to be running: pages for all its tokens. False if they ran out."""
+        tokens = len(sequence.tokens)
+        return tokens <= len(sequence.pages) * PAGE_SIZE or self._extend(sequence, tokens) == tokens
 
     def grow(self, sequence: Sequence, tokens: int) -> int:
-        """Gives the sequence pages for `tokens` tokens, as far as they last. Returns how many tokens fit."""
-        for _ in range(min(pages_for(tokens) - len(sequence.pages), self.free)):
-            sequence.pages.append(self._take())
-        return min(tokens, len(sequence.pages) * PAGE_SIZE)
+        """Gives the sequence pages to run up to `tokens` tokens, as far as they last. Returns how many tokens fit."""
+        return tokens if tokens <= len(sequence.pages) * PAGE_SIZE else self._extend(sequence, tokens)
 
     def shrink(self, sequence: Sequence, tokens: int) -> None:
         """Takes back the pages beyond `tokens` tokens, last first, so that a prefix outlives its continuations."""
         while len(sequence.pages) > pages_for(tokens):
-            self._drop(sequence.pages.pop())
+            self._store.drop(sequence.pages.pop())
         sequence.computed = min(sequence.computed, tokens)
 
     def reuse(self, sequence: Sequence) -> int:
         """Advances the sequence over cached pages. Returns how many tokens that saved."""
+        return self._skip(sequence, self._cached(sequence))
+
+    def publish(self, sequence: Sequence, since: int) -> None:
+        """Offers to the cache the pages that were completed after position `since`. The computed tokens are final."""
+        for index in range(since // PAGE_SIZE, sequence.computed // PAGE_SIZE):
+            self._store.name(sequence.pages[index], page_digest(sequence, index))
+
+    def _extend(self, sequence: Sequence, tokens: int) -> int:
+        for _ in range(min(pages_for(tokens) - len(sequence.pages), self._store.free)):
+            sequence.pages.append(self._store.take())
+        return min(tokens, len(sequence.pages) * PAGE_SIZE)
+
+    def _cached(self, sequence: Sequence) -> range:
+        """The indices of the pages that the sequence fills next, as far as the cache has them."""
+        start = stop = sequence.computed // PAGE_SIZE
+        while stop < sequence.reusable // PAGE_SIZE and page_digest(sequence, stop) in self._store:
+            stop += 1
+        return range(start, stop)
+
+    def _skip(self, sequence: Sequence, cached: range) -> int:
         before = sequence.computed
-        while (digest := next_digest(sequence)) and (page := self._by_digest.get(digest)) is not None:
-            index = sequence.computed // PAGE_SIZE
-            self._idle.pop(page, None)
-            self._holders[page] = self._holders.get(page, 0) + 1
+        for index in cached:
+            page = self._store.share(page_digest(sequence, index))
             if index < len(sequence.pages):
-                self._drop(sequence.pages[index])
+                self._store.drop(sequence.pages[index])
             sequence.pages[index : index + 1] = [page]
             sequence.computed = (index + 1) * PAGE_SIZE
         return sequence.computed - before
-
-    def publish(self, sequence: Sequence, since: int) -> None:
-        """Offers to the cache the pages that were completed after position `since`."""
-        for index in range(since // PAGE_SIZE, sequence.computed // PAGE_SIZE):
-            digest, page = _digest(sequence, index), sequence.pages[index]
-            if self._by_digest.setdefault(digest, page) == page:
-                self._digest_of[page] = digest
-
-    def _take(self) -> int:
-        if self._blank:
-            page = self._blank.pop()
-        elif self._touched < self.total and len(self._idle) <= self._keep_idle:
-            page = self._touched
-            self._touched += 1
-        else:
-            page, _ = self._idle.popitem(last=False)
-            del self._by_digest[self._digest_of.pop(page)]
-        self._holders[page] = 1
-        return page
-
-    def _drop(self, page: int) -> None:
-        self._holders[page] -= 1
-        if self._holders[page]:
-            return
-        del self._holders[page]
-        if page in self._digest_of:
-            self._idle[page] = None
-        else:
-            self._blank.append(page)
 
 
 def next_digest(sequence: Sequence) -> bytes | None:
     """The name of the page that the sequence fills next, if it could come from the cache."""
     index = sequence.computed // PAGE_SIZE
-    return _digest(sequence, index) if (index + 1) * PAGE_SIZE <= sequence.reusable else None
+    return page_digest(sequence, index) if (index + 1) * PAGE_SIZE <= sequence.reusable else None
 
 
-def _digest(sequence: Sequence, index: int) -> bytes:
+def page_digest(sequence: Sequence, index: int) -> bytes:
     """Names a page by the salt and every token up to its end. Cryptographic, so that nobody can forge a hit."""
     digests = sequence.digests
     while len(digests) <= index:

@@ -7,7 +7,6 @@ from typing import Generic, TypeVar
 from asyncspec.scheduling.costs import CostModel, RunSize
 from asyncspec.scheduling.pages import PagePool, next_digest
 from asyncspec.scheduling.sequence import Sequence
-from asyncspec.types.plan import pages_for
 
 S = TypeVar("S", bound=Sequence)
 
@@ -21,7 +20,7 @@ class Scheduler(Generic[S]):
     def __init__(self, pool: PagePool, costs: CostModel, max_sequences: int, max_rows: int) -> None:
         self.pool = pool
         self.waiting: deque[S] = deque()
-        self.running: list[S] = []  # oldest first; each has pages for all of its tokens
+        self.running: list[S] = []  # oldest first; each has the pages to run at least one token
         self.preemptions = 0
         self.costs = costs
         self._max_sequences = min(max_sequences, max_rows)
@@ -56,9 +55,9 @@ class Scheduler(Generic[S]):
         self.pool.shrink(sequence, len(sequence.tokens))
 
     def _make_room(self, on_preempt: Callable[[S], None]) -> None:
-        """Preempts the youngest sequences until the others have pages for their newest token."""
+        """Preempts the youngest sequences until the others have pages for their next token."""
         for sequence in self.running:  # preemption shortens this list from its end meanwhile
-            while self.pool.grow(sequence, len(sequence.tokens)) < len(sequence.tokens):
+            while not self.pool.reserve(sequence):
                 youngest = self.running.pop()
                 self.pool.shrink(youngest, 0)
                 self.waiting.appendleft(youngest)
@@ -68,15 +67,15 @@ class Scheduler(Generic[S]):
                     return
 
     def _admit(self) -> None:
-        """In order of arrival, and leaving a spare page for each running sequence so as not to preempt at once."""
+        """In order of arrival."""
         while self.waiting and len(self.running) < self._max_sequences:
             sequence = self.waiting[0]
             self.pool.reuse(sequence)
-            if pages_for(len(sequence.tokens)) - len(sequence.pages) + len(self.running) > self.pool.free:
+            if not self.pool.admits(sequence, self.running):
                 self.pool.shrink(sequence, 0)
                 return
             _count_hits(sequence)
-            self.pool.grow(sequence, len(sequence.tokens))
+            self.pool.reserve(sequence)
             self.running.append(self.waiting.popleft())
 
     def _prefill_rows(self, decoding: list[S]) -> int:
@@ -106,7 +105,8 @@ class Scheduler(Generic[S]):
                 if digest in started:  # another prompt begins the same way: wait a step, and share its pages
                     continue
                 started.add(digest)
-            chunks[sequence] = min(rows, sequence.runnable)
+            end = self.pool.grow(sequence, sequence.computed + min(rows, sequence.runnable))
+            chunks[sequence] = end - sequence.computed
             rows -= chunks[sequence]
         return chunks
 
