@@ -95,9 +95,10 @@ class Simulation:
         drafters = [self.drafter]
         if model:
             self.small = SimulatedRunner(self, lambda rows: model[0] * CURVES[curve](rows), model[1])
-            costs = measure_costs(self.small, PAGES, rows)
+            costs = measure_costs(self.small, PAGES, 0, rows, VOCAB)
             drafters.append(ModelDrafter(DraftModel(self.small, PagePool(PAGES), costs, rows)))
-        scheduler = Scheduler(PagePool(PAGES), measure_costs(self.runner, PAGES, rows), config.max_num_seqs, rows)
+        costs = measure_costs(self.runner, PAGES, 0, rows, VOCAB)
+        scheduler = Scheduler(PagePool(PAGES), costs, config.max_num_seqs, rows)
         self.core = Core(self.runner, scheduler, Speculator(config, drafters))
         self.runner.curve = CURVES[curve]
         self.requests = 0

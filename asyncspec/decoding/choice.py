@@ -26,7 +26,6 @@ class Choice(Sequence):
         super().__init__(list(request.prompt), request.cache_salt)
         self.rules = rules
         self.index = index
-        self.prompt_length = len(request.prompt)
         self.speculation = Speculation()
         self.finish_reason: Literal["stop", "length"] | None = None
         self.stop_reason: str | int | None = None

@@ -14,7 +14,7 @@ from asyncspec.scheduling.sequence import Sequence
 from asyncspec.types.errors import GuideError
 from asyncspec.types.events import Event, Source, Stats
 from asyncspec.types.mask import Mask
-from asyncspec.types.plan import Picks, Row, Run, Sampling, pages_for
+from asyncspec.types.plan import Picks, Row, Run, Sampling
 from asyncspec.types.runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -127,8 +127,8 @@ class Core:
             self.remove(choice)
         scratch = Sequence([0], "")
         if self.scheduler.pool.grow(scratch, 1):
-            try_step(self.runner, scratch.pages[0])
-            self.scheduler.pool.shrink(scratch, 0)
+            try_step(self.runner, *scratch.pages_to(1))
+        self.scheduler.pool.shrink(scratch, 0)
         return dict.fromkeys(choices, error)
 
 
@@ -137,12 +137,15 @@ def _run(choice: Choice, count: int, draft: Draft | None) -> Run:
     tokens = choice.tokens[start:end]
     if draft:
         rows = [choice.row(index, slot.forced) for index, slot in enumerate(draft.slots)]
-        return Run(tokens + draft.tokens, start, choice.pages[:], rows, choice.rules.sampling, *choice.history([]))
-    pages = choice.pages[: pages_for(end)]
+        pages, window_pages = choice.pages_to(end + len(draft.tokens))
+        prompt, output = choice.history([])
+        return Run(tokens + draft.tokens, start, pages, rows, choice.rules.sampling, prompt, output, window_pages)
+    pages, window_pages = choice.pages_to(end)
     if choice.scoring_prompt:
         rows = [Row(0, token) for token in choice.tokens[start + 1 : end + 1]]
-        return Run(tokens, start, pages, rows, Sampling(logprobs=choice.rules.request.params.prompt_logprobs))
-    return Run(tokens, start, pages, [], Sampling())
+        sampling = Sampling(logprobs=choice.rules.request.params.prompt_logprobs)
+        return Run(tokens, start, pages, rows, sampling, window_pages=window_pages)
+    return Run(tokens, start, pages, [], Sampling(), window_pages=window_pages)
 
 
 def _masks(run: Run, draft: Draft | None) -> list[Mask | None]:

@@ -1,5 +1,6 @@
 """Times a runner on steps of several sizes at start-up, for the first cost model."""
 
+import random
 import time
 
 from asyncspec.scheduling.costs import CostModel, RunSize
@@ -12,13 +13,13 @@ _QUICK = 0.1  # seconds; large steps are tried only while the last took less, an
 _LARGE = 32  # rows
 
 
-def measure_costs(runner: Runner, pages: int, max_rows: int) -> CostModel:
+def measure_costs(runner: Runner, pages: int, window_pages: int, max_rows: int, vocab_size: int) -> CostModel:
     """Overwrites pages, so it comes before any request."""
     profile: list[tuple[Plan, float]] = []
-    for sizes in _steps(runner, pages, max_rows):
+    for sizes in _steps(runner, pages, window_pages, max_rows):
         if sum(size.rows for size in sizes) > _LARGE and profile[-1][1] > _QUICK:
             break
-        plan = _plan(sizes)
+        plan = _plan(sizes, vocab_size, windowed=bool(runner.info.window))
         profile.append((plan, _time(runner, plan)))
     for _ in range(_PASSES - 1):
         slow = max(_QUICK, 4 * min(best for _, best in profile))  # such steps are too long to repeat
@@ -26,12 +27,12 @@ def measure_costs(runner: Runner, pages: int, max_rows: int) -> CostModel:
     return CostModel([([RunSize.of(run) for run in plan], seconds) for plan, seconds in profile])
 
 
-def try_step(runner: Runner, page: int) -> None:
+def try_step(runner: Runner, pages: list[int], window_pages: list[int]) -> None:
     """Raises if the runner cannot run even one token."""
-    _time(runner, [Run([0], 0, [page], [Row(0)], Sampling())])
+    _time(runner, [Run([0], 0, pages, [Row(0)], Sampling(), window_pages=window_pages)])
 
 
-def _steps(runner: Runner, pages: int, max_rows: int) -> list[list[RunSize]]:
+def _steps(runner: Runner, pages: int, window_pages: int, max_rows: int) -> list[list[RunSize]]:
     """Those that fit, in rising order of cost."""
     positions = min(runner.info.max_positions, pages * PAGE_SIZE)
     context = max(0, min(_LONG_CONTEXT, positions) // PAGE_SIZE - 1) * PAGE_SIZE if max_rows >= PAGE_SIZE else 0
@@ -50,17 +51,20 @@ def _steps(runner: Runner, pages: int, max_rows: int) -> list[list[RunSize]]:
         if len(sizes) * sizes[0].rows <= max_rows
         and len(sizes) * pages_for(sizes[0].context + sizes[0].rows) <= pages
         and sizes[0].context + sizes[0].rows <= positions
+        and (not runner.info.window or len(sizes) * pages_for(sizes[0].rows) + bool(sizes[0].context) <= window_pages)
     ]
 
 
-def _plan(sizes: list[RunSize]) -> Plan:
+def _plan(sizes: list[RunSize], vocab_size: int, *, windowed: bool) -> Plan:
     """A context repeats page 0, which an earlier step has filled. A page that was never written may hold NaN."""
     plan = []
+    seeded = random.Random(0)
     for index, (rows, logits, context) in enumerate(sizes):
         each = pages_for(rows)
         first = index * each + bool(context)
         pages = [0] * pages_for(context) + list(range(first, first + each))
-        plan.append(Run([0] * rows, context, pages, [Row(0)] * logits, Sampling()))
+        tokens = seeded.choices(range(vocab_size), k=rows)  # equal tokens would all wake the same experts
+        plan.append(Run(tokens, context, pages, [Row(0)] * logits, Sampling(), window_pages=pages if windowed else []))
     return plan
 
 

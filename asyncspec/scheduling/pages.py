@@ -13,6 +13,8 @@ from asyncspec.types.plan import PAGE_SIZE, pages_for
 
 
 class PagePool:
+    windowed = False
+
     def __init__(self, total: int, keep_idle: int | None = None) -> None:
         self.total = total
         self._store = PageStore(total, keep_idle)

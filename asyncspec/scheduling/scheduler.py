@@ -90,6 +90,9 @@ class Scheduler(Generic[S]):
     def _prefill(self, rows: int) -> dict[S, int]:
         """Steps alternate between oldest first and shortest first, so that neither long nor short prompts starve."""
         prompts = [sequence for sequence in self.running if sequence.pending > 1]
+        if self.pool.windowed:  # a prompt that waits for another's pages must keep up, or the window will have passed
+            for sequence in prompts:
+                self._catch_up(sequence)
         self._shortest_first = not self._shortest_first
         if self._shortest_first:
             prompts.sort(key=lambda sequence: sequence.pending)
@@ -99,8 +102,8 @@ class Scheduler(Generic[S]):
         for sequence in prompts:
             if not rows:
                 break
-            self.pool.reuse(sequence)
-            _count_hits(sequence)
+            if not self.pool.windowed:
+                self._catch_up(sequence)
             if digest := next_digest(sequence):
                 if digest in started:  # another prompt begins the same way: wait a step, and share its pages
                     continue
@@ -109,6 +112,11 @@ class Scheduler(Generic[S]):
             chunks[sequence] = end - sequence.computed
             rows -= chunks[sequence]
         return chunks
+
+    def _catch_up(self, sequence: S) -> None:
+        if self.pool.reuse(sequence):
+            _count_hits(sequence)
+            self.pool.reserve(sequence)
 
 
 def _count_hits(sequence: Sequence) -> None:

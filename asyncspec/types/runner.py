@@ -35,8 +35,8 @@ class Runner(Protocol):
     def cache_bytes(self) -> int:
         """The memory that pages may take, now that the weights are loaded."""
 
-    def allocate(self, pages: int) -> None:
-        """Creates pages 0 to `pages - 1` and warms up. Called once, before any step."""
+    def allocate(self, pages: int, window_pages: int = 0) -> None:
+        """Creates the pages of each kind, numbered from 0, and warms up. Called once, before any step."""
 
     def forward(self, plan: Plan) -> None:
         """Starts the forward pass, which writes the runs' keys and values. It may return before that has ended."""

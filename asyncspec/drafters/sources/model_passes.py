@@ -14,7 +14,7 @@ from asyncspec.scheduling.costs import CostModel, RunSize
 from asyncspec.scheduling.pages import PagePool
 from asyncspec.scheduling.sequence import Sequence
 from asyncspec.types.errors import StartupError
-from asyncspec.types.plan import PAGE_SIZE, Run, pages_for
+from asyncspec.types.plan import PAGE_SIZE, Run
 from asyncspec.types.runner import Runner
 
 
@@ -87,7 +87,7 @@ class DraftModel:
             agreed += 1
         del sequence.tokens[agreed:], sequence.digests[agreed // PAGE_SIZE :]
         self.pool.shrink(sequence, agreed)
-        self.pool.publish(sequence, sequence.committed)
+        self.pool.publish(sequence, sequence.committed)  # only here does a window move on, so no rewind goes behind it
         sequence.committed = agreed
 
     def forget(self, choice: Choice) -> None:
@@ -109,5 +109,6 @@ class DraftModel:
             return None
         rows = [choice.row(len(draft.tokens), None)] if end == len(sequence.tokens) else []
         sampling = replace(choice.rules.sampling, logprobs=0)  # its own logprob is the best sign of a good guess
-        history = choice.history(draft.tokens)
-        return Run(sequence.tokens[start:end], start, sequence.pages[: pages_for(end)], rows, sampling, *history)
+        prompt, output = choice.history(draft.tokens)
+        pages, window_pages = sequence.pages_to(end)
+        return Run(sequence.tokens[start:end], start, pages, rows, sampling, prompt, output, window_pages)
