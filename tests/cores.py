@@ -18,6 +18,7 @@ from asyncspec.guides.compiler.cache import GuideCompiler
 from asyncspec.models.files import ModelFiles
 from asyncspec.scheduling.pages import PagePool
 from asyncspec.scheduling.scheduler import Scheduler
+from asyncspec.scheduling.window import WindowPool
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.request import Request, SamplingParams
 
@@ -66,8 +67,13 @@ class Rig:
         config = EngineConfig(model="", speculation=speculation, num_speculative_tokens=guesses)
         usual = self.loaded.speculator.drafters
         speculator = Speculator(config, usual if drafters is None else [*drafters, *self.model_drafters])
-        scheduler = Scheduler(PagePool(pages), self.loaded.scheduler.costs, sequences, rows)
+        scheduler = Scheduler(self.pool(pages), self.loaded.scheduler.costs, sequences, rows)
         return Core(self.loaded.runner, scheduler, speculator)
+
+    def pool(self, pages):
+        if window := self.info.runner.window:
+            return WindowPool(pages, None, window, min(pages, self.loaded.scheduler.pool.window_store.total), None)
+        return PagePool(pages)
 
     def request(self, prompt="How are you?", prediction=(), cache_salt="", committed=(), **params):
         tokens = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt

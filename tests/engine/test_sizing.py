@@ -1,0 +1,67 @@
+import random
+
+import pytest
+
+from asyncspec.engine.sizing import size_cache
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.errors import StartupError
+from asyncspec.types.plan import PAGE_SIZE, pages_for
+from asyncspec.types.runner import RunnerInfo
+
+GIB = 1 << 30
+LAYER = 64 << 10  # bytes of one page
+
+
+def runner(full, sliding=0, window=None):
+    return RunnerInfo("none", "none", "none", 1 << 17, full * LAYER, False, window, sliding * LAYER)
+
+
+def size(runners, memory, **settings):
+    return size_cache(EngineConfig(model="model", **settings), runners, memory)
+
+
+def test_without_a_window_pages_take_all_the_memory_that_they_can_use():
+    assert size([runner(24), runner(8)], GIB).pages == GIB // (32 * LAYER)
+    assert size([runner(32)], GIB, max_model_len=160, max_num_seqs=4).pages == 2 * 4 * 10
+    assert size([runner(32)], GIB, kv_cache_tokens=100).pages == 7
+    assert size([runner(32)], GIB).window_pages == [0]
+
+
+def test_the_same_memory_holds_longer_contexts():
+    assert size([runner(5, 29, 1024)], 2 * GIB).max_model_len > 3 * size([runner(34)], 2 * GIB).max_model_len
+    assert size([runner(0, 32, 4096)], GIB).max_model_len == 1 << 17
+
+
+def test_window_pages_leave_room_for_several_sequences_unless_a_longer_context_is_asked_for():
+    runners = [runner(5, 29, 1024)]
+    usual = size(runners, 2 * GIB)
+    assert usual.window_pages[0] * PAGE_SIZE > 8 * 1024
+    assert usual.max_model_len < size(runners, 2 * GIB, max_model_len=90_000).max_model_len == 90_000
+    with pytest.raises(StartupError, match="fewer than max_model_len"):
+        size(runners, 2 * GIB, max_model_len=100_000)
+
+
+def test_window_pages_do_not_grow_with_the_context():
+    sizes = [size([runner(12, 12, 128)], 64 * GIB, max_model_len=length) for length in (4096, 1 << 17)]
+    assert sizes[0].window_pages == sizes[1].window_pages
+
+
+def test_too_little_memory_is_refused():
+    with pytest.raises(StartupError, match="too little memory"):
+        size([runner(0, 32, 4096)], LAYER)
+
+
+def test_the_cache_fits_its_memory_and_holds_the_longest_sequence():
+    chance = random.Random(0)
+    kinds = [runner(8), runner(5, 29, 1024), runner(0, 32, 4096), runner(12, 12, 128)]
+    for _ in range(200):
+        runners, memory = chance.choices(kinds, k=chance.choice([1, 2])), int(2 ** chance.uniform(23, 36))
+        cache = size(runners, memory, max_num_seqs=chance.choice([1, 64]))
+        used = 0
+        for info, window_pages in zip(runners, cache.window_pages, strict=True):
+            used += cache.pages * info.page_bytes + window_pages * info.window_page_bytes
+            if info.window:
+                assert window_pages >= pages_for(min(cache.max_model_len, info.window + PAGE_SIZE - 1))
+        assert used <= memory
+        without_windows = memory // sum(info.page_bytes + info.window_page_bytes for info in runners)
+        assert cache.pages * PAGE_SIZE >= cache.max_model_len >= min(1 << 17, without_windows * PAGE_SIZE)
