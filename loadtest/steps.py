@@ -1,17 +1,20 @@
 """Times the native runner alone: a step against its rows and context, and prefill."""
 
 import argparse
+import random
 import statistics
 import sys
 import time
 
 from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.runners.cpu.runner import NativeRunner
 from asyncspec.types.config import EngineConfig
-from asyncspec.types.errors import StartupError
+from asyncspec.types.errors import StartupError, UnsupportedError
 from asyncspec.types.plan import PAGE_SIZE, Plan, Row, Run, Sampling
 
 _CHUNK = 512  # tokens in a step of prefill
+_TOKENS = 256  # ids that every vocabulary has
 
 
 def _pages(tokens: int) -> int:
@@ -20,8 +23,10 @@ def _pages(tokens: int) -> int:
 
 def _run(start: int, tokens: int, rows: int, first_page: int = 0) -> Run:
     pages = list(range(first_page, first_page + _pages(start + tokens)))
-    # The bias makes every guess right, so that no row is skipped.
-    return Run([1] * tokens, start, pages, [Row(key=0)] * rows, Sampling(logit_bias={1: 100.0}))
+    # Equal tokens would all wake the same experts. Each row's pick is the next token, so that no row is skipped.
+    text = random.Random(start + first_page).choices(range(_TOKENS), k=tokens + 1)
+    forced = [Row(0, token) for token in text[tokens + 1 - rows :]]
+    return Run(text[:-1], start, pages, forced, Sampling(logprobs=0), window_pages=pages)
 
 
 def _prefill(tokens: int, first_page: int = 0) -> list[Plan]:
@@ -50,10 +55,11 @@ def _print_row(*cells: object) -> None:
 def _report(options: argparse.Namespace) -> None:
     checkpoint = Checkpoint(options.model)
     config = EngineConfig(model=options.model, threads=options.threads, quantization=options.quantization)
-    runner = NativeRunner(checkpoint, config, checkpoint.config.get("vocab_size", 0))
+    runner = NativeRunner(checkpoint, config, Tokenizer(checkpoint).vocab_size)
     longest = max(options.contexts) + max(options.rows)
     first_pages = [sequence * _pages(longest) for sequence in range(max(options.rows))]
-    runner.allocate(max(len(first_pages) * _pages(longest), _pages(options.prompt)))
+    pages = max(len(first_pages) * _pages(longest), _pages(options.prompt))
+    runner.allocate(pages, pages)
     print(f"{options.model}, {runner.info.precision}, {runner.info.hardware}\n", flush=True)
     for page in first_pages:  # pages never written would all be the system's one page of zeros, which is always cached
         _seconds(runner, _prefill(max(options.contexts), page))
@@ -89,7 +95,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--repeats", type=_count, default=21, help="steps of which each figure is the median")
     try:
         _report(parser.parse_args(arguments))
-    except StartupError as error:
+    except (StartupError, UnsupportedError) as error:
         sys.exit(str(error))
 
 

@@ -1,5 +1,6 @@
 """Tiny random-weight checkpoints, with tokenizers trained on the spot."""
 
+import copy
 import json
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
@@ -71,12 +72,15 @@ def save_tiny_model(folder, family="llama", *, tokenizer=None, seed=0, max_shard
         "eos_token_id": EOS_IDS,
         "pad_token_id": None,
     }
+    if "text_config" in config:
+        defaults = {"text_config": defaults | config.pop("text_config")}
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **defaults | config))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **copy.deepcopy(defaults | config)))
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # biases start at 0 and norms at 1, which would hide a mistake in either
-                parameter.add_(torch.randn_like(parameter) * 0.2)
+        for name, values in model.state_dict().items():
+            # Biases start at 0 and norms at 1, which would hide a mistake in either.
+            if values.ndim == 1 or name.endswith("_bias"):
+                values.add_(torch.randn_like(values) * 0.2)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     (tokenizer or byte_level_tokenizer()).save(str(folder / "tokenizer.json"))
     settings = {"eos_token": SPECIAL[1], "chat_template": CHAT_TEMPLATE}

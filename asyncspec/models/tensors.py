@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Annotated, BinaryIO
@@ -9,31 +10,26 @@ from typing import Annotated, BinaryIO
 import msgspec
 from msgspec import Meta, Struct
 
-from asyncspec.models.architecture import Architecture, Shapes
+from asyncspec.models.architecture import Architecture, weights_in
 from asyncspec.models.checkpoint import Checkpoint
-from asyncspec.types.errors import StartupError
+from asyncspec.types.errors import StartupError, UnsupportedError
 
-_DTYPES = {"BF16": ("bfloat16", 2), "F16": ("float16", 2), "F32": ("float32", 4)}  # our name, and item size
+_ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_WRAPPERS = re.compile(r"^(model\.|language_model\.)+")
+_CHUNK = 1 << 22  # bytes
 _Count = Annotated[int, Meta(ge=0)]
 
 
 class Tensor(Struct, frozen=True):
     file: int  # an open descriptor
     offset: int
-    dtype: str
+    size: int  # in bytes
+    dtype: str  # as safetensors names it
     shape: tuple[int, ...]
 
 
-class ModelTensors(Struct, frozen=True):
-    layers: list[dict[str, Tensor]]
-    ends: dict[str, Tensor]  # the embedding, the final norm and, unless it is tied, the head
-
-    def exact_dtype(self) -> str:
-        """The narrowest type that holds every matrix unchanged."""
-        groups = (*self.layers, self.ends)
-        dtypes = {tensor.dtype for group in groups for tensor in group.values() if len(tensor.shape) == 2}
-        return dtypes.pop() if len(dtypes) == 1 else "float32"
+Tensors = dict[str, Tensor]
 
 
 class _Entry(Struct):
@@ -43,22 +39,23 @@ class _Entry(Struct):
 
 
 @contextmanager
-def open_tensors(checkpoint: Checkpoint, architecture: Architecture) -> Iterator[ModelTensors]:
+def open_tensors(checkpoint: Checkpoint, architecture: Architecture) -> Iterator[Tensors]:
+    """The tensor of each of the architecture's weights, by name."""
+    if not (paths := checkpoint.weight_files()):
+        raise UnsupportedError("its kernels read safetensors files, and the model has none")
     with ExitStack() as stack:
-        found: dict[str, Tensor] = {}
-        for path in checkpoint.weight_files():
+        found: Tensors = {}
+        for path in paths:
             try:
                 found |= _read_header(stack.enter_context(path.open("rb")))
             except (OSError, ValueError, msgspec.DecodeError) as error:
                 raise StartupError(f"{path.name} of {checkpoint.name} cannot be loaded: {error}.") from None
-        try:
-            tensors = _arrange(found, architecture)
-        except ValueError as error:
-            raise StartupError(f"The weights of {checkpoint.name} do not match its config.json: {error}.") from None
-        yield tensors
+        if architecture.tied:
+            _tie(found, architecture.embedding.weight.name, architecture.head.weight.name)
+        yield _select(found, architecture, checkpoint.name)
 
 
-def _read_header(file: BinaryIO) -> dict[str, Tensor]:
+def _read_header(file: BinaryIO) -> Tensors:
     size = os.fstat(file.fileno()).st_size
     header_bytes = int.from_bytes(file.read(8), "little")
     if header_bytes > _MAX_HEADER_BYTES:
@@ -71,36 +68,46 @@ def _read_header(file: BinaryIO) -> dict[str, Tensor]:
         if name == "__metadata__" or name.endswith("rotary_emb.inv_freq"):  # old checkpoints saved this buffer
             continue
         entry = msgspec.json.decode(raw, type=_Entry)
-        if entry.dtype not in _DTYPES:
-            raise ValueError(f"{name} is {entry.dtype}, and the CPU kernels read only {', '.join(_DTYPES)}")
-        dtype, item_bytes = _DTYPES[entry.dtype]
         begin, end = entry.data_offsets
-        if end - begin != math.prod(entry.shape) * item_bytes:
+        if entry.dtype in _ITEM_BYTES and end - begin != math.prod(entry.shape) * _ITEM_BYTES[entry.dtype]:
             raise ValueError(f"the bytes of {name} do not fit its shape")
         if data_start + end > size:
             raise ValueError(f"it is truncated before the end of {name}")
-        tensors[name.removeprefix("model.")] = Tensor(file.fileno(), data_start + begin, dtype, entry.shape)
+        tensor = Tensor(file.fileno(), data_start + begin, end - begin, entry.dtype, entry.shape)
+        tensors[_WRAPPERS.sub("", name)] = tensor
     return tensors
 
 
-def _arrange(found: dict[str, Tensor], architecture: Architecture) -> ModelTensors:
-    """Sorts the tensors into layers and ends, and empties `found`. Raises ValueError if they do not fit."""
+def _tie(found: Tensors, *names: str) -> None:
+    """A tied pair may be saved under either name, or both. As in transformers, two that differ stay apart."""
+    saved = [found[name] for name in names if name in found]
+    if len(saved) == 1 or (saved and _equal(*saved)):
+        found |= dict.fromkeys(names, saved[0])
 
-    def take(prefix: str, shapes: Shapes) -> dict[str, Tensor]:
-        for name, shape in shapes.items():
-            if prefix + name not in found:
-                raise ValueError(f"{prefix}{name} is missing")
-            if (actual := found[prefix + name].shape) != shape:
-                raise ValueError(f"{prefix}{name} has shape {list(actual)}, not {list(shape)}")
-        return {name: found.pop(prefix + name) for name in shapes}
 
-    end_shapes = architecture.end_shapes()
-    if architecture.tied:
-        del end_shapes["lm_head.weight"]
-        if head := found.pop("lm_head.weight", None):  # a tied pair may be saved under either name, or both
-            found.setdefault("embed_tokens.weight", head)
-    ends = take("", end_shapes)
-    layers = [take(f"layers.{index}.", architecture.layer_shapes()) for index in range(len(architecture.windows))]
-    if found:
-        raise ValueError(f"{min(found)} has no place in the model")
-    return ModelTensors(layers, ends)
+def _equal(first: Tensor, second: Tensor) -> bool:
+    def chunks(tensor: Tensor) -> Iterator[bytes]:
+        for done in range(0, tensor.size, _CHUNK):
+            yield os.pread(tensor.file, min(_CHUNK, tensor.size - done), tensor.offset + done)
+
+    alike = (first.dtype, first.shape) == (second.dtype, second.shape)
+    return alike and all(map(bytes.__eq__, chunks(first), chunks(second)))
+
+
+def _select(found: Tensors, architecture: Architecture, owner: str) -> Tensors:
+    """Other names or types than the family expects may be a layout that transformers knows. Other shapes are not."""
+    shapes = {weight.name: weight.whole for weight in weights_in(architecture)}
+    for name, shape in shapes.items():
+        if not (tensor := found.get(name)):
+            raise UnsupportedError(f"the tensor {name} is missing")
+        if tensor.dtype not in _ITEM_BYTES:
+            raise UnsupportedError(f"{name} is {tensor.dtype!r}, and its kernels read only {', '.join(_ITEM_BYTES)}")
+        if tensor.shape != shape:
+            raise StartupError(
+                f"The weights of {owner} do not match its config.json: "
+                f"{name} has shape {list(tensor.shape)}, not {list(shape)}."
+            )
+    spare = tuple(architecture.spare)
+    if extra := [name for name in found if name not in shapes and not name.startswith(spare)]:
+        raise UnsupportedError(f"the tensor {min(extra)!r} has no place in the model")
+    return {name: found[name] for name in shapes}

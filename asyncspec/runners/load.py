@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.runners.host import available_cores
 from asyncspec.types.config import EngineConfig
-from asyncspec.types.errors import StartupError
+from asyncspec.types.errors import StartupError, UnsupportedError
 from asyncspec.types.runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -35,18 +35,21 @@ def load_runner(checkpoint: Checkpoint, config: EngineConfig, vocab_size: int, *
     elif config.runner == "torch":
         reason = "it was asked for"
     else:
-        obstacle = _native_obstacle(checkpoint, config)
-        if obstacle is None:
+        try:
             return _load_native(checkpoint, config, vocab_size)
-        if config.runner == "native":
-            raise StartupError(f"The native runner cannot serve {checkpoint.name}: {obstacle}.")
-        reason = f"the native one cannot serve it: {obstacle}"
+        except UnsupportedError as obstacle:
+            if config.runner == "native":
+                raise StartupError(f"The native runner cannot serve {checkpoint.name}: {obstacle}.") from None
+            reason = f"the native one cannot serve it: {obstacle}"
     logger.info("%s runs on the torch runner, because %s.", checkpoint.name, reason)
 
     from asyncspec.runners.torch.ranks import ShardedRunner
     from asyncspec.runners.torch.runner import TorchRunner
 
-    return (ShardedRunner if sharded else TorchRunner)(checkpoint, config, vocab_size, "cuda" if cuda else "cpu")
+    device = "cuda" if cuda else "cpu"
+    runner = (ShardedRunner if sharded else TorchRunner)(checkpoint, config, vocab_size, device)
+    runner.info = replace(runner.info, reason=reason)
+    return runner
 
 
 def _check_sharding(checkpoint: Checkpoint, config: EngineConfig) -> None:
@@ -65,25 +68,19 @@ def _check_sharding(checkpoint: Checkpoint, config: EngineConfig) -> None:
 
 
 def _load_native(checkpoint: Checkpoint, config: EngineConfig, vocab_size: int) -> Runner:
-    from asyncspec.runners.cpu.runner import NativeRunner
+    try:
+        from asyncspec.runners.cpu.runner import NativeRunner
+    except ImportError as error:
+        if config.runner == "auto":
+            logger.warning("The C++ kernels are missing, so the slower torch runner serves. Reinstall with a compiler.")
+        raise UnsupportedError(f"its C++ extension did not load ({error})") from None
 
+    runner = NativeRunner(checkpoint, config, vocab_size)
     reason = "it was asked for" if config.runner == "native" else "the CPU kernels fit it"
     logger.info("%s runs on the native runner, because %s.", checkpoint.name, reason)
     if config.dtype != "auto":
         logger.warning("dtype is a setting of the torch runner; the native one follows quantization instead.")
-    return NativeRunner(checkpoint, config, vocab_size)
-
-
-def _native_obstacle(checkpoint: Checkpoint, config: EngineConfig) -> str | None:
-    try:
-        import asyncspec.runners.cpu.runner  # noqa: F401  (loads the extension)
-        from asyncspec.models.architecture import unsupported
-    except ImportError as error:
-        if config.runner == "auto":
-            logger.warning("The C++ kernels are missing, so the slower torch runner serves. Reinstall with a compiler.")
-        return f"its C++ extension did not load ({error})"
-    obstacle = unsupported(checkpoint)
-    return obstacle and obstacle.rstrip(".")
+    return runner
 
 
 def _has_gpu() -> bool:

@@ -5,6 +5,14 @@ class StartupError(Exception):
     """The model or the settings cannot be served."""
 
 
+class UnsupportedError(Exception):
+    """One runner cannot serve the model. The message is a clause, to follow "The runner cannot serve NAME: "."""
+
+    @classmethod
+    def lacking(cls, feature: str) -> "UnsupportedError":
+        return cls(f"its kernels do not implement {feature}")
+
+
 class RequestError(ValueError):
     """The request cannot be served as written. `param` names the field at fault, if one is."""
 

@@ -93,9 +93,10 @@ def _summary(service: Service, files: ModelFiles, listener: socket.socket) -> st
     draft_model = f"draft model {service.engine.config.speculative_model}"
     drafters = [draft_model if source == "draft_model" else source for source in info.drafters]
     unguarded = "this machine only" if is_loopback(host) else "ANYONE who can reach this address; see --api-key"
+    reason = info.runner.reason and f", because {info.runner.reason}"
     rows = {
         "Model": info.model,
-        "Runner": f"{info.runner.name} ({info.runner.hardware})",
+        "Runner": f"{info.runner.name} ({info.runner.hardware}){reason}",
         "Precision": info.runner.precision,
         "Cache": f"{info.cache_tokens:,} tokens, up to {info.max_model_len:,} a request",
         "Drafters": ", ".join(drafters) or "none",

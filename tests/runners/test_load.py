@@ -1,14 +1,18 @@
 import logging
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.runners import load
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
 from tests.models import save_tiny_model
+from tests.runners.cpu.helpers import copy_model
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +39,32 @@ def test_another_family_goes_to_torch_unless_native_was_asked_for(tmp_path, capl
     assert "runs on the torch runner, because the native one cannot" in caplog.text
     with pytest.raises(StartupError, match="native runner cannot serve"):
         chosen(folder, runner="native")
+
+
+def _only_bin(folder):
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+
+
+def _changed(change):
+    return lambda folder: save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (_only_bin, "safetensors files, and the model has none"),
+        (_changed(lambda tensors: {name: each.double() for name, each in tensors.items()}), "is 'F64'"),
+        (_changed(lambda tensors: tensors | {"v_head.weight": torch.ones(3)}), "'v_head.weight' has no place"),
+    ],
+)
+def test_weights_that_the_kernels_cannot_take_go_to_torch_with_the_reason(change, cause, tiny_model, tmp_path):
+    change(copy_model(tiny_model, tmp_path))
+    with closing(load.load_runner(Checkpoint(str(tmp_path)), EngineConfig(model="", threads=1), 400)) as runner:
+        assert runner.info.name == "torch"
+        assert cause in runner.info.reason
+    with pytest.raises(StartupError, match=f"native runner cannot serve .*{cause}"):
+        chosen(str(tmp_path), runner="native")
 
 
 def test_without_the_extension_torch_serves_with_a_warning(tiny_model, monkeypatch, caplog):

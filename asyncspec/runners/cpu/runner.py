@@ -1,13 +1,14 @@
 """The Runner protocol on the C++ kernels."""
 
+import math
 import os
 from collections.abc import Sequence
 
 from tqdm import tqdm
 
-from asyncspec.models.architecture import read_architecture
 from asyncspec.models.checkpoint import Checkpoint
-from asyncspec.models.tensors import open_tensors
+from asyncspec.models.families.registry import read_architecture
+from asyncspec.models.tensors import Tensors, open_tensors
 from asyncspec.runners.cpu._native import Runner, instruction_sets
 from asyncspec.runners.host import available_cores, available_memory
 from asyncspec.types.config import EngineConfig
@@ -25,17 +26,19 @@ class NativeRunner:
     healthy = True
 
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig, vocab_size: int) -> None:
-        architecture = read_architecture(checkpoint)
+        """Raises UnsupportedError if the kernels cannot take the model."""
+        architecture = read_architecture(checkpoint.config, config)
         instruction_set = _choose_instruction_set()
         threads = config.threads or available_cores()
+        quantized = config.quantization == "int8"
         with open_tensors(checkpoint, architecture) as tensors:
-            dtype = "int8" if config.quantization == "int8" else tensors.exact_dtype()
+            _check_room(tensors, quantized, checkpoint.name)
+            layers = len(architecture.layers)
             try:
-                self._native = Runner(architecture, dtype, vocab_size, instruction_set, threads)
-                self._native.load_ends(tensors.ends)
-                layers = tqdm(tensors.layers, f"Loading {checkpoint.name}", unit="layer", leave=False, delay=0.2)
-                for index, layer in enumerate(layers):
-                    self._native.load_layer(index, layer)
+                with tqdm(desc=f"Loading {checkpoint.name}", total=layers, unit="layer", leave=False, delay=0.2) as bar:
+                    self._native = Runner(
+                        architecture, tensors, quantized, vocab_size, instruction_set, threads, bar.update
+                    )
             except MemoryError:
                 raise StartupError(f"There is too little memory for the weights of {checkpoint.name}.") from None
             except RuntimeError as error:
@@ -43,21 +46,24 @@ class NativeRunner:
         self.info = RunnerInfo(
             name="native",
             hardware=f"{instruction_set}, {threads} thread{'s' * (threads > 1)}",
-            precision="int8" if dtype == "int8" else "float32",
+            precision="int8" if quantized else "float32",
             max_positions=architecture.max_positions,
             page_bytes=self._native.page_bytes(),
+            window=architecture.window,
+            window_page_bytes=self._native.window_page_bytes(),
         )
         self._wants_logprobs: list[bool] = []  # of each run of the step
 
     def cache_bytes(self) -> int:
         return int(available_memory() * _CACHE_SHARE)
 
-    def allocate(self, pages: int) -> None:
+    def allocate(self, pages: int, window_pages: int = 0) -> None:
         try:
-            self._native.allocate(pages)
-        except (MemoryError, TypeError):  # TypeError means that the count overflows a C++ int
-            raise StartupError(f"There is no room for a cache of {pages * self.info.page_bytes:,} bytes.") from None
-        self.forward([Run(tokens=[0], start=0, pages=[0], rows=[Row(key=0)], sampling=Sampling())])
+            self._native.allocate(pages, window_pages)
+        except (MemoryError, TypeError):  # TypeError means that a count overflows a C++ int
+            size = pages * self.info.page_bytes + window_pages * self.info.window_page_bytes
+            raise StartupError(f"There is no room for a cache of {size:,} bytes.") from None
+        self.forward([Run([0], 0, [0], [Row(key=0)], Sampling(), window_pages=[0] if self.info.window else [])])
         self.pick([[None]])
 
     def forward(self, plan: Plan) -> None:
@@ -72,6 +78,13 @@ class NativeRunner:
 
     def close(self) -> None:
         vars(self).pop("_native", None)
+
+
+def _check_room(tensors: Tensors, quantized: bool, name: str) -> None:
+    """Memory is taken only as it is written, so without this check the system would kill the process instead."""
+    needed = sum(math.prod(tensor.shape) if quantized else tensor.size for tensor in set(tensors.values()))
+    if needed > (room := available_memory()):
+        raise StartupError(f"The weights of {name} need {needed / 1e9:.1f} GB of memory, and {room / 1e9:.1f} is free.")
 
 
 def _choose_instruction_set() -> str:

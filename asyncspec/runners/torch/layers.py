@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from asyncspec.runners.torch.attention import Layer, call_model
-from asyncspec.runners.torch.model import NO_INTERFACE, UnsupportedError
+from asyncspec.runners.torch.model import NO_INTERFACE
+from asyncspec.types.errors import UnsupportedError
 
 _SHUFFLED = [3, 0, 4, 2, 1]
 _SUPPORTED_TENSOR_ARGUMENTS = {"s_aux", "position_ids"}

@@ -11,17 +11,13 @@ from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.runners.torch import sharding, transformers_internals
 from asyncspec.runners.torch.attention import IMPLEMENTATION
 from asyncspec.types.config import EngineConfig
-from asyncspec.types.errors import StartupError
+from asyncspec.types.errors import StartupError, UnsupportedError
 
 logger = logging.getLogger(__name__)
 
 _SERVED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _STATEFUL_LAYERS = {"linear_attention", "hybrid", "hybrid_sliding", "conv"}
 NO_INTERFACE = "its code does not use transformers' attention interface"
-
-
-class UnsupportedError(Exception):
-    """Its message completes "The torch runner cannot serve NAME: "."""
 
 
 def load_model(checkpoint: Checkpoint, config: EngineConfig, device: torch.device, ranks: int) -> tuple[Any, int]:

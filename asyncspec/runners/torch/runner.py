@@ -15,11 +15,11 @@ from asyncspec.runners.torch.attention import Backend, PagedPass, Pages, call_mo
 from asyncspec.runners.torch.batch import Batch
 from asyncspec.runners.torch.graphs import Graphs, buckets_for
 from asyncspec.runners.torch.layers import find_layers
-from asyncspec.runners.torch.model import UnsupportedError, load_model
+from asyncspec.runners.torch.model import load_model
 from asyncspec.runners.torch.sdpa import SdpaBackend
 from asyncspec.runners.torch.tuning import optimize_modules
 from asyncspec.types.config import EngineConfig
-from asyncspec.types.errors import StartupError
+from asyncspec.types.errors import StartupError, UnsupportedError
 from asyncspec.types.mask import Mask, mask_of
 from asyncspec.types.plan import PAGE_SIZE, Picks, Plan, Row, Run, Sampling, pages_for
 from asyncspec.types.runner import RunnerInfo

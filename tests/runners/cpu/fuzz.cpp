@@ -7,6 +7,7 @@
 #include <random>
 #include <stdexcept>
 
+#include "packer.h"
 #include "runner.h"
 
 using namespace asyncspec;
@@ -15,6 +16,7 @@ namespace {
 
 constexpr int kSequences = 3;
 constexpr int kMaxPages = 6;  // of a sequence
+constexpr int kLongestWindow = 40;
 
 std::mt19937 generator;
 
@@ -29,31 +31,24 @@ void expect(bool condition, const char* what) {
   if (!condition) throw std::logic_error(what);
 }
 
-Architecture random_architecture() {
-  Architecture arch{between(1, 200), between(1, 140), between(1, 140)};
-  arch.kv_heads = between(1, 2);
-  arch.heads = arch.kv_heads * between(1, 4);
-  arch.head_dim = 2 * between(1, 40);
-  arch.norm_epsilon = 1e-5f;
-  for (int layer = between(1, 2); layer; --layer) arch.windows.push_back(one_of({1, between(2, 40), 1 << 30}));
-  for (int i = 0; i < arch.head_dim / 2; ++i) arch.frequencies.push_back(1.f / (1 + i * i));
-  arch.dtype = one_of({Dtype::int8, Dtype::int8, Dtype::bfloat16, Dtype::float16, Dtype::float32});
-  return arch;
-}
-
 // Every tensor is some stretch of one file of random floats.
 class RandomFile {
  public:
   RandomFile() : file_(std::tmpfile()) {
     std::vector<float> values(2 * kLargestTensor);
-    for (float& value : values) value = between(-1000, 1000) / 3000.f;
+    for (float& value : values) {  // both halves are alike, so that they are small numbers in 16 bits too
+      value = std::bit_cast<float>((std::bit_cast<uint32_t>(between(-1000, 1000) / 3000.f) >> 16) * 0x10001);
+    }
     std::fwrite(values.data(), sizeof(float), values.size(), file_);
     std::fflush(file_);
   }
   ~RandomFile() { std::fclose(file_); }
 
-  void add(Tensors& tensors, const std::string& name) const {
-    tensors[name] = {fileno(file_), between(0, kLargestTensor) * int64_t(sizeof(float)), Dtype::float32};
+  Weight weight(int rows, int columns) const {
+    const bool transposed = between(0, 3) == 0;
+    const Dtype dtype = one_of({Dtype::float32, Dtype::bfloat16, Dtype::float16});
+    const int64_t offset = between(0, kLargestTensor) * int64_t(sizeof(float));
+    return {"", fileno(file_), offset, dtype, rows, columns, transposed ? 1 : columns, transposed ? rows : 1};
   }
 
  private:
@@ -61,19 +56,91 @@ class RandomFile {
   std::FILE* file_;
 };
 
-Tensors random_tensors(const RandomFile& file) {
-  Tensors tensors;
-  for (std::string name :
-       {"self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"}) {
-    file.add(tensors, name + "_proj.weight");
-    if (between(0, 1)) file.add(tensors, name + "_proj.bias");
+// One seed gives the same model on any kernels.
+class RandomModel {
+ public:
+  RandomModel(const RandomFile& file, const Kernels& kernels, Pool& pool)
+      : file_(file), packer_(kernels, pool, arch.memory) {
+    arch.norm_epsilon = 1e-5f;
+    if (between(0, 1)) arch.activation = {1.6f, 0.07f, 2, 1};
+    const int layers = between(1, 3), vocab_size = between(1, 200), input_size = one_of({0, between(1, 40)});
+    while (std::ssize(arch.layers) < layers) arch.layers.push_back(layer(input_size));
+    if (input_size) {
+      const int width = layers * input_size;
+      arch.layer_embedding = {matrix(vocab_size, width), matrix(width, hidden_), vector(input_size)};
+    }
+    arch.norm = vector(hidden_);
+    arch.head = matrix(vocab_size, hidden_);
+    arch.head.cap = one_of({0.f, 3.f});
+    arch.embedding = between(0, 1) ? arch.head : matrix(vocab_size, hidden_);
   }
-  std::vector<std::string> others = {"input_layernorm", "post_attention_layernorm", "embed_tokens", "norm"};
-  if (between(0, 1)) others.push_back("lm_head");
-  if (between(0, 1)) others.insert(others.end(), {"self_attn.q_norm", "self_attn.k_norm"});
-  for (const std::string& name : others) file.add(tensors, name + ".weight");
-  return tensors;
-}
+
+  Architecture arch{};
+  const bool quantized = between(0, 1);
+
+ private:
+  Layer layer(int input_size) {
+    Layer layer{attention()};
+    const int parts = between(1, 3);
+    if (parts & 1) layer.dense = Dense{vector(hidden_), maybe(hidden_), mlp(between(1, 140))};
+    if (parts & 2) layer.mixture = mixture();
+    layer.post_norm = parts == 3 ? vector(hidden_) : maybe(hidden_);
+    if (input_size) layer.input = {matrix(input_size, hidden_), matrix(hidden_, input_size), vector(hidden_)};
+    layer.scale = one_of({1.f, 0.7f});
+    return layer;
+  }
+
+  SelfAttention attention() {
+    SelfAttention layer{0, between(1, 2), 2 * between(1, 40), 0.2f, one_of({1, between(2, kLongestWindow), kNoWindow})};
+    if (!arch.layers.empty() && between(0, 2) == 0) {
+      layer = arch.layers[0].attention;
+      layer.shares = 0;
+    }
+    layer.heads = layer.kv_heads * between(1, 4);
+    layer.rope = {vector(between(1, layer.head_dim / 2)), 1.1f};
+    if (between(0, 3) == 0) layer.rope = {};
+    layer.norm = vector(hidden_);
+    for (Norm* norm : {&layer.query_norm, &layer.key_norm, &layer.value_norm}) *norm = maybe(layer.head_dim);
+    layer.post_norm = maybe(hidden_);
+    layer.sinks = maybe(layer.heads);
+    std::vector<Linear> parts = {linear(layer.q_size(), hidden_)};
+    while (!layer.shares && parts.size() < 3) parts.push_back(linear(layer.kv_size(), hidden_));
+    layer.qkv = packer_.stack(parts, quantized);
+    layer.output = matrix(hidden_, layer.q_size());
+    return layer;
+  }
+
+  Mixture mixture() {
+    const int count = between(1, 35), size = between(1, 70);
+    Mixture mixture{vector(hidden_), vector(hidden_), maybe(hidden_), packer_.stack({linear(count, hidden_)}, false)};
+    mixture.chosen = between(1, std::min(count, 4));
+    mixture.renormalized = between(0, 1);
+    mixture.expert_scales = maybe(count);
+    while (std::ssize(mixture.experts) < count) mixture.experts.push_back(mlp(size));
+    return mixture;
+  }
+
+  Mlp mlp(int size) {
+    const Linear gate = linear(size, hidden_), up = linear(size, hidden_);
+    return {packer_.interleave(gate, up, quantized), matrix(hidden_, size)};
+  }
+
+  Matrix matrix(int outputs, int inputs) {
+    Matrix matrix = packer_.stack({linear(outputs, inputs)}, quantized);
+    matrix.scale = one_of({1.f, 0.3f});
+    return matrix;
+  }
+
+  Linear linear(int outputs, int inputs) const {
+    return {file_.weight(outputs, inputs), between(0, 1) ? std::optional(file_.weight(1, outputs)) : std::nullopt};
+  }
+  std::vector<float> vector(int size) const { return packer_.vector(file_.weight(1, size)); }
+  std::vector<float> maybe(int size) const { return between(0, 1) ? vector(size) : std::vector<float>(); }
+
+  const RandomFile& file_;
+  Packer packer_;
+  const int hidden_ = between(1, 140);
+};
 
 struct Sequence {
   std::vector<int> tokens;
@@ -84,6 +151,8 @@ struct Sequence {
   Run run(int begin, int end, int rows, const int* pages) const {
     Run run{{tokens.begin() + begin, tokens.begin() + end}, begin, {pages, pages + divide_up(end, kPageSize)}};
     for (int position = end - rows; position < end; ++position) run.rows.push_back({position * 0x9E3779B97F4A7C15, {}});
+    const int passed = std::max(0, begin + 1 - kLongestWindow) / kPageSize;
+    run.window_pages.assign(run.pages.begin() + passed, run.pages.end());
     run.sampling = sampling;
     run.output.assign(tokens.begin(), tokens.begin() + std::min(end, end - rows + 1));
     return run;
@@ -118,7 +187,7 @@ void record_baseline(Runner& runner, Sequence& sequence) {
 void expect_refusal_once_damaged(Runner& runner, Plan plan) {
   Run& run = plan[between(0, int(plan.size()) - 1)];
   const int outside = one_of({-1, 1000, std::numeric_limits<int>::max()});
-  *one_of({&run.start, &run.pages.back(), &run.tokens.front()}) = outside;
+  *one_of({&run.start, &run.pages.back(), &run.window_pages.back(), &run.tokens.front()}) = outside;
   try {
     runner.forward(plan);
   } catch (const std::invalid_argument&) {
@@ -155,21 +224,24 @@ void expect_baseline_in_random_steps(Runner& runner, const std::vector<Sequence>
 }
 
 void try_random_model(const RandomFile& file) {
-  const Architecture arch = random_architecture();
-  const Tensors tensors = random_tensors(file);
-  const int tokenizer_size = std::max(1, arch.vocab_size + between(-40, 10));
+  const int tokenizer_size = between(1, 300);
+  const auto seed = generator();
   const auto load = [&](const Kernels& kernels, int threads) {
-    auto runner = std::make_unique<Runner>(arch, tokenizer_size, kernels, threads);
-    runner->model.weights.load_ends(tensors);
-    for (int layer = 0; layer < arch.layers(); ++layer) runner->model.weights.load_layer(layer, tensors);
-    runner->model.cache.allocate(kSequences * kMaxPages);
+    const auto pool = Pool::shared(threads);
+    const std::mt19937 resumed = std::exchange(generator, std::mt19937(seed));
+    RandomModel model(file, kernels, *pool);
+    generator = resumed;
+    const Dtype cache_dtype = model.quantized ? Dtype::float16 : Dtype::float32;
+    auto runner = std::make_unique<Runner>(std::move(model.arch), cache_dtype, tokenizer_size, kernels, pool);
+    for (Cache* cache : {&runner->model.cache, &runner->model.window_cache}) cache->allocate(kSequences * kMaxPages);
     return runner;
   };
 
   std::vector<Sequence> sequences;
   const auto baseline = load(kPortable, 1);
+  const int vocab_size = std::min(tokenizer_size, baseline->model.arch.vocab_size());
   for (int i = 0; i < kSequences; ++i) {
-    record_baseline(*baseline, sequences.emplace_back(random_sequence(std::min(tokenizer_size, arch.vocab_size))));
+    record_baseline(*baseline, sequences.emplace_back(random_sequence(vocab_size)));
   }
   for (const Kernels* kernels : runnable_kernels()) {
     expect_baseline_in_random_steps(*load(*kernels, between(1, 4)), sequences);

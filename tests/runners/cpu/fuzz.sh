@@ -13,7 +13,7 @@ case ${1:-} in
 esac
 
 native=asyncspec/runners/cpu/native
-mapfile -t sources < <(find $native -name '*.cpp' ! -name bindings.cpp)
+mapfile -t sources < <(find $native -name '*.cpp' ! -path '*/python/*')
 mkdir -p build
 "$compiler" -std=c++20 -g1 -pthread -ffp-contract=off "${flags[@]}" -I$native \
   "${sources[@]}" tests/runners/cpu/fuzz.cpp -o "build/fuzz-$1"

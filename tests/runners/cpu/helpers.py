@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.runners.cpu.runner import NativeRunner
@@ -14,15 +15,20 @@ PAGES = 64
 CHUNK = 7  # tokens
 
 
-def native_runner(model, *, vocab_size=None, quantization="int8", threads=1):
+def native_runner(model, *, vocab_size=None, quantization="int8", threads=1, **settings):
     checkpoint = Checkpoint(str(model))
-    config = EngineConfig(model=str(model), quantization=quantization, threads=threads)
-    runner = NativeRunner(checkpoint, config, vocab_size or checkpoint.config["vocab_size"])
-    runner.allocate(PAGES)
+    config = EngineConfig(model=str(model), quantization=quantization, threads=threads, **settings)
+    runner = NativeRunner(
+        checkpoint, config, vocab_size or checkpoint.config.get("text_config", checkpoint.config)["vocab_size"]
+    )
+    runner.allocate(PAGES, PAGES)
     return runner
 
 
 def step(runner, plan, masks=None):
+    """Gives a runner with a window no more window pages than it needs."""
+    if window := runner.info.window:
+        plan = [replace(run, window_pages=run.pages[max(0, run.start + 1 - window) // PAGE_SIZE :]) for run in plan]
     runner.forward(plan)
     return runner.pick(masks or [[None] * len(run.rows) for run in plan])
 
@@ -53,7 +59,7 @@ def reference_model(model):
     import torch
     from transformers import AutoModelForCausalLM
 
-    reference = AutoModelForCausalLM.from_pretrained(str(model), dtype=torch.float32)
+    reference = AutoModelForCausalLM.from_pretrained(str(model), dtype=torch.float32, attn_implementation="eager")
     torch.set_num_threads(1)  # its threads spin, which is very slow on a busy machine
 
     @functools.cache

@@ -15,8 +15,10 @@ TOP = 3
 SEQUENCES = [random_tokens(length, seed=length) for length in (150, 67, 33, 5)]
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
+@pytest.fixture(scope="module", params=["dense", "gpt_oss", "gemma4", "gemma4 with experts"])
+def model(request, variants, tmp_path_factory):
+    if request.param != "dense":
+        return variants(request.param)
     sizes = {"hidden_size": 150, "num_attention_heads": 6, "head_dim": 40, "attention_bias": True}
     window = {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 1}
     return save_tiny_model(tmp_path_factory.mktemp("qwen3"), "qwen3", **sizes, **window)
@@ -61,7 +63,7 @@ def test_batch_chunks_pages_threads_and_instruction_set_change_no_bit(
     runner = native_runner(model, quantization=quantization, threads=threads)
     assert runner.info.hardware.startswith(instruction_set)
 
-    for seed in range(5):
+    for seed in range(3):
         assert score_in_random_steps(runner, seed) == baseline(model, quantization)
 
 

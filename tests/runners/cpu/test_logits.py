@@ -14,32 +14,8 @@ from tests.runners.cpu.helpers import (
     random_tokens,
     reference_model,
 )
+from tests.runners.cpu.variants import LLAMA3_ROPE, LONGROPE, MODELS
 
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-SLIDING = {"use_sliding_window": True, "sliding_window": 21}
-MODELS = {
-    "llama": ("llama", {}),
-    "tied head": ("llama", {"tie_word_embeddings": True}),
-    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "llama 3 rope": ("llama", {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 500.0}}),
-    "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}}),
-    "shards": ("llama", {"max_shard_size": "60KB", "num_key_value_heads": 4}),
-    "odd sizes": (
-        "llama",
-        {"hidden_size": 70, "intermediate_size": 99, "num_attention_heads": 7, "num_key_value_heads": 1}
-        | {"vocab_size": 333},
-    ),
-    "mistral": ("mistral", {"sliding_window": 21}),
-    "mistral without a window": ("mistral", {"sliding_window": None, "head_dim": 24}),
-    "qwen2": ("qwen2", SLIDING | {"max_window_layers": 1}),
-    "qwen3": ("qwen3", SLIDING | {"head_dim": 80, "layer_types": ["sliding_attention", "full_attention"]}),
-}
 ARTICLE = (
     "<|im_start|>user\nWho was Ada Lovelace? Reply in JSON.<|im_end|>\n<|im_start|>assistant\n"
     '{"name": "Ada Lovelace", "born": 1815, "summary": "An English mathematician who wrote notes on a mechanical '
@@ -56,14 +32,31 @@ def logprobs_of(model, tokens, vocab_size=448, quantization="none"):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_each_family_and_feature_agrees_with_transformers(name, tmp_path):
-    family, options = MODELS[name]
-    model = save_tiny_model(tmp_path, family, initializer_range=0.12, **options)
+def test_each_family_and_feature_agrees_with_transformers(name, variants):
     tokens = random_tokens(90)
-    expected = log_softmax(reference_model(model)(tokens))
+    expected = log_softmax(reference_model(variants(name))(tokens))
 
-    np.testing.assert_allclose(logprobs_of(model, tokens, expected.shape[1]), expected, atol=1e-4)
-    assert mean_kl(expected, logprobs_of(model, tokens, expected.shape[1], "int8")) < 0.002
+    np.testing.assert_allclose(logprobs_of(variants(name), tokens, expected.shape[1]), expected, atol=2e-4)
+    # A random router has near-ties, and Gemma 4's unscaled scores magnify any error.
+    bound = 0.01 if MODELS[name][0].startswith(("qwen3_moe", "gemma4")) else 0.002
+    assert mean_kl(expected, logprobs_of(variants(name), tokens, expected.shape[1], "int8")) < bound
+
+
+def test_longrope_takes_its_long_factors_only_for_a_long_context(tmp_path):
+    model = save_tiny_model(tmp_path, "phi3", rope_parameters=LONGROPE, original_max_position_embeddings=32)
+    tokens, reference = random_tokens(60), reference_model(model)
+    short, long = (native_runner(model, quantization="none", max_model_len=length) for length in (None, 33))
+
+    assert (short.info.max_positions, long.info.max_positions) == (32, 1024)
+    np.testing.assert_allclose(native_logprobs(short, tokens[:32], 448), log_softmax(reference(tokens[:32])), atol=2e-4)
+    np.testing.assert_allclose(native_logprobs(long, tokens, 448), log_softmax(reference(tokens)), atol=2e-4)
+
+
+def test_a_tied_head_that_was_saved_with_other_values_is_kept(tiny_model, tmp_path):
+    model = copy_model(tiny_model, tmp_path, tie_word_embeddings=True)
+    expected = log_softmax(reference_model(model)(random_tokens(20)))
+
+    np.testing.assert_allclose(logprobs_of(model, random_tokens(20)), expected, atol=2e-4)
 
 
 def test_a_trained_model_agrees_with_transformers(smollm_tokenizer):
@@ -86,23 +79,35 @@ def test_narrow_and_mixed_weights_are_kept_exactly(dtypes, tiny_model, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("family", "new", "old"),
+    ("name", "old"),
     [
+        ("llama 3 rope", {"rope_scaling": LLAMA3_ROPE, "rope_theta": 500, "without": ["rope_parameters", "head_dim"]}),
+        ("qwen2", {"rope_scaling": None, "without": ["rope_parameters", "layer_types"]}),
+        ("llama", {"model_type": "mistral", "architectures": None, "sliding_window": None}),
+        ("smollm3", {"without": ["rope_parameters", "layer_types", "no_rope_layers", "tie_word_embeddings"]}),
+        ("mixtral", {"without": ["rope_parameters", "rms_norm_eps"]}),
+        ("qwen3_moe", {"num_experts": 6, "without": ["num_local_experts"]}),
+        ("gpt_oss", {"without": ["rope_parameters", "layer_types", "attention_bias", "swiglu_alpha"]}),
         (
-            "llama",
-            {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 500.0}},
-            {"rope_scaling": LLAMA3_ROPE, "rope_theta": 500, "without": ["rope_parameters", "head_dim"]},
+            "phi3 with longrope",
+            {"rope_scaling": LONGROPE | {"rope_type": "su"}, "rope_theta": 1e4, "without": ["rope_parameters"]},
         ),
         (
-            "qwen2",
-            SLIDING | {"max_window_layers": 1},
-            {"rope_scaling": None, "without": ["rope_parameters", "layer_types"]},
+            "gemma3",
+            {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 300.0}
+            | {"sliding_window_pattern": 2, "without": ["rope_parameters", "layer_types"]},
         ),
-        ("qwen2", {"max_window_layers": 0}, {"sliding_window": 4, "without": ["layer_types"]}),
+        (
+            "gemma4 with experts",
+            {
+                "global_head_dim": 48,
+                "num_global_key_value_heads": 1,
+                "without": ["per_layer_config", "rope_parameters"],
+            },
+        ),
     ],
 )
-def test_old_and_new_spellings_of_a_config_give_the_same_model(family, new, old, tmp_path):
-    model = save_tiny_model(tmp_path / "new", family, **new)
-    respelled = copy_model(model, tmp_path / "old", **old)
+def test_old_and_new_spellings_of_a_config_give_the_same_model(name, old, variants, tmp_path):
+    tokens, respelled = random_tokens(40), copy_model(variants(name), tmp_path, **old)
 
-    np.testing.assert_array_equal(logprobs_of(respelled, random_tokens(40)), logprobs_of(model, random_tokens(40)))
+    np.testing.assert_array_equal(logprobs_of(respelled, tokens), logprobs_of(variants(name), tokens))

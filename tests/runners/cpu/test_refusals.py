@@ -1,4 +1,4 @@
-"""Models, files and plans that the kernels cannot serve get an error that names the cause."""
+"""Files and plans that the kernels cannot serve get an error that names the cause."""
 
 import os
 import subprocess
@@ -8,10 +8,8 @@ import pytest
 from msgspec.structs import replace
 from safetensors.numpy import load_file, save_file
 
-from asyncspec.models.architecture import unsupported
-from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.runners.cpu.runner import INSTRUCTION_SET_VARIABLE
-from asyncspec.types.errors import StartupError
+from asyncspec.types.errors import StartupError, UnsupportedError
 from asyncspec.types.mask import mask_of
 from asyncspec.types.plan import Row, Run, Sampling
 from tests.runners.cpu.helpers import PAGES, copy_model, native_runner, step
@@ -22,37 +20,13 @@ GOOD = Run(tokens=[3, 4], start=0, pages=[1], rows=[Row(key=0)], sampling=Sampli
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gemma2"}, "model_type 'gemma2'"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type 'yarn'"),
-        ({"rope_parameters": {"rope_type": "llama3"}}, "without its factors"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
-        ({"num_key_value_heads": 3}, "num_key_value_heads 3"),
-        ({"head_dim": 15}, "head_dim 15"),
-        ({"hidden_size": -1}, "hidden_size"),
-        ({"model_type": "qwen3", "architectures": None, "layer_types": ["linear_attention"] * 2}, "linear_attention"),
-    ],
-)
-def test_an_unimplemented_config_is_refused_by_name(changes, cause, tiny_model, tmp_path):
-    model = copy_model(tiny_model, tmp_path, **changes)
-
-    assert cause in unsupported(Checkpoint(str(model)))
-    with pytest.raises(StartupError, match=cause):
-        native_runner(model)
-
-
-@pytest.mark.parametrize(
-    ("changes", "cause"),
-    [
         ({"intermediate_size": 128}, r"gate_proj.weight has shape \[160, 64\], not \[128, 64\]"),
-        ({"num_hidden_layers": 3}, "layers.2.self_attn.q_proj.weight is missing"),
-        ({"num_hidden_layers": 1}, "layers.1.input_layernorm.weight has no place"),
+        ({"num_hidden_layers": 3}, "layers.2.input_layernorm.weight is missing"),
+        ({"num_hidden_layers": 1}, "layers.1.input_layernorm.weight' has no place"),
     ],
 )
 def test_weights_that_do_not_match_the_config_are_refused(changes, cause, tiny_model, tmp_path):
-    with pytest.raises(StartupError, match=cause):
+    with pytest.raises(StartupError if "shape" in cause else UnsupportedError, match=cause):
         native_runner(copy_model(tiny_model, tmp_path, **changes))
 
 
@@ -64,7 +38,6 @@ def test_weights_that_do_not_match_the_config_are_refused(changes, cause, tiny_m
         (lambda data: data[:-1], "truncated before the end of"),
         (lambda data: b"version 1 of a Git LFS pointer", "not a safetensors file"),
         (lambda data: data.replace(b'"shape"', b"\0" * 7, 1), "malformed"),
-        (lambda data: data.replace(b'"F32"', b'"I32"', 1), "is I32"),
         (lambda data: data.replace(b'"F32"', b'"F16"', 1), "do not fit its shape"),
     ],
 )
@@ -117,6 +90,30 @@ def test_a_bad_step_raises_and_the_next_one_is_unharmed(changes, masks, cause, t
     with pytest.raises(ValueError, match=cause):
         step(runner, [replace(GOOD, **changes)], masks)
     assert step(runner, [GOOD]) == expected
+
+
+@pytest.mark.parametrize(
+    ("window_pages", "cause"),
+    [
+        ([], "positions that it sees"),
+        ([1, 2], "positions that it sees"),
+        ([0] * 5, "positions"),
+        ([1, 2, PAGES], "exist"),
+    ],
+)
+def test_window_pages_must_cover_the_window(window_pages, cause, variants):
+    runner = native_runner(variants("mistral"))  # position 51 sees those from 31 on
+
+    with pytest.raises(ValueError, match=cause):
+        runner.forward([replace(GOOD, start=51, pages=[0, 1, 2, 3], window_pages=window_pages)])
+
+
+def test_weights_that_exceed_the_memory_are_refused_before_they_are_read(tiny_model, monkeypatch):
+    monkeypatch.setattr("asyncspec.runners.cpu.runner.available_memory", lambda: 200_000)
+
+    assert native_runner(tiny_model).info.precision == "int8"
+    with pytest.raises(StartupError, match="GB of memory"):
+        native_runner(tiny_model, quantization="none")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")

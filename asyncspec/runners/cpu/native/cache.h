@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 #include "architecture.h"
 #include "memory.h"
@@ -10,53 +11,75 @@ namespace asyncspec {
 constexpr int kPageSize = 16;  // tokens
 constexpr int kSlice = 16;     // dimensions of a value that are stored together
 
-// The KV cache, laid out as [page][layer][kv head]{ keys [dimension][token], values [slice][token][dimension] }.
-// Both halves are rows of 16 numbers, so attention only scales and adds whole vectors, and never sums across one.
+// One layer's part of the cache, laid out as [page][kv head]{ keys [dimension][token], values [slice][token][dimension]
+// }. Both halves are rows of 16 numbers, so attention only scales and adds whole vectors, and never sums across one.
+struct LayerCache {
+  template <class T>
+  T* head(int page, int kv_head) const {
+    return reinterpret_cast<T*>(data + page * page_bytes + kv_head * head_bytes);
+  }
+
+  Dtype dtype;
+  int values_offset;  // in elements, from the start of a head
+  size_t head_bytes;
+  size_t page_bytes = 0;
+  std::byte* data = nullptr;
+};
+
+// Pages that each hold 16 tokens of several layers: of those with a window, or of the others.
 class Cache {
  public:
-  explicit Cache(const Architecture& arch)
-      : dtype(arch.dtype == Dtype::int8 ? Dtype::float16 : Dtype::float32),
-        values_offset(arch.head_dim * kPageSize),
-        head_bytes((values_offset + round_up(arch.head_dim, kSlice) * kPageSize) * size_of(dtype)),
-        layer_bytes(head_bytes * arch.kv_heads),
-        // The size is an odd multiple of 2 KiB. With a rounder size, the same head of every page would compete for the
-        // same few sets of the CPU's caches.
-        page_bytes(round_up<size_t>(layer_bytes * arch.layers(), 2048) | 2048) {}
+  Cache(const std::vector<Layer>& layers, bool sliding, Dtype dtype) {
+    for (const Layer& layer : layers) {
+      const SelfAttention& attention = layer.attention;
+      const int dims = attention.head_dim;
+      layers_.push_back({dtype, dims * kPageSize, (dims + round_up(dims, kSlice)) * kPageSize * size_of(dtype)});
+      offsets_.push_back(attention.shares ? offsets_.at(*attention.shares) : page_bytes_);
+      if (attention.slides() == sliding && !attention.shares) {
+        page_bytes_ += layers_.back().head_bytes * attention.kv_heads;
+      }
+    }
+    // The size is an odd multiple of 2 KiB. With a rounder size, the same head of every page would compete for the same
+    // few sets of the CPU's caches.
+    if (page_bytes_) page_bytes_ = round_up<size_t>(page_bytes_, 2048) | 2048;
+  }
 
   void allocate(int pages) {
-    memory_ = Buffer<std::byte>(pages * page_bytes);
+    memory_ = Buffer<std::byte>(pages * page_bytes_);
     pages_ = pages;
   }
 
   int pages() const { return pages_; }
+  size_t page_bytes() const { return page_bytes_; }
 
-  template <class T>
-  T* head(int page, int layer, int kv_head) const {
-    return reinterpret_cast<T*>(memory_.data() + page * page_bytes + layer * layer_bytes + kv_head * head_bytes);
+  LayerCache layer(int index) const {
+    LayerCache layer = layers_[index];
+    layer.page_bytes = page_bytes_;
+    layer.data = memory_.data() + offsets_[index];
+    return layer;
   }
 
-  const Dtype dtype;
-  const int values_offset;  // in elements, from the start of a head
-  const size_t head_bytes;
-  const size_t layer_bytes;
-  const size_t page_bytes;
-
  private:
+  std::vector<LayerCache> layers_;
+  std::vector<size_t> offsets_;  // of each layer in a page
+  size_t page_bytes_ = 0;
   Buffer<std::byte> memory_;
   int pages_ = 0;
 };
 
-// Where one token of a step is in its sequence, and so in the cache.
+// Where one token of a step is in its sequence, and so in a cache.
 struct TokenLocation {
+  const int* page(int index) const { return pages + (index - dropped); }
+
   int position;
   const int* pages;  // the page table of the token's sequence
+  int dropped = 0;   // pages that are missing from the start of the table, because the window has passed them
 };
 
 // One layer's attention, over all the rows of a step.
 struct Attention {
-  const Architecture& arch;
-  const Cache& cache;
-  int layer;
+  const SelfAttention& layer;
+  LayerCache cache;
   const TokenLocation* locations;
   const Rows& qkv;
   const Rows& output;

@@ -12,6 +12,7 @@
 #include <concepts>
 #include <cstring>
 #include <limits>
+#include <span>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -36,8 +37,9 @@ struct Kernels {
 
   // kernels/rows.h
   void (*rms_norm)(const float* values, const float* weights, int count, float epsilon, float* normalized);
-  void (*apply_rope)(float* heads, int count, int head_dim, const float* rotation);
-  void (*set_input)(Activations& input, const Matrix& matrix, int row, const float* values, float* scratch);
+  void (*apply_rope)(float* heads, int count, int head_dim, const float* rotation, int half);
+  void (*set_input)(Activations& input, const Matrix& matrix, std::span<const int> rows, const float* values,
+                    float* scratch);
 
   // kernels/product.h
   void (*multiply)(const Product& product, int block, const std::byte* upcoming);

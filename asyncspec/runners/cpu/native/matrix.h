@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 #include "memory.h"
@@ -26,7 +27,11 @@ constexpr int kBlock = 32;  // outputs in one task of a product; also the tokens
 struct Matrix {
   Matrix() = default;
   Matrix(Dtype dtype, int inputs, int outputs)
-      : dtype(dtype), inputs(inputs), groups(divide_up(inputs, kGroup)), blocks(divide_up(outputs, kBlock)) {}
+      : dtype(dtype),
+        inputs(inputs),
+        outputs(outputs),
+        groups(divide_up(inputs, kGroup)),
+        blocks(divide_up(outputs, kBlock)) {}
 
   size_t group_bytes() const { return kGroup * size_of(dtype) + (dtype == Dtype::int8 ? sizeof(Bfloat16) : 0); }
   size_t block_bytes() const { return group_bytes() * groups * kBlock; }
@@ -35,11 +40,14 @@ struct Matrix {
 
   Dtype dtype = Dtype::int8;
   int inputs = 0;
+  int outputs = 0;
   int groups = 0;
   int blocks = 0;
-  std::byte* data = nullptr;     // owned by Weights
+  std::byte* data = nullptr;     // owned by an Arena
   const Matrix* next = nullptr;  // the one that is multiplied after this
   std::vector<float> bias;       // empty, or one for each output of each block
+  float scale = 1;               // of the results, bias included
+  float cap = 0;                 // unless it is 0, a scaled result x becomes cap * tanh(x / cap)
 };
 
 // Splits `count` items into the fewest tiles of at most `limit`, as evenly as possible.
@@ -48,44 +56,79 @@ struct Tiling {
 
   int begin(int64_t tile) const { return static_cast<int>(tile * count / tiles); }
   int size(int tile) const { return begin(tile + 1) - begin(tile); }
-  int tile_of(int64_t item) const { return static_cast<int>(((item + 1) * tiles - 1) / count); }
 
   int count;
   int tiles;
 };
 
+struct Tiles {
+  int first, count;
+};
+
 // Input rows as [tile][group][row of the tile][input]: int16 with a scale per row for int8 weights, otherwise float.
 struct Activations {
-  void reshape(int rows, int tile_rows, const Matrix& matrix) {
-    tiling = Tiling(rows, tile_rows);
+  // `add_tiles` must then cover the rows.
+  void reset(int rows, const Matrix& matrix) {
     groups = matrix.groups;
     values.reserve(size_t(rows) * groups * kGroup * (matrix.dtype == Dtype::int8 ? sizeof(int16_t) : sizeof(float)));
     scales.resize(rows);
+    starts.assign(1, 0);
+    tile_of.clear();
   }
+
+  // Splits the next rows into tiles of at most `limit`.
+  Tiles add_tiles(int rows, int limit) {
+    const Tiling tiling(rows, limit);
+    const Tiles added{int(starts.size()) - 1, tiling.tiles};
+    for (int tile = 0; tile < tiling.tiles; ++tile) {
+      tile_of.insert(tile_of.end(), tiling.size(tile), added.first + tile);
+      starts.push_back(int(tile_of.size()));
+    }
+    return added;
+  }
+
+  int rows_in(int tile) const { return starts[tile + 1] - starts[tile]; }
 
   template <class T>
   T* tile(int index) const {
-    return reinterpret_cast<T*>(values.data()) + size_t(tiling.begin(index)) * groups * kGroup;
+    return reinterpret_cast<T*>(values.data()) + size_t(starts[index]) * groups * kGroup;
   }
 
-  Tiling tiling{1, 1};
   int groups = 0;
   Buffer<std::byte> values;
-  std::vector<float> scales;
+  std::vector<float> scales;  // of each row
+  std::vector<int> starts;    // the first row of each tile, and the end of the last
+  std::vector<int> tile_of;   // each row
+};
+
+// See models/architecture.py.
+struct Activation {
+  float slope = 1, cubic = 0, limit = std::numeric_limits<float>::infinity(), offset = 0;
 };
 
 // What a product does with each block of its results.
 enum class Epilogue {
   store,
   add,
-  gate,  // stores silu(first half) * second half
+  add_share,    // adds them as the row's Share says
+  gate,         // stores the activation of their first half, as the gate, and their second half
+  gate_output,  // stores the activation of them, as the gate, and of what the output held
+};
+
+// The row of the output that a row of an expert's results belongs to, and its weight there.
+struct Share {
+  int row;
+  float weight;
 };
 
 struct Product {
   const Activations& input;
+  Tiles tiles;
   const Matrix& matrix;
   Epilogue epilogue;
+  Activation activation;
   const Rows& output;
+  const Share* shares = nullptr;
 };
 
 }  // namespace asyncspec

@@ -2,10 +2,12 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <new>
 #include <utility>
+#include <vector>
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
@@ -64,7 +66,7 @@ class Buffer {
 
   // Growing discards the contents.
   void reserve(size_t size) {
-    if (size > size_) *this = Buffer(size + size_ / 2);
+    if (size > size_ || !data_) *this = Buffer(size + size_ / 2);
   }
 
   T* data() const { return data_; }
@@ -78,7 +80,27 @@ class Buffer {
   size_t size_ = 0;
 };
 
-// Rows of floats, each padded with zeros to a whole number of vectors and groups.
+// Hands out consecutive stretches of a few large buffers, so that small matrices share huge pages.
+class Arena {
+ public:
+  std::byte* take(size_t bytes) {
+    if (bytes > left_) {
+      left_ = std::max(bytes, kBufferBytes);
+      next_ = buffers_.emplace_back(left_).data();
+    }
+    left_ -= bytes;
+    return std::exchange(next_, next_ + bytes);
+  }
+
+ private:
+  static constexpr size_t kBufferBytes = 512 << 20;
+
+  std::vector<Buffer<std::byte>> buffers_;
+  std::byte* next_ = nullptr;
+  size_t left_ = 0;
+};
+
+// Rows of floats, each padded to a whole number of vectors and groups.
 class Rows {
  public:
   explicit Rows(int width) : stride_(round_up(width, 64)) {}

@@ -5,9 +5,7 @@
 namespace asyncspec {
 namespace {
 
-constexpr int kTaskRows = 2;     // rows in a task; fewer are not worth handing to another thread
-constexpr int kTaskTiles = 16;   // the most query tiles in a task; they share one fetch of their keys and values
-constexpr int kThreadTasks = 4;  // tasks to aim for on each thread, so that the threads finish at about the same time
+constexpr int kTaskTiles = 16;  // the most query tiles in a task; they share one fetch of their keys and values
 
 void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
@@ -17,52 +15,81 @@ bool all_below(const std::vector<int>& values, int limit) {
   return std::all_of(values.begin(), values.end(), [&](int value) { return 0 <= value && value < limit; });
 }
 
-// The weights that a thread will most likely need next: the following block of its share of this matrix or, at the end
-// of that share, the first block of its share of the next matrix.
-const std::byte* block_after(const Matrix& matrix, int block, const Pool& pool, int thread) {
-  const int after = block + 1;
-  if (after != pool.first_task(matrix.blocks, thread + 1) && after != matrix.blocks) return matrix.block(after);
-  return matrix.next->block(pool.first_task(matrix.next->blocks, thread));
+template <class Size>
+int largest(const Architecture& arch, const Size& size) {
+  int most = 0;
+  for (const Layer& layer : arch.layers) most = std::max(most, size(layer));
+  return most;
 }
 
-Architecture checked(Architecture arch) {
-  require(std::min({arch.vocab_size, arch.hidden_size, arch.intermediate_size, arch.heads, arch.kv_heads, arch.head_dim,
-                    arch.layers()}) > 0 &&
-              arch.heads % arch.kv_heads == 0 && arch.head_dim == 2 * std::ssize(arch.frequencies) &&
-              *std::min_element(arch.windows.begin(), arch.windows.end()) > 0,
-          "The model's sizes do not fit together.");
-  return arch;
+int qkv_size(const Layer& layer) { return layer.attention.qkv.outputs; }
+int attended_size(const Layer& layer) { return layer.attention.q_size(); }
+
+int gated_size(const Layer& layer) {
+  return std::max(layer.dense ? layer.dense->mlp.down.inputs : 0, layer.input ? layer.input->output.inputs : 0);
+}
+
+int input_size(const Layer& layer) {
+  const int expert_size = layer.mixture ? layer.mixture->experts[0].down.inputs : 0;
+  return std::max({layer.attention.qkv.inputs, attended_size(layer), gated_size(layer), expert_size});
 }
 
 }  // namespace
 
-Model::Model(Architecture unchecked, const Kernels& kernels, std::shared_ptr<Pool> pool)
-    : arch(checked(std::move(unchecked))),
+Model::Model(Architecture described, Dtype cache_dtype, const Kernels& kernels, std::shared_ptr<Pool> pool)
+    : arch(std::move(described)),
       kernels(kernels),
       pool(pool),
-      weights(arch, kernels, *pool),
-      cache(arch),
-      residual_(arch.hidden_size),
-      rotations_(arch.head_dim),
-      qkv_(arch.qkv_size()),
-      attended_(arch.q_size()),
-      gated_(arch.intermediate_size),
-      scratch_(std::max({arch.hidden_size, arch.q_size(), arch.intermediate_size})) {
-  scratch_.reserve(pool->threads());
+      cache(arch.layers, false, cache_dtype),
+      window_cache(arch.layers, true, cache_dtype),
+      multiplier_(kernels, *pool, arch, largest(arch, input_size)),
+      experts_(multiplier_, arch.layers),
+      residual_(arch.hidden_size()),
+      layer_inputs_(arch.layer_embedding ? 2 * round_up(arch.layer_embedding->table.inputs, kGroup) : 0),
+      qkv_(largest(arch, qkv_size)),
+      attended_(largest(arch, attended_size)),
+      gated_(largest(arch, gated_size)),
+      sum_(arch.hidden_size()),
+      branch_(arch.hidden_size()) {
+  for (int index = 0; index < std::ssize(arch.layers); ++index) {
+    const SelfAttention& attention = arch.layers[index].attention;
+    if (attention.slides()) window_ = std::max(window_, attention.window);
+    if (!attention.shares) last_writer_ = index;
+    const auto same = [&](const Rotations& rotations) { return rotations.rope == attention.rope; };
+    rotations_of_.push_back(int(std::find_if(rotations_.begin(), rotations_.end(), same) - rotations_.begin()));
+    if (rotations_of_.back() == std::ssize(rotations_)) {
+      rotations_.push_back({attention.rope, Rows(2 * int(attention.rope.frequencies.size()))});
+    }
+  }
+  link_matrices();
+}
+
+// Tells each matrix which one follows it, for prefetching. After a router that is not known, so it names itself.
+void Model::link_matrices() {
+  const Matrix* next = &arch.head;
+  const auto link = [&](Matrix& matrix) { matrix.next = std::exchange(next, &matrix); };
+  for (auto layer = arch.layers.rbegin(); layer != arch.layers.rend(); ++layer) {
+    if (layer->input) link(layer->input->output), link(layer->input->gate);
+    if (layer->mixture) {
+      for (Mlp& expert : layer->mixture->experts) expert.down.next = next;
+      next = layer->mixture->router.next = &layer->mixture->router;
+    }
+    if (layer->dense) link(layer->dense->mlp.down), link(layer->dense->mlp.gate_up);
+    link(layer->attention.output), link(layer->attention.qkv);
+  }
+  if (arch.layer_embedding) link(arch.layer_embedding->projection);
 }
 
 void Model::forward(const Plan& plan) {
-  require(weights.loaded(), "The weights are not loaded.");
   require(!plan.empty(), "A plan needs at least one run.");
   for (const Run& run : plan) check(run);
   embed(plan);
-  for (int layer = 0; layer < arch.layers(); ++layer) {
-    const Attention attention{arch, cache, layer, locations_.data(), qkv_, attended_};
-    start_layer(attention);
-    if (layer == arch.layers() - 1) keep_rows_with_logits(plan);
+  for (int index = 0; index < std::ssize(arch.layers); ++index) {
+    start_layer(index);
+    if (index == last_writer_) keep_rows_with_logits(plan);
     if (rows() == 0) return;
-    attend(attention);
-    finish_layer(weights.layers[layer]);
+    attend(attention_of(index));
+    finish_layer(index);
   }
 }
 
@@ -71,66 +98,93 @@ void Model::check(const Run& run) const {
   const int64_t end = run.start + std::ssize(run.tokens);
   require(run.start >= 0 && std::ssize(run.pages) == divide_up<int64_t>(end, kPageSize),
           "A run's pages must be exactly those that hold its positions.");
-  require(all_below(run.pages, cache.pages()), "A run names a page that does not exist.");
-  const auto known = [&](const Row& row) { return !row.forced || (0 <= *row.forced && *row.forced < arch.vocab_size); };
-  require(all_below(run.tokens, arch.vocab_size) && std::all_of(run.rows.begin(), run.rows.end(), known),
+  const int64_t dropped = std::ssize(run.pages) - std::ssize(run.window_pages);
+  require(!window_ || (0 <= dropped && dropped <= std::max(0, run.start - window_ + 1) / kPageSize),
+          "A run's window pages must hold the positions that it sees.");
+  require(all_below(run.pages, cache.pages()) && all_below(run.window_pages, window_cache.pages()),
+          "A run names a page that does not exist.");
+  const int vocab_size = arch.vocab_size();
+  const auto known = [&](const Row& row) { return !row.forced || (0 <= *row.forced && *row.forced < vocab_size); };
+  require(all_below(run.tokens, vocab_size) && std::all_of(run.rows.begin(), run.rows.end(), known),
           "A run has a token outside the model's vocabulary.");
-}
-
-template <class Body>
-void Model::for_each_row(int rows, const Body& body) {
-  const Tiling tasks(rows, std::max(kTaskRows, rows / (kThreadTasks * pool->threads())));
-  pool->for_each(tasks.tiles, [&](int task, int thread) {
-    for (int row = tasks.begin(task), end = tasks.begin(task + 1); row < end; ++row) body(row, thread);
-  });
 }
 
 void Model::embed(const Plan& plan) {
   std::vector<int> tokens;
   locations_.clear();
+  window_locations_.clear();
   for (const Run& run : plan) {
     tokens.insert(tokens.end(), run.tokens.begin(), run.tokens.end());
-    for (int i = 0; i < std::ssize(run.tokens); ++i) locations_.push_back({run.start + i, run.pages.data()});
+    const int dropped = int(run.pages.size() - run.window_pages.size());
+    for (int i = 0; i < std::ssize(run.tokens); ++i) {
+      locations_.push_back({run.start + i, run.pages.data()});
+      window_locations_.push_back({run.start + i, run.window_pages.data(), dropped});
+    }
   }
-  for (Rows* buffer : {&residual_, &rotations_, &qkv_, &attended_, &gated_}) buffer->reserve(rows());
-  for_each_row(rows(), [&](int row, int) {
-    kernels.unpack(weights.embedding, tokens[row], residual_[row]);
-    const int half = arch.head_dim / 2;
-    for (int i = 0; i < half; ++i) {
-      const double angle = locations_[row].position * arch.frequencies[i];  // a float product, as in transformers
-      rotations_[row][i] = float(std::cos(angle));
-      rotations_[row][half + i] = float(std::sin(angle));
+  for (Rows* buffer : {&residual_, &layer_inputs_, &qkv_, &attended_, &gated_, &sum_, &branch_})
+    buffer->reserve(rows());
+  for (Rotations& rotations : rotations_) rotations.rows.reserve(rows());
+  multiplier_.for_each_row(rows(), [&](int row, int) {
+    kernels.unpack(arch.embedding, tokens[row], residual_[row]);
+    for (const auto& [rope, table] : rotations_) {
+      const int half = int(rope.frequencies.size());
+      for (int i = 0; i < half; ++i) {
+        const double angle = locations_[row].position * rope.frequencies[i];  // a float product, as in transformers
+        table[row][i] = float(std::cos(angle)) * rope.scale;
+        table[row][half + i] = float(std::sin(angle)) * rope.scale;
+      }
     }
   });
+  if (arch.layer_embedding) embed_for_layers(*arch.layer_embedding, tokens);
+}
+
+// The first half of a row of `layer_inputs_` gets the result. The second is room for the table's row.
+void Model::embed_for_layers(const LayerEmbedding& embedding, const std::vector<int>& tokens) {
+  multiply(residual_, {}, embedding.projection, Epilogue::store, layer_inputs_);
+  multiplier_.for_each_row(rows(), [&](int row, int) {
+    float *inputs = layer_inputs_[row], *looked_up = inputs + layer_inputs_.stride() / 2;
+    kernels.unpack(embedding.table, tokens[row], looked_up);
+    for (int i = 0; i < embedding.table.inputs; i += int(embedding.norm.size())) normalize(inputs + i, embedding.norm);
+    for (int i = 0; i < embedding.table.inputs; ++i) inputs[i] += looked_up[i];
+  });
+}
+
+Attention Model::attention_of(int index) const {
+  const SelfAttention& layer = arch.layers[index].attention;
+  if (layer.slides()) return {layer, window_cache.layer(index), window_locations_.data(), qkv_, attended_};
+  return {layer, cache.layer(index), locations_.data(), qkv_, attended_};
 }
 
 // Runs a layer up to the point where its keys and values are in the cache.
-void Model::start_layer(const Attention& attention) {
-  const Layer& layer = weights.layers[attention.layer];
-  multiply(residual_, layer.attention_norm, layer.qkv, Epilogue::store, qkv_);
-  for_each_row(rows(), [&](int row, int) {
-    const int heads = arch.heads + arch.kv_heads;
-    for (int h = 0; h < heads && !layer.q_norm.empty(); ++h) {
-      float* head = qkv_[row] + h * arch.head_dim;
-      const auto& norm = h < arch.heads ? layer.q_norm : layer.k_norm;
-      kernels.rms_norm(head, norm.data(), arch.head_dim, arch.norm_epsilon, head);
+void Model::start_layer(int index) {
+  const Attention attention = attention_of(index);
+  const SelfAttention& layer = attention.layer;
+  const Rows& rotations = rotations_[rotations_of_[index]].rows;
+  const int kv_heads = layer.shares ? 0 : layer.kv_heads, rotated = layer.heads + kv_heads;
+  multiply(residual_, layer.norm, layer.qkv, Epilogue::store, qkv_);
+  multiplier_.for_each_row(rows(), [&](int row, int) {
+    for (int h = 0; h < rotated + kv_heads; ++h) {
+      const Norm& norm = h < layer.heads ? layer.query_norm : h < rotated ? layer.key_norm : layer.value_norm;
+      normalize(qkv_[row] + h * layer.head_dim, norm);
     }
-    kernels.apply_rope(qkv_[row], heads, arch.head_dim, rotations_[row]);
-    kernels.write_kv(attention, row);
+    kernels.apply_rope(qkv_[row], rotated, layer.head_dim, rotations[row], int(layer.rope.frequencies.size()));
+    if (!layer.shares) kernels.write_kv(attention, row);
   });
 }
 
-// Drops the rows that need no logits. Once the last layer has cached their keys and values, nothing else needs them.
+// Drops the rows that need no logits. Once their last keys and values are cached, nothing else needs them.
 void Model::keep_rows_with_logits(const Plan& plan) {
+  std::vector<const Rows*> buffers = {&residual_, &layer_inputs_, &qkv_};
+  for (const Rotations& rotations : rotations_) buffers.push_back(&rotations.rows);
   size_t kept = 0, first = 0;
   for (const Run& run : plan) {
     for (size_t r = 0; r < run.rows.size(); ++r) {
       if (!run.needs_logits(r)) continue;
       const size_t row = first + run.token_of(r);
       locations_[kept] = locations_[row];
-      for (Rows* buffer : {&residual_, &qkv_}) {
-        std::memmove((*buffer)[kept], (*buffer)[row], buffer->stride() * sizeof(float));
-      }
+      window_locations_[kept] = window_locations_[row];
+      for (const Rows* buffer : buffers)
+        std::copy_n((*buffer)[row], row > kept ? buffer->stride() : 0, (*buffer)[kept]);
       ++kept;
     }
     first += run.tokens.size();
@@ -139,16 +193,17 @@ void Model::keep_rows_with_logits(const Plan& plan) {
 }
 
 void Model::attend(const Attention& attention) {
+  const SelfAttention& layer = attention.layer;
   std::vector<Queries> tasks;
   int positions = 0;
-  const int group = arch.heads_per_kv();
+  const int group = layer.heads_per_kv();
   const int task_tiles =
-      std::clamp(rows() * arch.heads / kTileQueries / (kThreadTasks * pool->threads()), 1, kTaskTiles);
+      std::clamp(rows() * layer.heads / kTileQueries / (Multiplier::kThreadTasks * pool->threads()), 1, kTaskTiles);
   for (int begin = 0, end = 0; begin < rows(); begin = end) {
     while (end < rows() && locations_[end].pages == locations_[begin].pages) ++end;
     positions = std::max(positions, round_up(locations_[end - 1].position + 1, kPageSize));
     const Tiling tiling((end - begin) * group, task_tiles * kTileQueries);
-    for (int kv_head = 0; kv_head < arch.kv_heads; ++kv_head) {
+    for (int kv_head = 0; kv_head < layer.kv_heads; ++kv_head) {
       for (int t = 0; t < tiling.tiles; ++t)
         tasks.push_back({kv_head, begin * group + tiling.begin(t), tiling.size(t)});
     }
@@ -164,43 +219,57 @@ void Model::attend(const Attention& attention) {
   });
 }
 
-void Model::finish_layer(const Layer& layer) {
-  multiply(attended_, {}, layer.attention_output, Epilogue::add, residual_);
-  multiply(residual_, layer.mlp_norm, layer.gate_up, Epilogue::gate, gated_);
-  multiply(gated_, {}, layer.down, Epilogue::add, residual_);
-}
-
-// Prepares `source(row)` for a product with the matrix. An empty `norm` leaves the values as they are.
-template <class Source>
-void Model::set_input(int rows, const Source& source, const std::vector<float>& norm, const Matrix& matrix) {
-  input_.reshape(rows, kernels.tile_rows, matrix);
-  for_each_row(rows, [&](int row, int thread) {
-    const float* values = source(row);
-    float* scratch = scratch_[thread];
-    if (!norm.empty()) {
-      kernels.rms_norm(values, norm.data(), matrix.inputs, arch.norm_epsilon, scratch);
-      std::fill(scratch + matrix.inputs, scratch + matrix.groups * kGroup, 0.f);
-      values = scratch;
-    }
-    kernels.set_input(input_, matrix, row, values, scratch);
+// `add(rows)` adds something to the rows that it is given. This adds it to `target`, normalized.
+template <class Add>
+void Model::add_normalized(const Norm& norm, const Rows& target, const Rows& scratch, const Add& add) {
+  if (norm.empty()) return add(target);
+  std::fill(scratch[0], scratch[rows()], 0.f);
+  add(scratch);
+  multiplier_.for_each_row(rows(), [&](int row, int) {
+    float *values = scratch[row], *sums = target[row];
+    normalize(values, norm);
+    for (size_t i = 0; i < norm.size(); ++i) sums[i] += values[i];
   });
 }
 
-void Model::multiply(const Rows& source, const std::vector<float>& norm, const Matrix& matrix, Epilogue epilogue,
-                     const Rows& target) {
-  set_input(rows(), [&](int row) { return source[row]; }, norm, matrix);
-  const Product product{input_, matrix, epilogue, target};
-  pool->for_each(matrix.blocks, [&](int block, int thread) {
-    kernels.multiply(product, block, block_after(matrix, block, *pool, thread));
-  });
+void Model::finish_layer(int index) {
+  const Layer& layer = arch.layers[index];
+  add_normalized(layer.attention.post_norm, residual_, sum_,
+                 [&](const Rows& target) { multiply(attended_, {}, layer.attention.output, Epilogue::add, target); });
+  add_normalized(layer.post_norm, residual_, sum_, [&](const Rows& target) { feed_forward(layer, target); });
+  if (layer.input) {
+    add_normalized(layer.input->post_norm, residual_, sum_,
+                   [&](const Rows& target) { add_layer_input(*layer.input, index, target); });
+  }
+  if (layer.scale != 1) std::for_each(residual_[0], residual_[rows()], [&](float& value) { value *= layer.scale; });
+}
+
+void Model::feed_forward(const Layer& layer, const Rows& sum) {
+  if (const auto& dense = layer.dense) {
+    multiply(residual_, dense->norm, dense->mlp.gate_up, Epilogue::gate, gated_);
+    add_normalized(dense->post_norm, sum, branch_,
+                   [&](const Rows& target) { multiply(gated_, {}, dense->mlp.down, Epilogue::add, target); });
+  }
+  if (const auto& mixture = layer.mixture) {
+    add_normalized(mixture->post_norm, sum, branch_,
+                   [&](const Rows& target) { experts_.run(*mixture, rows(), residual_, target); });
+  }
+}
+
+void Model::add_layer_input(const LayerInput& input, int index, const Rows& target) {
+  const int size = input.gate.outputs;
+  for (int row = 0; row < rows(); ++row) std::copy_n(layer_inputs_[row] + index * size, size, gated_[row]);
+  multiply(residual_, {}, input.gate, Epilogue::gate_output, gated_);
+  multiply(gated_, {}, input.output, Epilogue::add, target);
 }
 
 void Model::project(const std::vector<int>& states, const std::vector<int>& blocks, const Rows& logits) {
-  set_input(int(states.size()), [&](int row) { return residual_[states[row]]; }, weights.final_norm, weights.head);
-  const Product product{input_, weights.head, Epilogue::store, logits};
+  const auto state = [&](int row) { return residual_[states[row]]; };
+  const Tiles tiles = multiplier_.set_inputs(int(states.size()), state, arch.norm, arch.head);
+  const Product product = multiplier_.product(tiles, arch.head, Epilogue::store, logits);
   const int tasks = int(blocks.size());
   pool->for_each(tasks, [&](int task, int) {
-    kernels.multiply(product, blocks[task], weights.head.block(blocks[std::min(task + 1, tasks - 1)]));
+    kernels.multiply(product, blocks[task], arch.head.block(blocks[std::min(task + 1, tasks - 1)]));
   });
 }
 

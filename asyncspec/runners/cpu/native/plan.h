@@ -34,6 +34,7 @@ struct Run {
   Sampling sampling;
   std::vector<int> prompt;
   std::vector<int> output;
+  std::vector<int> window_pages;
 
   size_t token_of(size_t row) const { return tokens.size() - rows.size() + row; }
   bool needs_logits(size_t row) const { return !rows[row].forced || sampling.logprobs; }

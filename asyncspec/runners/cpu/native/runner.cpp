@@ -47,11 +47,12 @@ struct Runner::Cursor {
   }
 };
 
-Runner::Runner(Architecture arch, int tokenizer_size, const Kernels& kernels, int threads)
-    : model(std::move(arch), kernels, Pool::shared(threads)),
-      vocab_size_(std::min(tokenizer_size, model.arch.vocab_size)),
-      logits_(model.arch.vocab_size),
-      samplers_(threads, Sampler(kernels, model.arch.vocab_size, vocab_size_)) {
+Runner::Runner(Architecture arch, Dtype cache_dtype, int tokenizer_size, const Kernels& kernels,
+               std::shared_ptr<Pool> pool)
+    : model(std::move(arch), cache_dtype, kernels, pool),
+      vocab_size_(std::min(tokenizer_size, model.arch.vocab_size())),
+      logits_(model.arch.vocab_size()),
+      samplers_(pool->threads(), Sampler(kernels, model.arch.vocab_size(), vocab_size_)) {
   if (vocab_size_ < 1) throw std::invalid_argument("The tokenizer has no tokens.");
 }
 
@@ -105,7 +106,7 @@ void Runner::run_wave(const std::vector<PendingRow>& wave) {
 std::vector<int> Runner::blocks_for(const std::vector<PendingRow>& wave) const {
   std::vector<int> blocks;
   const int words = int(mask_words());
-  for (int block = 0; block < model.weights.head.blocks; ++block) {
+  for (int block = 0; block < model.arch.head.blocks; ++block) {
     const auto uses = [&](const PendingRow& pending) {
       return pending.run->sampling.logprobs || (block < words && (!pending.mask || pending.mask[block]));
     };

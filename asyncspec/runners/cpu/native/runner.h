@@ -10,7 +10,7 @@ namespace asyncspec {
 // The two halves of a step; see types/runner.py.
 class Runner {
  public:
-  Runner(Architecture arch, int tokenizer_size, const Kernels& kernels, int threads);
+  Runner(Architecture arch, Dtype cache_dtype, int tokenizer_size, const Kernels& kernels, std::shared_ptr<Pool> pool);
 
   void forward(Plan plan);
 

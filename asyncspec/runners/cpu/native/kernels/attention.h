@@ -7,18 +7,18 @@ constexpr int kTileStripes = kTileVectors / kStripeVectors;  // pages of keys, o
 
 template <class T>
 void write_kv_as(const Attention& attention, int row) {
-  const Architecture& arch = attention.arch;
+  const SelfAttention& layer = attention.layer;
   const TokenLocation location = attention.locations[row];
-  const int token = location.position % kPageSize, dims = arch.head_dim;
+  const int token = location.position % kPageSize, dims = layer.head_dim;
   const auto bounded = [&](const float* source, int count) {
     const Floats limit = repeat(std::is_same_v<T, Float16> ? 65504 : std::numeric_limits<float>::max());
     return min(limit, max(-limit, load_first(source, count)));
   };
-  for (int h = 0; h < arch.kv_heads; ++h) {
-    T* keys = attention.cache.head<T>(location.pages[location.position / kPageSize], attention.layer, h);
+  for (int h = 0; h < layer.kv_heads; ++h) {
+    T* keys = attention.cache.head<T>(*location.page(location.position / kPageSize), h);
     T* values = keys + attention.cache.values_offset;
-    const float* key = attention.qkv[row] + arch.q_size() + h * dims;
-    const float* value = key + arch.kv_size();
+    const float* key = attention.qkv[row] + layer.q_size() + h * dims;
+    const float* value = key + layer.kv_size();
     for (int d = 0; d < dims; d += kLanes) {
       T narrow[kLanes];
       store(narrow, bounded(key + d, dims - d));
@@ -36,17 +36,17 @@ void write_kv(const Attention& attention, int row) {
 // The pages that a range of queries attends to, for their kv head.
 struct PageSpan {
   PageSpan(const Attention& attention, Queries queries) : attention(&attention), kv_head(queries.kv_head) {
-    const int group = attention.arch.heads_per_kv();
+    const int group = attention.layer.heads_per_kv();
     const TokenLocation first = attention.locations[queries.begin / group];
     const TokenLocation last = attention.locations[(queries.begin + queries.count - 1) / group];
-    skipped = std::max(0, first.position + 1 - attention.arch.windows[attention.layer]) / kPageSize;
+    skipped = std::max(0, first.position + 1 - attention.layer.window) / kPageSize;
     count = last.position / kPageSize + 1 - skipped;
-    pages = first.pages + skipped;
+    pages = first.page(skipped);
   }
 
   template <class T>
   const T* head(int page) const {
-    return attention->cache.head<T>(pages[page], attention->layer, kv_head);
+    return attention->cache.head<T>(pages[page], kv_head);
   }
   size_t bytes() const { return count * attention->cache.head_bytes; }
 
@@ -87,18 +87,20 @@ class PagePrefetcher {
   int page_ = 0;
 };
 
-// Turns the scores from `begin` to `end` into the numerators of a softmax, and the others into 0. Returns their sum.
-float exponentiate(float* scores, int count, int begin, int end, float scale) {
+// Turns the scores from `begin` to `end` into the numerators of a softmax, and the others into 0. Returns the
+// denominator, to which `sink`, unless it is null, adds one more scaled score.
+float exponentiate(float* scores, int count, int begin, int end, float scale, const float* sink) {
   std::fill(scores, scores + begin, -kInfinity);
   for (int i = end / kLanes * kLanes; i < count; i += kLanes) {
     store(scores + i, lane_numbers() + i < end ? load(scores + i) : repeat(-kInfinity));
   }
   const float peak = max_of(count, [&](int i) { return load(scores + i); });
-  return sum_of(count, [&](int i) {
+  const float total = sum_of(count, [&](int i) {
     const Floats weights = exp((load(scores + i) - peak) * scale);
     store(scores + i, weights);
     return weights;
   });
+  return sink ? total + exp(repeat(std::min(*sink - peak * scale, 80.f)))[0] : total;
 }
 
 // Computes attention for kQueries queries at once. Positions here count from the start of their span.
@@ -106,15 +108,16 @@ template <class T, int kQueries>
 class QueryTile {
  public:
   QueryTile(const Attention& attention, Queries queries, float* scores)
-      : span_(attention, queries), dims_(attention.arch.head_dim) {
-    const int group = attention.arch.heads_per_kv();
+      : span_(attention, queries), dims_(attention.layer.head_dim) {
+    const int group = attention.layer.heads_per_kv();
     for (int q = 0; q < kQueries; ++q) {
       const int row = (queries.begin + q) / group, head = queries.kv_head * group + (queries.begin + q) % group;
       queries_[q] = attention.qkv[row] + head * dims_;
+      sinks_[q] = attention.layer.sinks.empty() ? nullptr : &attention.layer.sinks[head];
       outputs_[q] = attention.output[row] + head * dims_;
       scores_[q] = scores + size_t(q) * span_.count * kPageSize;
       ends_[q] = attention.locations[row].position + 1 - span_.skipped * kPageSize;
-      begins_[q] = std::max(0, ends_[q] - attention.arch.windows[attention.layer]);
+      begins_[q] = std::max(0, ends_[q] - attention.layer.window);
     }
   }
 
@@ -123,8 +126,9 @@ class QueryTile {
     int page = 0;
     for (; page + kTileStripes <= span_.count; page += kTileStripes) score<kTileStripes>(page, with_keys);
     for (; page < span_.count; ++page) score<1>(page, with_keys);
+    const float scale = span_.attention->layer.scale;
     for (int q = 0; q < kQueries; ++q) {
-      totals_[q] = exponentiate(scores_[q], span_.count * kPageSize, begins_[q], ends_[q], 1 / std::sqrt(float(dims_)));
+      totals_[q] = exponentiate(scores_[q], span_.count * kPageSize, begins_[q], ends_[q], scale, sinks_[q]);
     }
     int slice = 0;
     const int slices = divide_up(dims_, kSlice);
@@ -177,6 +181,7 @@ class QueryTile {
   const PageSpan span_;
   const int dims_;
   const float* queries_[kQueries];
+  const float* sinks_[kQueries];
   float* outputs_[kQueries];
   float* scores_[kQueries];
   int begins_[kQueries], ends_[kQueries];  // of the positions that each query sees
@@ -188,10 +193,10 @@ void attend_as(const Attention& attention, Queries queries, bool fetched, Querie
   const Tiling tiling(queries.count, kTileQueries);
   const PageSpan own(attention, queries), next(attention, upcoming);
   // About how often a prefetcher advances during one tile's pass over the keys, and again over the values.
-  const size_t steps = divide_up(own.count * attention.arch.head_dim, kTileStripes);
+  const size_t steps = divide_up(own.count * attention.layer.head_dim, kTileStripes);
   PagePrefetcher own_fetcher(own, 1), next_fetcher(next, steps * (2 * tiling.tiles - !fetched));
   // If the previous task did not prefetch these pages, request the first of them before any is read.
-  for (int step = 0; !fetched && step < attention.arch.head_dim; ++step) own_fetcher.step();
+  for (int step = 0; !fetched && step < attention.layer.head_dim; ++step) own_fetcher.step();
   for (int tile = 0; tile < tiling.tiles; ++tile) {
     const Queries some{queries.kv_head, queries.begin + tiling.begin(tile), tiling.size(tile)};
     with_constant<kTileQueries>(some.count, [&]<int kQueries>() {

@@ -103,9 +103,11 @@ void pack(const Matrix& matrix, int output, const float* weights) {
   });
 }
 
+// Applies the matrix's scale.
 void unpack(const Matrix& matrix, int output, float* weights) {
   with_weight_type(matrix, [&]<class T>() {
     const PanelGroup<T>* panel = panel_of<T>(matrix, output);
     for (int g = 0; g < matrix.groups; ++g) unpack_group(panel[g], output % kPanel, weights + g * kGroup);
   });
+  for (int i = 0; i < matrix.groups * kGroup; i += kLanes) store(weights + i, load(weights + i) * matrix.scale);
 }

@@ -45,7 +45,7 @@ NOINLINE void multiply_integers(const Activations& input, int tile, const PanelG
     }
   }
 
-  const float* scales = &input.scales[input.tiling.begin(tile)];
+  const float* scales = &input.scales[input.starts[tile]];
   UNROLL for (int r = 0; r < kRows; ++r) {
     UNROLL for (int side = 0; side < 2; ++side)
       results[r][v + side] = totals[r][side] * scales[r];
@@ -69,35 +69,65 @@ NOINLINE void multiply_floats(const Activations& input, int tile, const PanelGro
     results[r][v] = sums[r][0], results[r][v + 1] = sums[r][1];
 }
 
-INLINE Floats silu(Floats x) { return x / (1.f + exp(min(-x, repeat(80)))); }
+INLINE Floats one_plus_exp(Floats x) { return 1.f + exp(min(x, repeat(80))); }
 
-INLINE void finish_row(const Product& product, int block, int row, BlockRow& results) {
+INLINE Floats activate(const Activation& activation, Floats gate, Floats up) {
+  const Floats limit = repeat(activation.limit);
+  gate = min(gate, limit);
+  up = max(min(up, limit), -limit) + activation.offset;
+  return gate / one_plus_exp(-gate * (activation.slope + activation.cubic * gate * gate)) * up;
+}
+
+// Applies the matrix's bias, scale and cap, and then the epilogue.
+INLINE void finish_tile(const Product& product, int block, int first, int rows, BlockRow* results) {
   constexpr int kVectors = kBlock / kLanes;
-  if (!product.matrix.bias.empty()) {
-    const float* bias = &product.matrix.bias[block * kBlock];
-    UNROLL for (int v = 0; v < kVectors; ++v)
-      results[v] += load(bias + v * kLanes);
+  const auto for_each = [&](int vectors, auto body) {
+    for (int r = 0; r < rows; ++r) {
+      UNROLL for (int v = 0; v < vectors; ++v)
+        body(r, v, results[r][v]);
+    }
+  };
+  const Matrix& matrix = product.matrix;
+  if (!matrix.bias.empty()) {
+    for_each(kVectors, [&](int, int v, Floats& x) { x += load(&matrix.bias[block * kBlock + v * kLanes]); });
   }
-  if (product.epilogue == Epilogue::gate) {
-    float* output = product.output[row] + block * kBlock / 2;
-    UNROLL for (int v = 0; v < kVectors / 2; ++v)
-      store(output + v * kLanes, silu(results[v]) * results[v + kVectors / 2]);
-    return;
+  if (const float scale = matrix.scale; scale != 1) for_each(kVectors, [&](int, int, Floats& x) { x *= scale; });
+  if (const float cap = matrix.cap) {
+    for_each(kVectors, [&](int, int, Floats& x) { x = cap - 2 * cap / one_plus_exp(x * (2 / cap)); });
   }
-  float* output = product.output[row] + block * kBlock;
-  UNROLL for (int v = 0; v < kVectors; ++v, output += kLanes) {
-    store(output, product.epilogue == Epilogue::add ? load(output) + results[v] : results[v]);
+
+  const Activation activation = product.activation;
+  const size_t stride = product.output.stride();
+  float* const output = product.output[0] + block * (product.epilogue == Epilogue::gate ? kBlock / 2 : kBlock);
+  const auto at = [=](int row, int v) { return output + row * stride + v * kLanes; };
+  switch (product.epilogue) {
+    case Epilogue::store:
+      return for_each(kVectors, [&](int r, int v, Floats x) { store(at(first + r, v), x); });
+    case Epilogue::add:
+      return for_each(kVectors, [&](int r, int v, Floats x) { store(at(first + r, v), load(at(first + r, v)) + x); });
+    case Epilogue::add_share:
+      return for_each(kVectors, [&, shares = product.shares + first](int r, int v, Floats x) {
+        store(at(shares[r].row, v), load(at(shares[r].row, v)) + x * shares[r].weight);
+      });
+    case Epilogue::gate:
+      return for_each(kVectors / 2, [&](int r, int v, Floats x) {
+        store(at(first + r, v), activate(activation, x, results[r][v + kVectors / 2]));
+      });
+    case Epilogue::gate_output:
+      return for_each(kVectors, [&](int r, int v, Floats x) {
+        store(at(first + r, v), activate(activation, x, load(at(first + r, v))));
+      });
   }
 }
 
 // `upcoming` is the block that this thread is likely to multiply next, which is prefetched meanwhile.
 void multiply(const Product& product, int block, const std::byte* upcoming) {
-  const Tiling& tiling = product.input.tiling;
+  const Tiles tiles = product.tiles;
   with_weight_type(product.matrix, [&]<class T>() {
     constexpr size_t kStepBytes = kPanel * std::max<size_t>(sizeof(T), 2);
-    BlockPrefetcher fetcher{reinterpret_cast<uintptr_t>(upcoming), divide_up<size_t>(kStepBytes, tiling.tiles)};
-    for (int tile = 0; tile < tiling.tiles; ++tile) {
-      const int first = tiling.begin(tile), rows = tiling.size(tile);
+    BlockPrefetcher fetcher{reinterpret_cast<uintptr_t>(upcoming), divide_up<size_t>(kStepBytes, tiles.count)};
+    for (int tile = tiles.first; tile < tiles.first + tiles.count; ++tile) {
+      const int first = product.input.starts[tile], rows = product.input.rows_in(tile);
       BlockRow results[kTileRows];
       for (int column = 0; column < kBlock; column += kPanel) {
         const PanelGroup<T>* panel = panel_of<T>(product.matrix, block * kBlock + column);
@@ -109,7 +139,7 @@ void multiply(const Product& product, int block, const std::byte* upcoming) {
           }
         });
       }
-      for (int r = 0; r < rows; ++r) finish_row(product, block, first + r, results[r]);
+      finish_tile(product, block, first, rows, results);
     }
   });
 }

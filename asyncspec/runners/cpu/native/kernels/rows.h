@@ -10,9 +10,8 @@ void rms_norm(const float* values, const float* weights, int count, float epsilo
   for (int i = 0; i < count; ++i) normalized[i] = values[i] * scale * weights[i];
 }
 
-// The rotary embedding of `count` heads. `rotation` holds head_dim / 2 cosines, then as many sines.
-void apply_rope(float* heads, int count, int head_dim, const float* rotation) {
-  const int half = head_dim / 2;
+// The rotary embedding of the first 2 * half dimensions of `count` heads. `rotation` holds the cosines, then the sines.
+void apply_rope(float* heads, int count, int head_dim, const float* rotation, int half) {
   for (float* head = heads; head < heads + count * head_dim; head += head_dim) {
     for (int i = 0; i < half; i += kLanes) {
       const int left = half - i;
@@ -26,18 +25,22 @@ void apply_rope(float* heads, int count, int head_dim, const float* rotation) {
 
 template <class T, class Convert>
 INLINE void lay_out(const Activations& input, int row, const float* values, Convert convert) {
-  const int tile = input.tiling.tile_of(row), stride = input.tiling.size(tile) * kGroup, groups = input.groups;
-  T* target = input.tile<T>(tile) + (row - input.tiling.begin(tile)) * kGroup;
+  const int tile = input.tile_of[row], stride = input.rows_in(tile) * kGroup, groups = input.groups;
+  T* target = input.tile<T>(tile) + (row - input.starts[tile]) * kGroup;
   for (int g = 0; g < groups; ++g, target += stride, values += kGroup) {
     UNROLL for (int i = 0; i < kGroup; i += kLanes)
       store(target + i, convert(load(values + i)));
   }
 }
 
-// Copies one row into `input`. For int8 weights, it is first transformed by `hadamard` and quantized to int16.
-// `values` and `scratch` span whole groups, and may be the same array.
-void set_input(Activations& input, const Matrix& matrix, int row, const float* values, float* scratch) {
-  if (matrix.dtype != Dtype::int8) return lay_out<float>(input, row, values, [&](Floats value) { return value; });
+// Copies values to these rows of `input`. For int8 weights, they are first transformed by `hadamard` and quantized to
+// int16. `values` and `scratch` span whole groups, and may be the same array.
+void set_input(Activations& input, const Matrix& matrix, std::span<const int> rows, const float* values,
+               float* scratch) {
+  if (matrix.dtype != Dtype::int8) {
+    for (int row : rows) lay_out<float>(input, row, values, [&](Floats value) { return value; });
+    return;
+  }
   Floats peaks = repeat(1e-30f);
   for (int first = 0, end = input.groups * kGroup; first < end; first += kGroup) {
     Group group;
@@ -51,7 +54,9 @@ void set_input(Activations& input, const Matrix& matrix, int row, const float* v
     }
     peaks = max(peaks, peak);
   }
-  input.scales[row] = max_lane(peaks) / 32767;
-  const float inverse = 1 / input.scales[row];
-  lay_out<int16_t>(input, row, scratch, [=](Floats value) { return round_to_int(value * inverse); });
+  const float scale = max_lane(peaks) / 32767, inverse = 1 / scale;
+  for (int row : rows) {
+    input.scales[row] = scale;
+    lay_out<int16_t>(input, row, scratch, [=](Floats value) { return round_to_int(value * inverse); });
+  }
 }

@@ -10,7 +10,8 @@
 
 #include <stdexcept>
 
-#include "runner.h"
+#include "../runner.h"
+#include "description.h"
 
 namespace nb = nanobind;
 
@@ -18,45 +19,6 @@ namespace asyncspec {
 namespace {
 
 using MaskArray = nb::ndarray<const uint32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-
-template <class T>
-void read(nb::handle object, const char* name, T& field) {
-  if (!nb::try_cast(object.attr(name), field)) {
-    throw std::invalid_argument(std::string("The runner cannot use this value of ") + name + ".");
-  }
-}
-
-Dtype to_dtype(const std::string& name) {
-  static const std::map<std::string, Dtype> dtypes = {
-      {"int8", Dtype::int8}, {"bfloat16", Dtype::bfloat16}, {"float16", Dtype::float16}, {"float32", Dtype::float32}};
-  return dtypes.at(name);
-}
-
-Architecture to_architecture(nb::handle architecture, const std::string& dtype) {
-  Architecture arch{};
-  read(architecture, "vocab_size", arch.vocab_size);
-  read(architecture, "hidden_size", arch.hidden_size);
-  read(architecture, "intermediate_size", arch.intermediate_size);
-  read(architecture, "heads", arch.heads);
-  read(architecture, "kv_heads", arch.kv_heads);
-  read(architecture, "head_dim", arch.head_dim);
-  read(architecture, "norm_epsilon", arch.norm_epsilon);
-  read(architecture, "windows", arch.windows);
-  read(architecture, "frequencies", arch.frequencies);
-  arch.dtype = to_dtype(dtype);
-  return arch;
-}
-
-Tensors to_tensors(const nb::dict& objects) {
-  Tensors tensors;
-  for (const auto [name, object] : objects) {
-    Tensor& tensor = tensors[nb::cast<std::string>(name)];
-    read(object, "file", tensor.file);
-    read(object, "offset", tensor.offset);
-    tensor.dtype = to_dtype(nb::cast<std::string>(object.attr("dtype")));
-  }
-  return tensors;
-}
 
 Sampling to_sampling(nb::handle object) {
   Sampling sampling;
@@ -77,6 +39,7 @@ Run to_run(nb::handle object) {
   read(object, "tokens", run.tokens);
   read(object, "start", run.start);
   read(object, "pages", run.pages);
+  read(object, "window_pages", run.window_pages);
   read(object, "prompt", run.prompt);
   read(object, "output", run.output);
   run.sampling = to_sampling(object.attr("sampling"));
@@ -94,26 +57,21 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-void construct(Runner* runner, nb::handle architecture, const std::string& dtype, int tokenizer_size,
-               const std::string& instruction_set, int threads) {
+void construct(Runner* runner, nb::handle description, nb::handle tensors, bool quantized, int tokenizer_size,
+               const std::string& instruction_set, int threads, nb::handle on_layer) {
   for (const Kernels* kernels : runnable_kernels()) {
     if (kernels->name != instruction_set) continue;
-    new (runner) Runner(to_architecture(architecture, dtype), tokenizer_size, *kernels, threads);
+    const auto pool = Pool::shared(threads);
+    Architecture arch = pack_architecture(description, tensors, quantized, *kernels, *pool, on_layer);
+    new (runner) Runner(std::move(arch), quantized ? Dtype::float16 : Dtype::float32, tokenizer_size, *kernels, pool);
     return;
   }
   throw std::invalid_argument("This CPU cannot run " + instruction_set + ".");
 }
 
-void load_layer(Runner& runner, int index, const nb::dict& objects) {
-  const Tensors tensors = to_tensors(objects);
-  nb::gil_scoped_release release;
-  runner.model.weights.load_layer(index, tensors);
-}
-
-void load_ends(Runner& runner, const nb::dict& objects) {
-  const Tensors tensors = to_tensors(objects);
-  nb::gil_scoped_release release;
-  runner.model.weights.load_ends(tensors);
+void allocate(Runner& runner, int pages, int window_pages) {
+  runner.model.cache.allocate(pages);
+  runner.model.window_cache.allocate(window_pages);
 }
 
 void forward(Runner& runner, const nb::list& runs) {
@@ -152,10 +110,9 @@ NB_MODULE(_native, module) {
   module.def("instruction_sets", instruction_sets);
   nb::class_<Runner>(module, "Runner")
       .def("__init__", construct)
-      .def("load_layer", load_layer)
-      .def("load_ends", load_ends)
-      .def("page_bytes", [](const Runner& runner) { return runner.model.cache.page_bytes; })
-      .def("allocate", [](Runner& runner, int pages) { runner.model.cache.allocate(pages); })
+      .def("page_bytes", [](const Runner& runner) { return runner.model.cache.page_bytes(); })
+      .def("window_page_bytes", [](const Runner& runner) { return runner.model.window_cache.page_bytes(); })
+      .def("allocate", allocate)
       .def("forward", forward)
       .def("pick", pick);
 }
