@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.models.tokenizer import Tokenizer
 from tests.cores import open_rig
+from tests.hub import mock_hub
 from tests.models import SMOLLM, save_tiny_model, sentencepiece_tokenizer
 
 settings.register_profile(
@@ -36,6 +37,12 @@ def tiny_sentencepiece_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smollm_tokenizer():
     return Tokenizer(Checkpoint(SMOLLM))
+
+
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    with mock_hub(tmp_path_factory.mktemp("hub"), monkeypatch) as hub:
+        yield hub
 
 
 @pytest.fixture(scope="module")

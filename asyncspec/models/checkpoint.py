@@ -1,30 +1,59 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
+import glob
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from asyncspec.types.errors import StartupError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
-_WEIGHTS = ["model*.safetensors"]
+_VOCABULARIES = ["tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"]
+_INDEX = ".index.json"
+_SAFETENSORS = ["model.safetensors", "model.safetensors" + _INDEX]
+_PICKLES = ["pytorch_model.bin", "pytorch_model.bin" + _INDEX]
 
 
 class Checkpoint:
-    """Fetches the small files at once, and the weights only when asked, so that a refusal is quick."""
+    """Fetches the small files at once, and the weights only when asked, so that a refusal is quick.
+
+    All come from the commit that `revision` names at construction.
+    """
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
-        self.revision = revision
-        self.folder = self._fetch(_SMALL_FILES)
+        self.folder = Path(os.path.expanduser(name))
+        self._hub = None
+        if not self.folder.is_dir():
+            from asyncspec.models.hub import Repository  # the hub's client is slow to import
+
+            self._hub = Repository(name, revision)
+            self.folder = self._hub.download(_SMALL_FILES)
+        self._check_cached(["config.json"])
+        self._check_cached(_VOCABULARIES)
         self.config = self.read_json("config.json")
         if not self.config:
             raise StartupError(f"{name} has no config.json, so it is not a transformers checkpoint.")
 
     @property
+    def text_config(self) -> dict[str, Any]:
+        """The language model's settings, which a multimodal checkpoint keeps apart."""
+        return self.config | dict(self.config.get("text_config") or {})
+
+    @property
+    def revision(self) -> str | None:
+        """The commit, or None for a folder."""
+        return self._hub.revision if self._hub else None
+
+    @property
     def source(self) -> str:
-        """For transformers, which fetches a hub model's code and other files itself."""
-        return str(self.folder) if Path(self.name).expanduser().is_dir() else self.name
+        """For transformers, with `source_options`. It fetches a hub model's code and other files itself."""
+        return self.name if self._hub else str(self.folder)
+
+    @property
+    def source_options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "local_files_only": bool(self._hub.failure)} if self._hub else {}
 
     def read_json(self, filename: str) -> dict[str, Any]:
         """The file's object, or an empty one if there is no such file."""
@@ -32,33 +61,38 @@ class Checkpoint:
         return read_json(path, self.name) if path.is_file() else {}
 
     def weight_files(self) -> list[Path]:
-        folder = self._fetch(_WEIGHTS)
-        index = self.read_json("model.safetensors.index.json").get("weight_map", {})
-        files = [folder / name for name in sorted(set(index.values())) or ["model.safetensors"]]
-        for file in files:
-            if not file.is_file():
-                raise StartupError(f"{self.name} has no {file.name}.")
-        return files
+        """The safetensors files, fetched. There are none if the weights have another format."""
+        self._check_cached(_SAFETENSORS + _PICKLES)
+        return self._fetch_first(_SAFETENSORS[::-1])  # an index may name model.safetensors among others
 
-    def _fetch(self, patterns: list[str]) -> Path:
-        folder = Path(self.name).expanduser()
-        if folder.is_dir():
-            return folder
+    def fetch_for_transformers(self) -> None:
+        """The weights that transformers will choose, so that their download shows and fails as any other."""
+        named = self.config.get("transformers_weights")
+        choices = [named] if named else _SAFETENSORS + _PICKLES
+        self._check_cached(choices)
+        self._fetch_first(choices)
 
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils.tqdm import tqdm
+    def _fetch_first(self, choices: list[str]) -> list[Path]:
+        """The first of these files that exists, or its shards if it is an index."""
+        listing = self._hub.listing if self._hub else ()
+        names = [name for name in choices if name in listing or self._has(name)][:1]
+        if names and names[0].endswith(_INDEX):
+            names = sorted(set(self.read_json(names[0]).get("weight_map", {}).values()))
+        if self._hub and not all(map(self._has, names)):
+            self._hub.download([glob.escape(name) for name in names])
+        for name in names:
+            self._check_cached([name])
+            if not self._has(name):
+                raise StartupError(f"{self.name} has no {name}.")
+        return [self.folder / name for name in names]
 
-        class Progress(tqdm):
-            def __init__(self, *args: Any, **options: Any) -> None:
-                super().__init__(*args, **options | {"delay": 1})  # type: ignore[no-untyped-call]  # silent if cached
+    def _check_cached(self, choices: list[str]) -> None:
+        """Without the hub, snapshot_download may return a partial folder. One of these files must be in it."""
+        if self._hub and self._hub.failure and not any(map(self._has, choices)):
+            raise StartupError(self._hub.failure)
 
-        try:
-            return Path(
-                snapshot_download(self.name, revision=self.revision, allow_patterns=patterns, tqdm_class=Progress)
-            )
-        except Exception as error:  # the hub raises its own errors, its HTTP client's, and OSError
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
-            raise StartupError(f"{self.name} is not a folder, and the hub did not supply it: {cause}.") from None
+    def _has(self, filename: str) -> bool:
+        return (self.folder / filename).is_file()
 
 
 def read_json(path: Path, owner: str) -> dict[str, Any]:

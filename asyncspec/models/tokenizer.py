@@ -25,11 +25,12 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.config = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json("tokenizer_config.json")
-        self.pieces = _pieces(self.backend)[: checkpoint.config.get("vocab_size")]  # the model knows no others
+        self.pieces = _pieces(self.backend)[: checkpoint.text_config.get("vocab_size")]  # the model knows no others
         self.vocab_size = len(self.pieces)
         added = self.backend.get_added_tokens_decoder()
         self.eos_ids = self._find_eos_ids(checkpoint)  # the main one first
-        self.special_ids = frozenset([*self.eos_ids, *(token for token, entry in added.items() if entry.special)])
+        specials = [token for token, entry in added.items() if entry.special and token < self.vocab_size]
+        self.special_ids = frozenset([*self.eos_ids, *specials])
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         """Releases the GIL, so a long text can be encoded on another thread."""
@@ -57,11 +58,11 @@ class Tokenizer:
     def specials_in(self, text: str) -> frozenset[int]:
         """The special tokens, EOS aside, whose text stands in this one."""
         data, others = text.encode(), self.special_ids.difference(self.eos_ids) if text else ()
-        return frozenset(token for token in others if token < self.vocab_size and self.pieces[token] in data)
+        return frozenset(token for token in others if self.pieces[token] in data)
 
     def _find_eos_ids(self, checkpoint: Checkpoint) -> list[int]:
         found: list[Any] = [self.backend.token_to_id(self.special_token("eos_token") or "")]
-        for config in checkpoint.read_json("generation_config.json"), checkpoint.config:
+        for config in checkpoint.read_json("generation_config.json"), checkpoint.config, checkpoint.text_config:
             ids = config.get("eos_token_id")
             found += ids if isinstance(ids, list) else [ids]
         eos_ids = [token for token in dict.fromkeys(found) if token is not None and 0 <= token < self.vocab_size]
@@ -77,7 +78,7 @@ def _load_backend(checkpoint: Checkpoint, trust_remote_code: bool) -> tokenizers
     failure = None
     if has_code and trust_remote_code:
         try:
-            return _from_transformers(checkpoint.source, checkpoint.revision, trust_remote_code=True)
+            return _from_transformers(checkpoint.source, trust_remote_code=True, **checkpoint.source_options)
         except Exception as error:  # the model's code may raise anything
             failure = _cause(error)
     backend: tokenizers.Tokenizer
@@ -85,7 +86,7 @@ def _load_backend(checkpoint: Checkpoint, trust_remote_code: bool) -> tokenizers
         if path.is_file():
             backend = tokenizers.Tokenizer.from_file(str(path))
         else:  # transformers converts the older formats
-            backend = _from_transformers(str(checkpoint.folder), None, trust_remote_code=False)
+            backend = _from_transformers(str(checkpoint.folder), trust_remote_code=False)
     except Exception as error:  # `tokenizers` raises plain Exception
         cause = failure or (_NEEDS_TRUST if has_code and not path.is_file() else _cause(error))
         raise StartupError(f"The tokenizer of {checkpoint.name} cannot be read: {cause}.") from None
@@ -94,10 +95,10 @@ def _load_backend(checkpoint: Checkpoint, trust_remote_code: bool) -> tokenizers
     return backend
 
 
-def _from_transformers(source: str, revision: str | None, *, trust_remote_code: bool) -> tokenizers.Tokenizer:
+def _from_transformers(source: str, **options: Any) -> tokenizers.Tokenizer:
     from transformers import AutoTokenizer
 
-    loaded = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
+    loaded = AutoTokenizer.from_pretrained(source, **options)
     backend = getattr(loaded, "backend_tokenizer", None)
     if not isinstance(backend, tokenizers.Tokenizer):
         raise ValueError(f"{type(loaded).__name__} has no fast backend, and only those of the tokenizers library work")

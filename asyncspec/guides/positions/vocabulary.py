@@ -90,7 +90,7 @@ def model_vocabulary(tokenizer: Tokenizer) -> Vocabulary:
 
     def encode(text: str) -> list[int]:
         tokens: list[int] = tokenizer.backend.encode(dummy_char + text, add_special_tokens=False).ids
-        return tokens[skipped:]
+        return [token for token in tokens[skipped:] if token < tokenizer.vocab_size]  # the model may lack some
 
     vocabulary = Vocabulary(tokenizer.pieces, tokenizer.eos_ids, tokenizer.special_ids, encode)
     _ = vocabulary.llguidance  # now, so that the first request need not wait for it

@@ -1,7 +1,9 @@
 """Loads a transformers decoder, or says why paged attention cannot serve it."""
 
 import logging
-from contextlib import nullcontext
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -20,24 +22,46 @@ _STATEFUL_LAYERS = {"linear_attention", "hybrid", "hybrid_sliding", "conv"}
 NO_INTERFACE = "its code does not use transformers' attention interface"
 
 
+@contextmanager
+def explaining_failure(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:  # the code of hundreds of architectures raises errors of every kind
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        kind = checkpoint.config.get("model_type")
+        chain = None if isinstance(error, UnsupportedError) else error
+        raise StartupError(f"The torch runner cannot serve {checkpoint.name} ({kind}): {cause}.") from chain
+
+
+def fetch_model(checkpoint: Checkpoint, config: EngineConfig, ranks: int) -> Any:
+    """Downloads the weights, unless the config rules the model out. Returns transformers' config."""
+    options = checkpoint.source_options
+    hf_config = AutoConfig.from_pretrained(checkpoint.source, trust_remote_code=config.trust_remote_code, **options)
+    _check_architecture(hf_config, ranks)
+    checkpoint.fetch_for_transformers()
+    return hf_config
+
+
 def load_model(checkpoint: Checkpoint, config: EngineConfig, device: torch.device, ranks: int) -> tuple[Any, int]:
     """This rank's share of the model, and the number of positions over which it is served exactly."""
-    source = checkpoint.source
-    options: dict[str, Any] = {"revision": checkpoint.revision, "trust_remote_code": config.trust_remote_code}
-    hf_config = AutoConfig.from_pretrained(source, **options)
-    _check_architecture(hf_config, ranks)
+    # For .bin weights, transformers would ask a web service to convert them, and download the result as well.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+    hf_config = fetch_model(checkpoint, config, ranks)
     max_positions = _configure_context(hf_config.get_text_config(), config.max_model_len)
     fp8 = _configure_quantization(hf_config, device)
 
     unsharded = nullcontext({"device_map": device if device.type == "cuda" else None})
     with sharding.load_options(hf_config, ranks, device, fp8) if ranks > 1 else unsharded as placement:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            source,
+            checkpoint.source,
             config=hf_config,
             dtype=_dtype(config, torch.bfloat16 if fp8 else hf_config.dtype, device),
             attn_implementation=IMPLEMENTATION,
             output_loading_info=True,
-            **options | placement,
+            trust_remote_code=config.trust_remote_code,
+            **checkpoint.source_options | placement,
         )
     model, report = loaded
     if report["missing_keys"]:  # transformers would fill them with random numbers

@@ -21,6 +21,7 @@ from msgspec.structs import replace
 
 from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.runners.torch import sharding
+from asyncspec.runners.torch.model import explaining_failure, fetch_model
 from asyncspec.runners.torch.runner import TorchRunner
 from asyncspec.runners.torch.worker import Allocate, Command, Load, MeasureCache, serve
 from asyncspec.types.config import EngineConfig
@@ -59,6 +60,8 @@ class ShardedRunner:
             raise StartupError(f"tensor_parallel_size is {size}, which needs as many GPUs, but torch finds {gpus}.")
         if torch.distributed.is_initialized():
             raise StartupError("A process can hold one sharded model, and this one already uses torch.distributed.")
+        with explaining_failure(checkpoint):
+            fetch_model(checkpoint, config, size)  # before the workers, which show no progress
 
         self._device = device
         self._stop_reason: str | None = None

@@ -15,11 +15,11 @@ from asyncspec.runners.torch.attention import Backend, PagedPass, Pages, call_mo
 from asyncspec.runners.torch.batch import Batch
 from asyncspec.runners.torch.graphs import Graphs, buckets_for
 from asyncspec.runners.torch.layers import find_layers
-from asyncspec.runners.torch.model import load_model
+from asyncspec.runners.torch.model import explaining_failure, load_model
 from asyncspec.runners.torch.sdpa import SdpaBackend
 from asyncspec.runners.torch.tuning import optimize_modules
 from asyncspec.types.config import EngineConfig
-from asyncspec.types.errors import StartupError, UnsupportedError
+from asyncspec.types.errors import StartupError
 from asyncspec.types.mask import Mask, mask_of
 from asyncspec.types.plan import PAGE_SIZE, Picks, Plan, Row, Run, Sampling, pages_for
 from asyncspec.types.runner import RunnerInfo
@@ -41,18 +41,11 @@ class TorchRunner:
         self._vocab_size = vocab_size
         self._device = torch.device(device)
         torch.set_num_threads(config.threads or available_cores())
-        try:
+        with explaining_failure(checkpoint):
             self._model, max_positions = load_model(checkpoint, config, self._device, ranks)
             with torch.inference_mode():
                 optimize_modules(self._model)
                 self._layers = find_layers(self._model)
-        except StartupError:
-            raise
-        except Exception as error:  # the code of hundreds of architectures raises errors of every kind
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
-            kind = checkpoint.config.get("model_type")
-            chain = None if isinstance(error, UnsupportedError) else error
-            raise StartupError(f"The torch runner cannot serve {checkpoint.name} ({kind}): {cause}.") from chain
 
         self._dtype: torch.dtype = self._model.dtype
         self._embeddings: int = self._model.config.get_text_config().vocab_size
