@@ -87,13 +87,15 @@ def load_templates(checkpoint: Checkpoint, tokenizer: Tokenizer, override: str |
 
 
 def _sources(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, str]:
-    """By name. Files take the place of the entry in tokenizer_config.json."""
+    """By name. Jinja files come before the entry in tokenizer_config.json, and that before the processor's."""
     files = {path.stem: path for path in checkpoint.folder.glob("additional_chat_templates/*.jinja")}
     if (main := checkpoint.folder / "chat_template.jinja").is_file():
         files["default"] = main
     if files:
         return {name: _read(path) for name, path in files.items()}
-    entry = tokenizer.config.get("chat_template") or {}
+    entry = (
+        tokenizer.config.get("chat_template") or checkpoint.read_json("chat_template.json").get("chat_template") or {}
+    )
     if isinstance(entry, list):
         return {named["name"]: named["template"] for named in entry}
     return {"default": entry} if isinstance(entry, str) else entry

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -61,6 +63,13 @@ def test_template_files_outrank_the_config_and_tools_select_their_own(tmp_path):
     chat = open_chat(tmp_path)
     assert prepare(chat).request.prompt == oracle(tmp_path, HELLO)
     assert prepare(chat, tools=[WEATHER]).request.prompt == oracle(tmp_path, HELLO, tools=[WEATHER])
+
+
+@pytest.mark.parametrize("own", [None, CHAT_TEMPLATE], ids=["alone", "outranked"])
+def test_the_processors_template_serves_if_the_tokenizer_has_none(tmp_path, own):
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": LLAMA_TEMPLATE}))
+    chat = open_chat(tmp_path, own)
+    assert prepare(chat).request.prompt == oracle(tmp_path, HELLO, chat_template=own or LLAMA_TEMPLATE)
 
 
 def test_an_override_is_text_a_file_or_a_name(tmp_path):
