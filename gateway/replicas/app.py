@@ -5,11 +5,12 @@ import gc
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import ray
+from msgspec.structs import replace
 from prometheus_client import Gauge
 from ray import serve
 from ray.serve.exceptions import RayServeException
@@ -20,6 +21,7 @@ from starlette.routing import Mount
 from asyncspec.chat.prompt import Chat
 from asyncspec.engine.defaults import SamplingDefaults, load_defaults
 from asyncspec.engine.driver import Engine
+from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.models.files import ModelFiles
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import EngineError, StartupError
@@ -70,6 +72,7 @@ class GatewayDeployment:
 def build(options: Mapping[str, Any]) -> serve.Application:
     """`options` are the flags of `asyncspec serve`, as the `args` of a Serve config file."""
     config, gateway = settings_from({"replicas": 1, **options})
+    config = _pinned(config)
     ingress: serve.Deployment = serve.deployment(
         serve.ingress()(GatewayDeployment),
         name="Gateway",
@@ -97,11 +100,18 @@ def deployed(
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
     serve.start(proxy_location="Disabled", logging_config=_QUIET)
     try:
-        engines = _deploy(_engines(config, replicas), name)
+        engines = _deploy(_engines(_pinned(config), replicas), name)
         yield runner.run(_serve_fleet(config, chat, defaults, gateway, engines))
     finally:
         if gateway.ray_address:  # a local Ray ends with this process
             serve.delete(name)
+
+
+def _pinned(config: EngineConfig) -> EngineConfig:
+    """With a commit for its revision, so that a replica that starts later has the same model as the others."""
+    with suppress(StartupError):  # `serve run` may be given a model that only the cluster's nodes can read
+        config = replace(config, revision=Checkpoint(config.model, config.revision).revision)
+    return config
 
 
 def _deploy(engines: serve.Application, name: str) -> DeploymentHandle[Any]:

@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from websockets.sync.client import connect
 
 from tests.gateway.test_process import started
+from tests.hub import NAME
 from tests.server import PATIENCE, wait_until
 
 pytestmark = pytest.mark.slow
@@ -66,8 +67,10 @@ def assert_websocket_answers(port):
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
-def test_a_guided_stream_survives_the_killing_of_its_replica(tiny_model, capfd):
-    with started(tiny_model, "--replicas", "2", "--max-num-seqs", "1") as server:
+def test_a_guided_stream_survives_the_killing_of_its_replica(tiny_model, hub, tmp_path, capfd):
+    hub.push(tiny_model)
+    with started(NAME, "--replicas", "2", "--max-num-seqs", "1") as server:
+        hub.push(tmp_path)  # main is now empty, so the victim's successor starts only if it keeps to the commit
         pid, create = server.popen.pid, server.client.completions.create
         wait_until(lambda: metric(server.http, "replicas_up") == 2)
         assert_private(pid)
