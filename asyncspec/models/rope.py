@@ -11,7 +11,7 @@ from asyncspec.models.architecture import Rope
 from asyncspec.types.errors import UnsupportedError
 
 Positive = Annotated[float, Meta(gt=0)]
-_Floats = NDArray[np.float32]  # rounded at the same points as in transformers, since a position multiplies any error
+_Floats = NDArray[np.floating]  # float32, rounded where transformers rounds, since a position multiplies any error
 
 
 class RopeSettings(Struct, frozen=True):

@@ -56,7 +56,7 @@ def _check_sharding(checkpoint: Checkpoint, config: EngineConfig) -> None:
     ranks = config.tensor_parallel_size
     if config.runner == "native":
         raise StartupError(f"The native runner cannot shard a model, so tensor_parallel_size cannot be {ranks}.")
-    text = checkpoint.config.get("text_config") or checkpoint.config
+    text = checkpoint.text_config
     heads = text.get("num_attention_heads") or 0  # under another name, it is transformers that checks
     kv_heads = text.get("num_key_value_heads") or heads
     if (common := math.gcd(heads, kv_heads)) % ranks:

@@ -68,6 +68,7 @@ def _loaded(
 
         # A server that was killed leaves its replicas on a cluster. The next one on its port takes their place.
         name = f"asyncspec-{socket.gethostname()}-{listener.getsockname()[1]}"
+        engine = replace(engine, revision=files.checkpoint.revision)  # the commit that the tokenizer came from
         with deployed(engine, chat, defaults, gateway, name, runner) as service:
             yield service, files
 

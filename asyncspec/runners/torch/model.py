@@ -103,6 +103,8 @@ def _configure_context(text_config: Any, wanted: int | None) -> int:
         if wanted is None or wanted <= short_limit:
             return min(limit, short_limit)
         rope.update({name.replace("long_", "short_"): rope[name] for name in rope if name.startswith("long_")})
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):  # as in models/rope.py
+        return max(limit, min(wanted or 0, int(rope["original_max_position_embeddings"] * rope["factor"])))
     return limit
 
 

@@ -18,9 +18,7 @@ CHUNK = 7  # tokens
 def native_runner(model, *, vocab_size=None, quantization="int8", threads=1, **settings):
     checkpoint = Checkpoint(str(model))
     config = EngineConfig(model=str(model), quantization=quantization, threads=threads, **settings)
-    runner = NativeRunner(
-        checkpoint, config, vocab_size or checkpoint.config.get("text_config", checkpoint.config)["vocab_size"]
-    )
+    runner = NativeRunner(checkpoint, config, vocab_size or checkpoint.text_config["vocab_size"])
     runner.allocate(PAGES, PAGES)
     return runner
 
