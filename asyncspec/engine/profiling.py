@@ -11,19 +11,25 @@ _LONG_CONTEXT = 1024
 _PASSES = 3  # each step's best time counts, so that a slow spell of the machine does not bend the curve
 _QUICK = 0.1  # seconds; large steps are tried only while the last took less, and the rest is learnt when serving
 _LARGE = 32  # rows
+_PATIENCE = 2.0  # seconds; after them, a large model starts with the first few steps alone
+_NEEDED = 6
 
 
 def measure_costs(runner: Runner, pages: int, window_pages: int, max_rows: int, vocab_size: int) -> CostModel:
     """Overwrites pages, so it comes before any request."""
+    deadline = time.perf_counter() + _PATIENCE
     profile: list[tuple[Plan, float]] = []
     for sizes in _steps(runner, pages, window_pages, max_rows):
-        if sum(size.rows for size in sizes) > _LARGE and profile[-1][1] > _QUICK:
+        large = sum(size.rows for size in sizes) > _LARGE
+        if (large and profile[-1][1] > _QUICK) or (len(profile) >= _NEEDED and time.perf_counter() > deadline):
             break
         plan = _plan(sizes, vocab_size, windowed=bool(runner.info.window))
         profile.append((plan, _time(runner, plan)))
     for _ in range(_PASSES - 1):
         slow = max(_QUICK, 4 * min(best for _, best in profile))  # such steps are too long to repeat
-        profile = [(plan, min(best, _time(runner, plan)) if best < slow else best) for plan, best in profile]
+        for index, (plan, best) in enumerate(profile):
+            if best < slow and time.perf_counter() < deadline:
+                profile[index] = plan, min(best, _time(runner, plan))
     return CostModel([([RunSize.of(run) for run in plan], seconds) for plan, seconds in profile])
 
 
@@ -33,12 +39,13 @@ def try_step(runner: Runner, pages: list[int], window_pages: list[int]) -> None:
 
 
 def _steps(runner: Runner, pages: int, window_pages: int, max_rows: int) -> list[list[RunSize]]:
-    """Those that fit, in rising order of cost."""
+    """Those that fit, the most telling first, and then in rising order of cost."""
     positions = min(runner.info.max_positions, pages * PAGE_SIZE)
     context = max(0, min(_LONG_CONTEXT, positions) // PAGE_SIZE - 1) * PAGE_SIZE if max_rows >= PAGE_SIZE else 0
-    steps = [[RunSize(rows, rows, 0)] for rows in (1, 2, 4, 8, 16)]
-    steps += [[RunSize(1, 1, 0)] * 4, [RunSize(1, 1, context)], [RunSize(8, 8, context)], [RunSize(16, 1, 0)]]
+    steps = [[RunSize(rows, rows, 0)] for rows in (1, 2, 4, 8)]
+    steps += [[RunSize(16, 1, 0)], [RunSize(1, 1, context)], [RunSize(8, 8, context)], [RunSize(1, 1, 0)] * 4]
     steps += [
+        [RunSize(16, 16, 0)],
         [RunSize(4, 4, 0)] * 8,
         [RunSize(64, 1, 0)],
         [RunSize(128, 1, 0)],

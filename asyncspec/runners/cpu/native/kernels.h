@@ -32,7 +32,7 @@ struct Kernels {
 
   // kernels/pack.h
   bool (*widen)(Dtype dtype, const void* source, int count, float* values);
-  void (*pack)(const Matrix& matrix, int output, const float* weights);
+  void (*pack)(const Matrix& matrix, int block, const float* weights);
   void (*unpack)(const Matrix& matrix, int output, float* weights);
 
   // kernels/rows.h

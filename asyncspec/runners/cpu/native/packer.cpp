@@ -60,21 +60,19 @@ class RowReader {
 }  // namespace
 
 Matrix Packer::stack(const std::vector<Linear>& parts, bool quantized) {
-  Matrix matrix = allocate(parts, quantized);
-  int first = 0;
-  for (const Linear& part : parts) {
-    pack(matrix, part, [&](int output) { return first + output; });
-    first += part.weight.rows;
-  }
-  return matrix;
+  std::vector<int> starts = {0};
+  for (const Linear& part : parts) starts.push_back(starts.back() + part.weight.rows);
+  return pack(parts, quantized, [&](int part, int block) {
+    const int begin = std::max(starts[part], block * kBlock), end = std::min(starts[part + 1], (block + 1) * kBlock);
+    return Stretch{begin - starts[part], end - begin, begin % kBlock};
+  });
 }
 
 Matrix Packer::interleave(const Linear& gate, const Linear& up, bool quantized) {
   constexpr int kHalf = kBlock / 2;
-  Matrix matrix = allocate({gate, up}, quantized);
-  pack(matrix, gate, [](int output) { return output + output / kHalf * kHalf; });
-  pack(matrix, up, [](int output) { return output + output / kHalf * kHalf + kHalf; });
-  return matrix;
+  return pack({gate, up}, quantized, [&](int part, int block) {
+    return Stretch{block * kHalf, std::min(kHalf, gate.weight.rows - block * kHalf), part * kHalf};
+  });
 }
 
 std::vector<float> Packer::vector(const Weight& weight) const {
@@ -99,29 +97,39 @@ Matrix Packer::allocate(const std::vector<Linear>& parts, bool quantized) {
   return matrix;
 }
 
-template <class Place>
-void Packer::pack(Matrix& matrix, const Linear& part, const Place& place_of) {
-  const Weight& weight = part.weight;
-  const RowReader reader(weight);
-  const size_t row_bytes = reader.row_bytes();
-  std::vector<std::vector<std::byte>> chunks(pool_.threads(), std::vector<std::byte>(kBlock * row_bytes));
-  std::vector<std::vector<float>> widened(pool_.threads(), std::vector<float>(matrix.groups * kGroup));
-  std::atomic<bool> intact = true;
-  pool_.for_each(divide_up(weight.rows, kBlock), [&](int task, int thread) {
-    const int first = task * kBlock, count = std::min(kBlock, weight.rows - first);
-    float* weights = widened[thread].data();
-    if (!reader.read(first, count, chunks[thread].data())) intact = false;
-    for (int row = 0; row < count; ++row) {
-      if (!kernels_.widen(weight.dtype, &chunks[thread][row * row_bytes], matrix.inputs, weights)) intact = false;
-      kernels_.pack(matrix, place_of(first + row), weights);
-    }
-  });
-  if (!intact) throw damaged(weight);
+template <class Layout>
+Matrix Packer::pack(const std::vector<Linear>& parts, bool quantized, const Layout& stretch_of) {
+  Matrix matrix = allocate(parts, quantized);
+  std::vector<RowReader> readers;
+  std::vector<std::vector<float>> biases;
+  for (const Linear& part : parts) {
+    readers.emplace_back(part.weight);
+    biases.push_back(part.bias ? vector(*part.bias) : std::vector<float>());
+    if (part.bias) matrix.bias.resize(matrix.blocks * kBlock);
+  }
+  const size_t stride = matrix.groups * kGroup, room = kBlock * stride;
+  chunks_.reserve(pool_.threads() * room * sizeof(float));
+  widened_.reserve(pool_.threads() * room);
 
-  if (!part.bias) return;
-  const std::vector<float> bias = vector(*part.bias);
-  matrix.bias.resize(matrix.blocks * kBlock);
-  for (int output = 0; output < weight.rows; ++output) matrix.bias[place_of(output)] = bias[output];
+  std::atomic<const Weight*> bad = nullptr;
+  pool_.for_each(matrix.blocks, [&](int block, int thread) {
+    std::byte* chunk = chunks_.data() + thread * room * sizeof(float);
+    float* weights = widened_.data() + thread * room;
+    if (block == matrix.blocks - 1 || matrix.inputs % kGroup) std::fill_n(weights, room, 0.f);
+    for (int index = 0; index < std::ssize(parts); ++index) {
+      const Weight& weight = parts[index].weight;
+      const auto [first, count, place] = stretch_of(index, block);
+      if (count > 0 && !readers[index].read(first, count, chunk)) bad = &weight;
+      for (int row = 0; row < count; ++row) {
+        const std::byte* source = chunk + row * readers[index].row_bytes();
+        if (!kernels_.widen(weight.dtype, source, matrix.inputs, weights + (place + row) * stride)) bad = &weight;
+        if (parts[index].bias) matrix.bias[block * kBlock + place + row] = biases[index][first + row];
+      }
+    }
+    kernels_.pack(matrix, block, weights);
+  });
+  if (bad) throw damaged(*bad);
+  return matrix;
 }
 
 }  // namespace asyncspec

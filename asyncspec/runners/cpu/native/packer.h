@@ -40,13 +40,21 @@ class Packer {
   std::vector<float> vector(const Weight& weight) const;
 
  private:
+  // Consecutive outputs of one part, and where the first is in a block.
+  struct Stretch {
+    int first, count, place;
+  };
+
+  // `stretch_of(part, block)` says what the block holds of that part.
+  template <class Layout>
+  Matrix pack(const std::vector<Linear>& parts, bool quantized, const Layout& stretch_of);
   Matrix allocate(const std::vector<Linear>& parts, bool quantized);
-  template <class Place>
-  void pack(Matrix& matrix, const Linear& part, const Place& place_of);
 
   const Kernels& kernels_;
   Pool& pool_;
   Arena& memory_;
+  Buffer<std::byte> chunks_;  // for each thread, a block's rows as the file has them
+  Buffer<float> widened_;     // and as floats
 };
 
 }  // namespace asyncspec

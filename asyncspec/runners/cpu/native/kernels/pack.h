@@ -1,4 +1,4 @@
-// Moves one output's weights into and out of a Matrix.
+// Moves weights into and out of a Matrix.
 
 constexpr int kPanel = 2 * kLanes;  // outputs
 
@@ -33,44 +33,81 @@ bool widen(Dtype dtype, const void* source, int count, float* values) {
 
 float to_float(Bfloat16 value) { return std::bit_cast<float>(uint32_t(value) << 16); }
 
-// Tries the kTries smallest bfloat16 scales at which the largest weight fits in int8, and returns the one with the
-// least squared rounding error.
-INLINE Bfloat16 best_scale(const Group& weights) {
-  constexpr uint32_t kTries = 6;
-  const float peak = max_of(kGroup, [&](int i) { return abs(weights[i / kLanes]); });
-  const uint32_t smallest = (std::bit_cast<uint32_t>(std::max(peak, 1e-30f) / 127) + 0xFFFF) >> 16;
-  uint32_t best = smallest;
-  float least = kInfinity;
-  UNROLL for (uint32_t bits = smallest; bits < smallest + kTries; ++bits) {
-    const float scale = to_float(Bfloat16(bits)), inverse = 1 / scale;
-    const float error = sum_of(kGroup, [&](int i) {
-      const Floats level = fma(weights[i / kLanes], repeat(inverse), repeat(kRounder)) - kRounder;
-      const Floats miss = fma(level, repeat(-scale), weights[i / kLanes]);
-      return miss * miss;
-    });
-    best = error < least ? bits : best;
-    least = std::min(least, error);
+// A group of kLanes outputs, with a vector for each input. Packing then needs no work across lanes.
+using Columns = Floats[kGroup];
+
+// Transposes a square of kLanes vectors.
+template <int kDistance = 1>
+INLINE void transpose(Floats* square) {
+  const Ints upper = (lane_numbers() & kDistance) != 0;
+  UNROLL for (int v = 0; v < kLanes; ++v) {
+    if (v & kDistance) continue;
+    const Floats low = square[v], high = square[v + kDistance];
+    square[v] = upper ? swap_lanes<kDistance>(high) : low;
+    square[v + kDistance] = upper ? high : swap_lanes<kDistance>(low);
   }
-  return Bfloat16(best);
+  if constexpr (2 * kDistance < kLanes) transpose<2 * kDistance>(square);
 }
 
-void pack_group(PanelGroup<int8_t>& group, int column, const float* weights) {
-  Group values;
-  std::memcpy(values, weights, sizeof values);
-  hadamard(values);
-  group.scales[column] = best_scale(values);
-  const float inverse = 1 / to_float(group.scales[column]);
-  int8_t levels[kGroup];
-  UNROLL for (int i = 0; i < kGroup; i += kLanes)
-    store(levels + i, round_to_int(values[i / kLanes] * inverse));
-  for (int i = 0; i < kGroup; i += 2) std::memcpy(group.weights[i / 2][column], levels + i, 2);
+// What `hadamard` does, to each lane. The index of an input has two octal digits, and each pass mixes along one.
+INLINE void hadamard_lanes(Columns& columns) {
+  UNROLL for (int stride : {1, 8}) {
+    for (int other = 0; other < 8; ++other) {
+      Floats* const first = columns + other * 8 / stride;
+      Floats eight[8];
+      UNROLL for (int i = 0; i < 8; ++i)
+        eight[i] = first[i * stride];
+      UNROLL for (int distance : {1, 2, 4}) {
+        UNROLL for (int i = 0; i < 8; ++i) {
+          if (i & distance) continue;
+          const Floats low = eight[i], high = eight[i + distance];
+          eight[i] = low + high, eight[i + distance] = low - high;
+        }
+      }
+      UNROLL for (int i = 0; i < 8; ++i)
+        first[i * stride] = stride == 1 ? eight[i] : eight[i] * 0.125f;
+    }
+  }
+}
+
+// Tries the kTries smallest bfloat16 scales at which the largest weight fits in int8, and returns the one with the
+// least squared rounding error.
+INLINE Floats best_scales(const Columns& weights) {
+  constexpr int kTries = 6, kNextBfloat16 = 1 << 16;
+  Floats peaks = repeat(1e-30f);
+  UNROLL for (const Floats& weight : weights)
+    peaks = max(peaks, abs(weight));
+  const Ints smallest = (Ints(peaks / 127) + (kNextBfloat16 - 1)) & -kNextBfloat16;
+  Floats scales[kTries], inverses[kTries], errors[kTries] = {};
+  UNROLL for (int t = 0; t < kTries; ++t)
+    scales[t] = Floats(smallest + t * kNextBfloat16), inverses[t] = 1 / scales[t];
+  for (const Floats& weight : weights) {
+    UNROLL for (int t = 0; t < kTries; ++t) {
+      const Floats level = fma(weight, inverses[t], repeat(kRounder)) - kRounder;
+      const Floats miss = fma(level, -scales[t], weight);
+      errors[t] = fma(miss, miss, errors[t]);
+    }
+  }
+  UNROLL for (int t = 1; t < kTries; ++t) {
+    scales[0] = errors[t] < errors[0] ? scales[t] : scales[0];
+    errors[0] = min(errors[0], errors[t]);
+  }
+  return scales[0];
+}
+
+void pack_columns(PanelGroup<int8_t>& group, int column, Columns& weights) {
+  hadamard_lanes(weights);
+  const Floats scales = best_scales(weights), inverses = 1 / scales;
+  store(group.scales + column, scales);
+  for (int i = 0; i < kGroup; i += 2) {  // as one little-endian number for each pair
+    const Ints first = round_to_int(weights[i] * inverses), second = round_to_int(weights[i + 1] * inverses);
+    store(reinterpret_cast<int16_t*>(group.weights[i / 2][column]), (first & 0xFF) | second << 8);
+  }
 }
 
 template <class T>
-void pack_group(PanelGroup<T>& group, int column, const float* weights) {
-  T narrow[kGroup];
-  for (int i = 0; i < kGroup; i += kLanes) store(narrow + i, load(weights + i));
-  for (int i = 0; i < kGroup; ++i) group.weights[i][column] = narrow[i];
+void pack_columns(PanelGroup<T>& group, int column, Columns& weights) {
+  for (int i = 0; i < kGroup; ++i) store(group.weights[i] + column, weights[i]);
 }
 
 void unpack_group(const PanelGroup<int8_t>& group, int column, float* weights) {
@@ -95,15 +132,28 @@ INLINE void with_weight_type(const Matrix& matrix, Body body) {
   with_float_type(matrix.dtype, body);
 }
 
-// Here and in `unpack`, `weights` spans whole groups.
-void pack(const Matrix& matrix, int output, const float* weights) {
+// `weights` has a row of whole groups for each output of the block.
+void pack(const Matrix& matrix, int block, const float* weights) {
   with_weight_type(matrix, [&]<class T>() {
-    PanelGroup<T>* panel = panel_of<T>(matrix, output);
-    for (int g = 0; g < matrix.groups; ++g) pack_group(panel[g], output % kPanel, weights + g * kGroup);
+    for (int first = 0; first < kBlock; first += kLanes) {
+      PanelGroup<T>* panel = panel_of<T>(matrix, block * kBlock + first);
+      for (int g = 0; g < matrix.groups; ++g) {
+        Columns columns;
+        for (int i = 0; i < kGroup; i += kLanes) {
+          Floats square[kLanes];
+          UNROLL for (int v = 0; v < kLanes; ++v)
+            square[v] = load(weights + ((first + v) * matrix.groups + g) * kGroup + i);
+          transpose(square);
+          UNROLL for (int v = 0; v < kLanes; ++v)
+            columns[i + v] = square[v];
+        }
+        pack_columns(panel[g], first % kPanel, columns);
+      }
+    }
   });
 }
 
-// Applies the matrix's scale.
+// Applies the matrix's scale. `weights` spans whole groups.
 void unpack(const Matrix& matrix, int output, float* weights) {
   with_weight_type(matrix, [&]<class T>() {
     const PanelGroup<T>* panel = panel_of<T>(matrix, output);

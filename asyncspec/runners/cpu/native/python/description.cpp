@@ -30,7 +30,7 @@ Dtype to_dtype(const std::string& name) {
 class Translator {
  public:
   Translator(nb::handle tensors, bool quantized, Packer packer)
-      : tensors_(tensors), quantized_(quantized), packer_(packer) {}
+      : tensors_(tensors), quantized_(quantized), packer_(std::move(packer)) {}
 
   Layer layer(nb::handle object) {
     Layer layer{attention(object.attr("attention"))};
