@@ -31,6 +31,8 @@ CURVES = {
     "cpu": lambda rows: max(0.014, 0.003 * rows),
     "gpu": lambda rows: max(0.010, 0.00004 * rows) + 0.00001 * rows,
     "jump": lambda rows: 0.030 if rows == 1 else max(0.042, 0.004 * rows),  # a float32 BLAS
+    # Each row wakes a quarter of the experts, and a step reads those that are awake.
+    "mixture": lambda rows: max(0.004 + 0.024 * (1 - 0.75**rows), 0.0008 * rows),
 }
 
 

@@ -18,6 +18,7 @@ from asyncspec.runners.torch.ranks import ShardedRunner
 from asyncspec.types.config import EngineConfig
 from tests.hub import NAME
 from tests.models import save_tiny_model
+from tests.runners.cpu.helpers import copy_model
 from tests.runners.torch.driving import PAGES, VOCAB, dense_logprobs, paged_logprobs, random_texts
 
 RUNNERS = ["native", "torch"]
@@ -214,6 +215,30 @@ def test_the_index_decides_which_files_are_fetched(hub, other_model, tmp_path):
     for model in NAME, str(tmp_path):
         with pytest.raises(StartupError, match=r"has no part\[a\]-"):
             Checkpoint(model).weight_files()
+
+
+def test_a_cache_without_a_file_that_nothing_reads_starts_offline(hub, disconnect, tiny_model, tmp_path):
+    (copy_model(tiny_model, tmp_path / "model") / "trainer_state.json").write_text("{}")
+    hub.push(tmp_path / "model")
+    [weights] = Checkpoint(NAME).weight_files()
+    (weights.parent / "trainer_state.json").unlink()
+    disconnect()
+    assert Checkpoint(NAME).weight_files() == [weights]
+
+
+def test_the_weights_are_those_that_transformers_would_load(tiny_model, other_model, tmp_path):
+    shutil.copy(Path(other_model) / INDEX, copy_model(tiny_model, tmp_path))  # stale: its shards are not here
+    assert Checkpoint(str(tmp_path)).weight_files() == [tmp_path / "model.safetensors"]
+
+    shutil.copy(tmp_path / "model.safetensors", tmp_path / "tuned.safetensors")
+    copy_model(tiny_model, tmp_path, transformers_weights="tuned.safetensors")
+    assert Checkpoint(str(tmp_path)).weight_files() == [tmp_path / "tuned.safetensors"]
+
+
+@pytest.mark.parametrize("changes", [{"text_config": "abc"}, {"vocab_size": "many"}])
+def test_a_field_of_the_wrong_type_is_named(tiny_model, tmp_path, changes):
+    with pytest.raises(StartupError, match=next(iter(changes))):
+        answer(str(copy_model(tiny_model, tmp_path, **changes)), "auto")
 
 
 def test_pickled_weights_are_left_to_the_torch_runner(hub, tiny_model, pickled_model, monkeypatch):

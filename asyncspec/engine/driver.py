@@ -88,7 +88,7 @@ class Engine:
             totals,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            pages_used=scheduler.pool.used,
+            pages_used=scheduler.pool.pressure,
             preemptions=scheduler.preemptions,
             draft_length=totals.draft_length if self._core.busy else 0.0,
             speculation=Speculation(counts.steps, dict(counts.drafted), dict(counts.accepted)),

@@ -14,6 +14,7 @@ from asyncspec.types.plan import PAGE_SIZE, pages_for
 from asyncspec.types.runner import RunnerInfo
 
 _IDLE_CACHE_BYTES = 256 << 20
+_IDLE_SHARE = 0.2  # of the weights' bytes, beside those: a larger model has larger pages
 
 
 class CacheSize(Struct, frozen=True):
@@ -63,16 +64,12 @@ def make_pools(config: EngineConfig, runners: list[RunnerInfo], size: CacheSize)
     A page takes host memory only once it is written, and other programs need that memory too, so idle pages are
     limited. There is no limit on a GPU, or where the user has set the cache's size.
     """
-    target = runners[0]
-    if config.kv_cache_tokens or target.on_gpu:
-        idle = size.pages
-    else:
-        idle = _IDLE_CACHE_BYTES // (target.page_bytes + target.window_page_bytes)
-    keep_idle = max(idle, pages_for(size.max_model_len))
+    idle = size.pages
+    if not (config.kv_cache_tokens or runners[0].on_gpu):
+        room = _IDLE_CACHE_BYTES + int(_IDLE_SHARE * runners[0].weight_bytes)
+        idle = room // sum(runner.page_bytes + runner.window_page_bytes for runner in runners)
     return [
-        WindowPool(size.pages, keep_idle, runner.window, window_pages, max(idle, least_idle(runner.window)))
-        if runner.window
-        else PagePool(size.pages, keep_idle)
+        WindowPool(size.pages, idle, runner.window, window_pages, idle) if runner.window else PagePool(size.pages, idle)
         for runner, window_pages in zip(runners, size.window_pages, strict=True)
     ]
 

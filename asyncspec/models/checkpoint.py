@@ -39,7 +39,7 @@ class Checkpoint:
     @property
     def text_config(self) -> dict[str, Any]:
         """The language model's settings, which a multimodal checkpoint keeps apart."""
-        return self.config | dict(self.config.get("text_config") or {})
+        return self.config | self._object_in(self.config, "text_config", "config.json")
 
     @property
     def revision(self) -> str | None:
@@ -62,6 +62,9 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         """The safetensors files, fetched. There are none if the weights have another format."""
+        if named := self.config.get("transformers_weights"):
+            self._check_cached([named])
+            return self._fetch_first([named]) if ".safetensors" in named else []
         self._check_cached(_SAFETENSORS + _PICKLES)
         return self._fetch_first(_SAFETENSORS[::-1])  # an index may name model.safetensors among others
 
@@ -73,11 +76,9 @@ class Checkpoint:
         self._fetch_first(choices)
 
     def _fetch_first(self, choices: list[str]) -> list[Path]:
-        """The first of these files that exists, or its shards if it is an index."""
-        listing = self._hub.listing if self._hub else ()
-        names = [name for name in choices if name in listing or self._has(name)][:1]
-        if names and names[0].endswith(_INDEX):
-            names = sorted(set(self.read_json(names[0]).get("weight_map", {}).values()))
+        """The first of these files that exists, or its shards if it is an index. A stale index yields to the next."""
+        options = [self._shards_of(name) for name in choices if self._exists(name)]
+        names = next((names for names in options if all(map(self._exists, names))), options[0] if options else [])
         if self._hub and not all(map(self._has, names)):
             self._hub.download([glob.escape(name) for name in names])
         for name in names:
@@ -86,10 +87,23 @@ class Checkpoint:
                 raise StartupError(f"{self.name} has no {name}.")
         return [self.folder / name for name in names]
 
+    def _shards_of(self, filename: str) -> list[str]:
+        if not filename.endswith(_INDEX):
+            return [filename]
+        return sorted(set(map(str, self._object_in(self.read_json(filename), "weight_map", filename).values())))
+
     def _check_cached(self, choices: list[str]) -> None:
         """Without the hub, snapshot_download may return a partial folder. One of these files must be in it."""
         if self._hub and self._hub.failure and not any(map(self._has, choices)):
             raise StartupError(self._hub.failure)
+
+    def _object_in(self, parent: dict[str, Any], key: str, filename: str) -> dict[str, Any]:
+        if not isinstance(found := parent.get(key) or {}, dict):
+            raise StartupError(f"{key} in {filename} of {self.name} is not an object.")
+        return found
+
+    def _exists(self, filename: str) -> bool:
+        return self._has(filename) or bool(self._hub and filename in self._hub.listing)
 
     def _has(self, filename: str) -> bool:
         return (self.folder / filename).is_file()

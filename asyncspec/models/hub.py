@@ -41,6 +41,9 @@ class Repository:
                     local_files_only=bool(self.failure),
                     tqdm_class=bar,
                 )
+        except errors.IncompleteSnapshotError as error:  # what it lacks may be of no use here, so the caller checks
+            self.failure = self.failure or self._explain(error)
+            folder = error.snapshot_path
         except Exception as error:
             raise StartupError(self.failure or self._explain(error)) from None
         self.revision = Path(folder).name

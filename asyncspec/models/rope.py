@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from asyncspec.models.architecture import Rope
 from asyncspec.types.errors import UnsupportedError
 
-Positive = Annotated[float, Meta(gt=0)]
+Positive = Annotated[float, Meta(gt=0, lt=1e30)]
 _Floats = NDArray[np.floating]  # float32, rounded where transformers rounds, since a position multiplies any error
 
 

@@ -25,7 +25,9 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.config = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json("tokenizer_config.json")
-        self.pieces = _pieces(self.backend)[: checkpoint.text_config.get("vocab_size")]  # the model knows no others
+        if not isinstance(known := checkpoint.text_config.get("vocab_size"), int | None):
+            raise StartupError(f"vocab_size in config.json of {checkpoint.name} is not a whole number.")
+        self.pieces = _pieces(self.backend)[:known]  # the model knows no others
         self.vocab_size = len(self.pieces)
         added = self.backend.get_added_tokens_decoder()
         self.eos_ids = self._find_eos_ids(checkpoint)  # the main one first

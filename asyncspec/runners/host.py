@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-# The files that hold a cgroup's limit and usage, and the line of memory.stat for what the kernel can reclaim.
+# The files that hold a cgroup's limit and usage, and the lines of memory.stat for what the kernel can reclaim.
 _MEMORY_FILES = [
-    ("memory.max", "memory.current", "inactive_file"),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ("memory.max", "memory.current", ("inactive_file", "active_file")),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
 ]
 
 
@@ -20,7 +20,8 @@ def available_memory(root: Path = Path("/")) -> int:
         for limit_file, usage_file, reclaimable in _MEMORY_FILES:
             limit, usage = _numbers(folder / limit_file), _numbers(folder / usage_file)
             if limit and usage:
-                room.append(limit[0] - usage[0] + _table(folder / "memory.stat").get(reclaimable, 0))
+                counts = _table(folder / "memory.stat")
+                room.append(limit[0] - usage[0] + sum(counts.get(line, 0) for line in reclaimable))
     return max(0, min(room))
 
 

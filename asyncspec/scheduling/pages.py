@@ -23,6 +23,11 @@ class PagePool:
     def used(self) -> int:
         return self._store.used
 
+    @property
+    def pressure(self) -> int:
+        """How full the pool is, out of `total`, by whichever kind of page is the nearest to running out."""
+        return self.used
+
     def admits(self, sequence: Sequence, running: Collection[Sequence]) -> bool:
         """Whether it fits, with a spare page for each running sequence so as not to preempt at once."""
         return pages_for(len(sequence.tokens)) - len(sequence.pages) + len(running) <= self._store.free

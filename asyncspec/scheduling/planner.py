@@ -11,7 +11,9 @@ from typing import Protocol
 
 from asyncspec.scheduling.costs import CostModel, RunSize
 
-_LOOKAHEAD = (1, 3, 8)  # rows; a jump in the curve can be worth crossing for the plateau behind it
+# Rows. A steep stretch of the curve can be worth crossing for the plateau behind it. A mixture's curve starts with one:
+# the first guesses wake more experts, and later ones find theirs awake. `trim` then compares whole draft lengths.
+_LOOKAHEAD = (1, 3, 8)
 _LEAST_GAIN = 0.03  # tokens; below this, finding the guess costs more than it brings
 # In a batch, every guess delays all the sequences, while an accepted one mostly helps only its own. So there a guess
 # must do better than break even. This is the margin for a large batch; a single sequence has none.

@@ -38,6 +38,10 @@ class WindowPool(PagePool):
         self.window_store = _WindowStore(window_total, window_keep_idle, least_idle(window))
         self._span = window_span(window)
 
+    @property
+    def pressure(self) -> int:
+        return max(self.used, self.total * self.window_store.used // self.window_store.total)
+
     def admits(self, sequence: Sequence, running: Collection[Sequence]) -> bool:
         """Prompts take their window pages chunk by chunk, so those that they have yet to take count too."""
         owed = sum(

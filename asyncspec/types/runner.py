@@ -20,6 +20,7 @@ class RunnerInfo(Struct, frozen=True):
     # values on window pages. These are numbered apart from the others, and are not needed once the window has passed.
     window: int | None = None
     window_page_bytes: int = 0
+    weight_bytes: int = 0
     reason: str = ""  # why the model is on the torch runner, as a clause
 
 

@@ -18,7 +18,7 @@ TIMEOUT = 300  # seconds for one server, from its start to its exit
 PATTERN = "[a-c]{5}-[0-9]{3}"
 RUNNERS = {
     "": r"native \(.*",
-    "--runner torch": r"torch \(cpu, .*",
+    "--runner torch": r"torch \(cpu, .*, because it was asked for",
     "--tensor-parallel-size 2": r"torch \(2 ranks of cpu, .*",
 }
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -22,7 +22,7 @@ def test_a_parent_cgroups_limits_count(tmp_path):
         "sys/fs/cgroup/pod/app/cpu.max": "max 100000\n",
         "sys/fs/cgroup/pod/memory.max": "5000\n",
         "sys/fs/cgroup/pod/memory.current": "3000\n",
-        "sys/fs/cgroup/pod/memory.stat": "anon 2500\ninactive_file 500\n",
+        "sys/fs/cgroup/pod/memory.stat": "anon 2500\ninactive_file 200\nactive_file 300\n",
         "sys/fs/cgroup/pod/cpu.max": "50000 100000\n",
     }
     root = machine(tmp_path, MEMINFO | files)

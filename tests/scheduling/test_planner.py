@@ -21,6 +21,17 @@ def test_speculation_is_never_slower_and_near_the_best_fixed_length(simulate, cu
     assert simulate(curve, accuracy=0.7).throughput(clients) >= 0.97 * max(plain, *fixed)
 
 
+def test_a_mixture_gets_long_drafts_where_a_single_guess_gains_nothing(simulate, monkeypatch):
+    monkeypatch.setitem(CURVES, "steep", lambda rows: max(0.03 * (1 - 0.92**rows), 0.0001 * rows))
+    plain = simulate("steep", speculation="off").throughput(1)
+    one, sixteen = (
+        simulate("steep", accuracy=1.0, speculation="fixed", num_speculative_tokens=length).throughput(1)
+        for length in (1, 16)
+    )
+    assert one < 1.05 * plain < 0.8 * sixteen
+    assert simulate("steep", accuracy=1.0).throughput(1) > 0.95 * sixteen  # it first has to learn its odds
+
+
 def test_a_fixed_length_is_slower_under_load(simulate):
     fixed = simulate("cpu", accuracy=0.5, speculation="fixed", num_speculative_tokens=5).throughput(16)
     assert fixed < 0.6 * simulate("cpu", speculation="off").throughput(16)

@@ -2,6 +2,8 @@ import random
 
 import pytest
 
+from asyncspec.scheduling.sequence import Sequence
+from asyncspec.scheduling.window import WindowPool
 from asyncspec.types.plan import PAGE_SIZE, pages_for
 from tests.ledger import LedgerEngine, LedgerRunner
 from tests.simulation import VOCAB
@@ -84,6 +86,12 @@ def test_a_sequence_holds_only_its_window_and_the_steps_rows(monkeypatch, window
 def test_idle_window_pages_are_bounded_in_bytes(engine):
     engine.run(text(0, 2000), 100)
     assert touched(engine.runners[0]) <= 32 + 1 + pages_for(WINDOW + ROWS) + 1
+
+
+def test_the_gauge_follows_the_kind_of_page_that_is_running_out():
+    pool, sequence = WindowPool(1000, None, WINDOW, 10, None), Sequence(text(0, 80), "")
+    pool.grow(sequence, 80)
+    assert (pool.used, pool.pressure) == (5, 500)
 
 
 def test_a_conversations_next_turn_hits_even_after_a_long_prompt(engine):

@@ -23,7 +23,6 @@ class Gemma(Decoder, kw_only=True):
     attention_bias: bool | None = False
     final_logit_softcapping: Positive | None = None
     sliding_window: Size = 4096
-    sliding_window_pattern: Count = 6
     layer_types: LayerTypes = None
     rope_parameters: dict[str, dict[str, Any] | None] | None = None  # for each type of layer
 
@@ -51,8 +50,12 @@ class Gemma(Decoder, kw_only=True):
     def has_bias(self, part: str) -> bool | None:
         return self.attention_bias and part != "mlp"
 
+    def period(self) -> int:
+        """Where the config lists no layer_types, the last of every so many layers is global."""
+        return 6
+
     def is_local(self, index: int) -> bool:
-        return self.slides(index, self.layer_types, (index + 1) % self.sliding_window_pattern != 0)
+        return self.slides(index, self.layer_types, (index + 1) % self.period() != 0)
 
     def window(self, index: int) -> int | None:
         return self.sliding_window if self.is_local(index) else None

@@ -1,5 +1,7 @@
 """Qwen3: Qwen2 with a norm on each head's queries and keys, and biases only on request."""
 
+from typing import Literal
+
 from msgspec.structs import replace
 
 from asyncspec.models.architecture import SelfAttention
@@ -9,6 +11,7 @@ from asyncspec.models.families.qwen2 import Qwen2
 
 class Qwen3(Qwen2, kw_only=True):
     head_dim: Size | None = 128
+    use_qk_norm: Literal[True] = True  # Qwen3-Coder states it
 
     def has_bias(self, part: str) -> bool | None:
         return self.attention_bias and part != "mlp"

@@ -63,12 +63,14 @@ def _check_classes(raw: dict[str, Any], family: type[Decoder], trust_remote_code
         if str(name).lower() not in served:
             raise UnsupportedError.lacking(f"the architecture {name!r}")
     if code := raw.get("auto_map"):
-        own = str(code.get("AutoModelForCausalLM")).rpartition("--")[2] if isinstance(code, dict) else ""
-        if trust_remote_code or own != family.copied_class:
+        own = code.get("AutoModelForCausalLM") if isinstance(code, dict) else code
+        if trust_remote_code or (own and str(own).rpartition("--")[2] != family.copied_class):
             raise UnsupportedError.lacking("a model's own code (auto_map)")
 
 
 def _text_half(raw: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(text := raw.get("text_config") or {}, dict):
         raise UnsupportedError("its kernels cannot use this config.json: text_config is not an object")
+    if raw["model_type"] == "gemma3":  # transformers applies the cap only in the text model's own class
+        text = text | {"final_logit_softcapping": None}
     return text | {name: raw[name] for name in ("tie_word_embeddings", "quantization_config") if name in raw}

@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.models.families.registry import read_architecture
-from asyncspec.models.tensors import Tensors, open_tensors
+from asyncspec.models.tensors import open_tensors
 from asyncspec.runners.cpu._native import Runner, instruction_sets
 from asyncspec.runners.host import available_cores, available_memory
 from asyncspec.types.config import EngineConfig
@@ -32,7 +32,8 @@ class NativeRunner:
         threads = config.threads or available_cores()
         quantized = config.quantization == "int8"
         with open_tensors(checkpoint, architecture) as tensors:
-            _check_room(tensors, quantized, checkpoint.name)
+            weight_bytes = sum(math.prod(each.shape) if quantized else each.size for each in set(tensors.values()))
+            _check_room(weight_bytes, checkpoint.name)
             layers = len(architecture.layers)
             try:
                 with tqdm(desc=f"Loading {checkpoint.name}", total=layers, unit="layer", leave=False, delay=0.2) as bar:
@@ -49,6 +50,7 @@ class NativeRunner:
             precision="int8" if quantized else "float32",
             max_positions=architecture.max_positions,
             page_bytes=self._native.page_bytes(),
+            weight_bytes=weight_bytes,
             window=architecture.window,
             window_page_bytes=self._native.window_page_bytes(),
         )
@@ -80,9 +82,8 @@ class NativeRunner:
         vars(self).pop("_native", None)
 
 
-def _check_room(tensors: Tensors, quantized: bool, name: str) -> None:
+def _check_room(needed: int, name: str) -> None:
     """Memory is taken only as it is written, so without this check the system would kill the process instead."""
-    needed = sum(math.prod(tensor.shape) if quantized else tensor.size for tensor in set(tensors.values()))
     if needed > (room := available_memory()):
         raise StartupError(f"The weights of {name} need {needed / 1e9:.1f} GB of memory, and {room / 1e9:.1f} is free.")
 

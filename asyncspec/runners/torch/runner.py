@@ -62,6 +62,7 @@ class TorchRunner:
             hardware=self._hardware(),
             precision=str(self._dtype).removeprefix("torch."),
             max_positions=max_positions,
+            weight_bytes=sum(weight.nbytes for weight in self._model.parameters()),
             page_bytes=PAGE_SIZE * token_size * self._dtype.itemsize,
             on_gpu=self._device.type == "cuda",
         )

@@ -37,6 +37,10 @@ def read(variants):
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
         ("llama", {"residual_multiplier": 0.2}, "residual_multiplier"),
         ("llama", {"clip_qkv": 8}, "clip_qkv"),
+        ("llama", {"num_experts": 2}, "num_experts"),
+        ("llama", {"layer_types": [LOCAL] * 2}, "layer_types"),
+        ("llama", {"rope_parameters": YARN | {"factor": float("inf")}}, "factor"),
+        ("gemma4", {"sliding_window_pattern": 2}, "sliding_window_pattern"),
         ("llama", {"zeta": 0.5}, "zeta"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 4}}, "rope_type 'dynamic'"),
         ("llama", {"rope_parameters": {"rope_type": "llama3"}}, "without its factors"),
@@ -96,7 +100,9 @@ def test_a_family_has_the_defaults_of_transformers(model_type):
 def test_notes_and_switches_that_are_off_change_nothing(read, caplog):
     notes = {"_name_or_path": "a", "unsloth_version": "2025.8", "transformers.js_config": {"a": 1}, "top_p": 0.9}
     notes |= {"rope_interleaved": False, "use_mrope": False, "sliding_window": None, "max_sequence_length": 2048}
+    notes |= {"hidden_dropout_prob": 0.1, "init_std": 0.02, "num_experts": 1, "layer_types": ["full_attention"] * 2}
 
+    assert read("qwen3_moe", {"use_qk_norm": True}) == read("qwen3_moe", {})
     assert read("llama", notes) == read("llama", {})
     assert not caplog.text
     assert read("llama", {"trained_by": "Ada"}) == read("llama", {})

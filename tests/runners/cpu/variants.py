@@ -75,7 +75,7 @@ MODELS = {
     "gemma3 with vision": (
         "gemma3",
         {
-            "text_config": GEMMA3,
+            "text_config": GEMMA3 | {"final_logit_softcapping": 2.0},
             "vision_config": VISION | {"image_size": 16, "patch_size": 4},
             "mm_tokens_per_image": 4,
         },

@@ -77,6 +77,13 @@ def test_longrope_keeps_one_set_of_factors_whatever_is_in_the_batch(tmp_path, ma
     assert_equals_transformers(runner, folder, random_texts(lengths))
 
 
+@pytest.mark.parametrize(("max_model_len", "max_positions"), [(None, 64), (200, 200), (999, 256)])
+def test_yarn_reaches_past_the_stated_context_on_request(tmp_path, max_model_len, max_positions):
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+    folder = save_tiny_model(tmp_path, rope_parameters=rope, max_position_embeddings=64)
+    assert start(folder, max_model_len=max_model_len).info.max_positions == max_positions
+
+
 @pytest.mark.parametrize(
     ("family", "cause"),
     [
