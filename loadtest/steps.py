@@ -11,18 +11,14 @@ from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.runners.cpu.runner import NativeRunner
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError, UnsupportedError
-from asyncspec.types.plan import PAGE_SIZE, Plan, Row, Run, Sampling
+from asyncspec.types.plan import Plan, Row, Run, Sampling, pages_for
 
 _CHUNK = 512  # tokens in a step of prefill
 _TOKENS = 256  # ids that every vocabulary has
 
 
-def _pages(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
-
-
 def _run(start: int, tokens: int, rows: int, first_page: int = 0) -> Run:
-    pages = list(range(first_page, first_page + _pages(start + tokens)))
+    pages = list(range(first_page, first_page + pages_for(start + tokens)))
     # Equal tokens would all wake the same experts. Each row's pick is the next token, so that no row is skipped.
     text = random.Random(start + first_page).choices(range(_TOKENS), k=tokens + 1)
     forced = [Row(0, token) for token in text[tokens + 1 - rows :]]
@@ -57,8 +53,8 @@ def _report(options: argparse.Namespace) -> None:
     config = EngineConfig(model=options.model, threads=options.threads, quantization=options.quantization)
     runner = NativeRunner(checkpoint, config, Tokenizer(checkpoint).vocab_size)
     longest = max(options.contexts) + max(options.rows)
-    first_pages = [sequence * _pages(longest) for sequence in range(max(options.rows))]
-    pages = max(len(first_pages) * _pages(longest), _pages(options.prompt))
+    first_pages = [sequence * pages_for(longest) for sequence in range(max(options.rows))]
+    pages = max(len(first_pages) * pages_for(longest), pages_for(options.prompt))
     runner.allocate(pages, pages)
     print(f"{options.model}, {runner.info.precision}, {runner.info.hardware}\n", flush=True)
     for page in first_pages:  # pages never written would all be the system's one page of zeros, which is always cached

@@ -72,7 +72,7 @@ class Rig:
 
     def pool(self, pages):
         if window := self.info.runner.window:
-            return WindowPool(pages, None, window, min(pages, self.loaded.scheduler.pool.window_store.total), None)
+            return WindowPool(pages, None, window, min(pages, self.loaded.scheduler.pool.window_store.total))
         return PagePool(pages)
 
     def request(self, prompt="How are you?", prediction=(), cache_salt="", committed=(), **params):

@@ -69,7 +69,7 @@ def make_pools(config: EngineConfig, runners: list[RunnerInfo], size: CacheSize)
         room = _IDLE_CACHE_BYTES + int(_IDLE_SHARE * runners[0].weight_bytes)
         idle = room // sum(runner.page_bytes + runner.window_page_bytes for runner in runners)
     return [
-        WindowPool(size.pages, idle, runner.window, window_pages, idle) if runner.window else PagePool(size.pages, idle)
+        WindowPool(size.pages, idle, runner.window, window_pages) if runner.window else PagePool(size.pages, idle)
         for runner, window_pages in zip(runners, size.window_pages, strict=True)
     ]
 

@@ -30,12 +30,10 @@ def least_idle(window: int) -> int:
 class WindowPool(PagePool):
     windowed = True
 
-    def __init__(
-        self, total: int, keep_idle: int | None, window: int, window_total: int, window_keep_idle: int | None
-    ) -> None:
+    def __init__(self, total: int, keep_idle: int | None, window: int, window_total: int) -> None:
         """`window_total` must be at least the window's span, or else `total`, for a lone sequence to go on."""
         super().__init__(total, keep_idle)
-        self.window_store = _WindowStore(window_total, window_keep_idle, least_idle(window))
+        self.window_store = _WindowStore(window_total, keep_idle, least_idle(window))
         self._span = window_span(window)
 
     @property

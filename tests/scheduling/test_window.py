@@ -89,7 +89,7 @@ def test_idle_window_pages_are_bounded_in_bytes(engine):
 
 
 def test_the_gauge_follows_the_kind_of_page_that_is_running_out():
-    pool, sequence = WindowPool(1000, None, WINDOW, 10, None), Sequence(text(0, 80), "")
+    pool, sequence = WindowPool(1000, None, WINDOW, 10), Sequence(text(0, 80), "")
     pool.grow(sequence, 80)
     assert (pool.used, pool.pressure) == (5, 500)
 
