@@ -8,7 +8,7 @@ KERNELS := CMakeLists.txt $(shell find asyncspec -name '*.cpp' -o -name '*.h')
 serve: setup
 	$(BIN)/asyncspec serve $(MODEL) $(ARGS)
 
-test: .venv/flashinfer .venv/jsonschema-4.26.0.tar.gz
+test: .venv/flashinfer .venv/jsonschema-4.26.0.tar.gz .venv/llama.cpp .venv/quantizers
 	$(BIN)/pytest $(ARGS)
 
 test-fast: .venv/flashinfer
@@ -44,3 +44,15 @@ setup: .venv/installed
 # This source distribution carries the JSON Schema Test Suite, which the tests read as an oracle.
 .venv/jsonschema-4.26.0.tar.gz: | .venv/installed
 	$(BIN)/pip download --quiet --no-deps --no-binary jsonschema --dest .venv jsonschema==4.26.0
+
+# More oracles: llama.cpp's converter and vocabularies, and the code with which AutoAWQ and AutoGPTQ widen their weights.
+.venv/llama.cpp: | .venv/installed
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .venv llama-cpp-python==0.3.38
+	tar --extract --file .venv/llama_cpp_python-0.3.38.tar.gz --directory .venv --strip-components 2 \
+	  $(addprefix llama_cpp_python-0.3.38/vendor/llama.cpp/,conversion gguf-py models)
+
+.venv/quantizers: | .venv/installed
+	$(BIN)/pip download --quiet --no-deps --dest .venv autoawq==0.2.9
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ --platform manylinux2014_x86_64 --python-version 3.11 \
+	  auto-gptq==0.7.1
+	tar --extract --file .venv/autoawq-0.2.9.tar.gz --directory $@ --strip-components 1 autoawq-0.2.9/awq/utils

@@ -1,11 +1,14 @@
 """Measures what quantizing costs: the mean KL divergence of a model's predictions from those of its exact weights."""
 
 import argparse
+import json
 import math
 import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
+from urllib.request import Request, urlopen
 
 from asyncspec.models.files import ModelFiles
 from asyncspec.runners.cpu.runner import NativeRunner
@@ -20,11 +23,17 @@ _COMPARED = 150  # of the likeliest tokens at a position; the others count as on
 _SEARCHED = 1000  # of the quantized model's likeliest tokens, among which those are looked up
 
 Logprobs = dict[int, float]
+Predictions = list[list[Logprobs]]  # for each text, what follows each of its tokens
 
 
-def _predictions(files: ModelFiles, config: EngineConfig, texts: list[list[int]], top: int) -> Iterator[list[Logprobs]]:
-    """For each text, what follows each of its tokens."""
-    runner = NativeRunner(files.checkpoint, config, files.tokenizer.vocab_size)
+def _load(model: str, quantization: Any) -> NativeRunner:
+    files = ModelFiles(model)
+    return NativeRunner(
+        files.checkpoint, EngineConfig(model=model, quantization=quantization), files.tokenizer.vocab_size
+    )
+
+
+def _predictions(runner: NativeRunner, texts: list[list[int]], top: int) -> Iterator[list[Logprobs]]:
     most = pages_for(max(map(len, texts)))
     runner.allocate(most, most)
     for tokens in texts:
@@ -42,20 +51,54 @@ def divergence(exact: Logprobs, other: Logprobs) -> float:
     return sum(p * math.log(p / q) for p, q in [*pairs, rest] if p > 0 and q > 0)
 
 
+def logprob_error(exact: Logprobs, other: Logprobs) -> float:
+    """The mean absolute error of a token that is drawn from `exact`."""
+    floor = min(other.values())
+    return sum(math.exp(logprob) * abs(logprob - other.get(token, floor)) for token, logprob in exact.items())
+
+
+def _ask_llama_cpp(url: str, tokens: list[int]) -> Logprobs:
+    """The bias does not reach the logprobs. It keeps the reply from being half a character, which would have none."""
+    body = {"prompt": tokens, "n_predict": 1, "n_probs": _SEARCHED, "logit_bias": [[tokens[0], 1000]]}
+    with urlopen(Request(f"{url}/completion", json.dumps(body).encode()), timeout=600) as response:
+        (position,) = json.load(response)["completion_probabilities"]
+    return {each["id"]: each["logprob"] for each in position["top_logprobs"]}
+
+
+def _figures(exact: Predictions, other: Iterable[list[Logprobs]]) -> list[str]:
+    means = [
+        [statistics.fmean(map(measure, *pair)) for measure in (divergence, logprob_error)]
+        for pair in zip(exact, other, strict=True)
+    ]
+    divergences, errors = zip(*means, strict=True)
+    return [f"{figure:.4f}" for figure in (statistics.fmean(divergences), max(divergences), statistics.fmean(errors))]
+
+
 def _report(options: argparse.Namespace) -> None:
-    files = ModelFiles(options.model)
-    texts = [files.tokenizer.encode(path.read_text(), add_special_tokens=True) for path in options.texts]
-    texts = [tokens[: options.tokens] for tokens in texts]
-    exact = list(_predictions(files, EngineConfig(model=options.model, quantization="none"), texts, _COMPARED))
-    rounded = _predictions(files, EngineConfig(model=options.model), texts, _SEARCHED)
-    means = [statistics.fmean(map(divergence, *pair)) for pair in zip(exact, rounded, strict=True)]
-    row = [options.model, f"{statistics.fmean(means):.4f}", f"{max(means):.4f}"]
-    print(table([["Model", "Mean KL", "Worst text"], row]))
+    tokenizer = ModelFiles(options.model).tokenizer
+    texts = [tokenizer.encode(path.read_text(), add_special_tokens=True)[: options.tokens] for path in options.texts]
+    exact = list(_predictions(_load(options.model, "none"), texts, _COMPARED))
+    rows = [["Model", "Precision", "MB", "Mean KL", "Worst text", "Logprob error"]]
+    for model, quantization in [
+        *((options.model, q) for q in options.quantization),
+        *((m, "int8") for m in options.files),
+    ]:
+        runner = _load(model, quantization)
+        figures = _figures(exact, _predictions(runner, texts, _SEARCHED))
+        rows.append([model, runner.info.precision, f"{runner.info.weight_bytes / 1e6:,.0f}", *figures])
+        runner.close()
+    if url := options.llama_cpp:
+        theirs = ([_ask_llama_cpp(url, tokens[: end + 1]) for end in range(len(tokens))] for tokens in texts)
+        rows.append([url, "", "", *_figures(exact, theirs)])
+    print(table(rows))
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m loadtest.divergence", description=__doc__)
     parser.add_argument("model")
+    parser.add_argument("--quantization", nargs="+", choices=["int8", "int4"], default=["int8"])
+    parser.add_argument("--files", nargs="+", default=[], help="quantized forms of the model, to compare too")
+    parser.add_argument("--llama-cpp", metavar="URL", help="a llama-server with the model, to compare too")
     parser.add_argument("--texts", nargs="+", type=Path, default=[_CHECKOUT / name for name in _TEXTS])
     parser.add_argument("--tokens", type=int, default=256, help="of each text")
     try:

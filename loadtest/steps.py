@@ -6,7 +6,7 @@ import statistics
 import sys
 import time
 
-from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.files import open_checkpoint
 from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.runners.cpu.runner import NativeRunner
 from asyncspec.types.config import EngineConfig
@@ -49,7 +49,7 @@ def _print_row(*cells: object) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
-    checkpoint = Checkpoint(options.model)
+    checkpoint = open_checkpoint(options.model)
     config = EngineConfig(model=options.model, threads=options.threads, quantization=options.quantization)
     runner = NativeRunner(checkpoint, config, Tokenizer(checkpoint).vocab_size)
     longest = max(options.contexts) + max(options.rows)
@@ -84,7 +84,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m loadtest.steps", description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--threads", type=_count)
-    parser.add_argument("--quantization", choices=["int8", "none"], default="int8")
+    parser.add_argument("--quantization", choices=["int8", "int4", "none"], default="int8")
     parser.add_argument("--rows", type=_count, nargs="+", default=[1, 2, 4, 8, 16], help="rows in a step")
     parser.add_argument("--contexts", type=_count, nargs="+", default=[64, 512], help="tokens before a step")
     parser.add_argument("--prompt", type=_count, default=768, help="tokens to prefill")

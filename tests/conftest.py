@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -22,6 +23,11 @@ def pytest_itemcollected(item):
     """`make test-fast` downloads no model and starts no browser."""
     if {"smollm_tokenizer", "browser"} & {*item.fixturenames}:
         item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["ASYNCSPEC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

@@ -133,7 +133,7 @@ class LedgerEngine:
         self.drafter = OftenRight()
         monkeypatch.setattr(time, "perf_counter", lambda: sum(runner.now for runner in runners))
         monkeypatch.setattr(loading, "load_runner", lambda *_, draft: runners[draft])
-        monkeypatch.setattr(loading, "ModelFiles", lambda *_, **__: SimpleNamespace(checkpoint="", tokenizer=TOKENIZER))
+        monkeypatch.setattr(loading.ModelFiles, "of", lambda _: SimpleNamespace(checkpoint="", tokenizer=TOKENIZER))
         monkeypatch.setattr(loading, "_default_drafters", lambda *_: [] if draft else [self.drafter])
         settings = {"speculation": "fixed", "speculative_model": draft and "draft"} | settings
         self.core, self.info = loading.load_core(EngineConfig(model="ledger", **settings), files, ExitStack())

@@ -5,6 +5,7 @@ Those of torch and transformers are in runners/torch/test_internals.py, and in t
 
 import ast
 import asyncio
+import inspect
 import re
 import socket
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import uvicorn
+from gguf import GGUFReader
 from jsonschema import Draft202012Validator
 from llguidance import gbnf_to_lark as gbnf
 from outlines.types.dsl import CFG, JsonSchema, python_types_to_terms, to_regex
@@ -126,3 +128,10 @@ def test_a_jsonschema_validator_follows_references_with_a_resolver_that_we_can_p
     found = validator._resolver.lookup("#/$defs/a")
     inner = validator.evolve(schema=found.contents, _resolver=found.resolver)
     assert inner.is_valid(1) and not inner.is_valid("1")
+
+
+def test_the_gguf_reader_goes_through_the_methods_that_we_override():
+    source = inspect.getsource(GGUFReader)
+    for method in "_get", "_build_fields", "_build_tensor_info", "_build_tensors":
+        assert "__init__" in callers(source, f"self.{method}")
+    assert "_build_fields" in callers(source, "self._get_field_parts")

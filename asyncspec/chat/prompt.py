@@ -48,7 +48,7 @@ class Chat:
         stops = [tokenizer.decode([token]) for token in tokenizer.eos_ids]
         self._adapters = {
             name: TemplateAdapter(template, stops, tool_call_parser, tokenizer.config.get("response_template"))
-            for name, template in load_templates(files.checkpoint, tokenizer, chat_template).items()
+            for name, template in load_templates(files, chat_template).items()
         }
         self.for_tools = self._adapters.get("tool_use") or self._adapters.get("default")
         self._own_markers = own = self.for_tools.markers if self.for_tools else None

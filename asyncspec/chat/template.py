@@ -13,7 +13,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from asyncspec.models.checkpoint import Checkpoint
-from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.models.files import ModelFiles
 from asyncspec.types.errors import RequestError, StartupError
 
 TemplateMessage = dict[str, Any]  # a message as templates see it
@@ -74,28 +74,26 @@ def check_variables(defaults: dict[str, Any]) -> dict[str, Any]:
     return defaults
 
 
-def load_templates(checkpoint: Checkpoint, tokenizer: Tokenizer, override: str | None = None) -> dict[str, Template]:
+def load_templates(files: ModelFiles, override: str | None = None) -> dict[str, Template]:
     """The "default" and "tool_use" templates, where they exist.
 
     `override` replaces both. It is a template's text, its file, or the name of one of the checkpoint's.
     """
-    sources = _sources(checkpoint, tokenizer)
+    sources = _sources(files.tokenizer_files) or _sources(files.checkpoint)
     if override:
         sources = {"default": sources.get(override) or _read_override(override)}
-    tokens = {role: text for role in _TOKEN_ROLES if (text := tokenizer.special_token(role))}
+    tokens = {role: text for role in _TOKEN_ROLES if (text := files.tokenizer.special_token(role))}
     return {name: Template(sources[name], tokens) for name in ("default", "tool_use") if sources.get(name)}
 
 
-def _sources(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, str]:
+def _sources(checkpoint: Checkpoint) -> dict[str, str]:
     """By name. Jinja files come before the entry in tokenizer_config.json, and that before the processor's."""
-    files = {path.stem: path for path in checkpoint.folder.glob("additional_chat_templates/*.jinja")}
-    if (main := checkpoint.folder / "chat_template.jinja").is_file():
-        files["default"] = main
-    if files:
+    if files := checkpoint.template_files():
         return {name: _read(path) for name, path in files.items()}
-    entry = (
-        tokenizer.config.get("chat_template") or checkpoint.read_json("chat_template.json").get("chat_template") or {}
+    entries = (
+        checkpoint.read_json(file).get("chat_template") for file in ("tokenizer_config.json", "chat_template.json")
     )
+    entry: Any = next(filter(None, entries), {})
     if isinstance(entry, list):
         return {named["name"]: named["template"] for named in entry}
     return {"default": entry} if isinstance(entry, str) else entry

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from typing import get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from asyncspec.decoding.choice import Choice
 from asyncspec.drafters.drafter import Drafter
@@ -41,7 +42,7 @@ def load_core(config: EngineConfig, files: ModelFiles, cleanup: ExitStack) -> tu
     speculating = config.speculation != "off"
     checkpoints = [checkpoint]
     if speculating and config.speculative_model:
-        draft = ModelFiles(config.speculative_model, trust_remote_code=config.trust_remote_code)
+        draft = ModelFiles.of(replace(config, model=config.speculative_model, revision=None))
         check_same_tokenizer(tokenizer, draft.tokenizer, config.speculative_model)
         checkpoints.append(draft.checkpoint)
     runners = []

@@ -44,11 +44,13 @@ _SPECULATIVE_KEYS = {
     "draft_tensor_parallel_size": "speculative_draft_tensor_parallel_size",
     "max_model_len": "speculative_max_model_len",
 }
+_STATED_BY_CHECKPOINTS = ["awq", "awq_marlin", "compressed-tensors", "fp8", "gguf", "gptq", "gptq_marlin", "mxfp4"]
 # vLLM's spellings of values. Prompt lookup is always on, so asking for it means no draft model.
 _SYNONYMS: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
     "guided_decoding_backend": {"guidance": "llguidance"},
     "max_model_len": {"auto": None, "-1": None},
+    "quantization": dict.fromkeys(_STATED_BY_CHECKPOINTS, "int8"),
     "speculative_model": {"[ngram]": None, "ngram": None, "suffix": None, "": None},
 }
 _MULTIPLIERS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}

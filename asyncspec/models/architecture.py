@@ -21,7 +21,7 @@ class Linear(Struct, frozen=True):
         weight = Weight.of(f"{module}.weight", outputs, inputs)
         return cls(weight, Weight.of(f"{module}.bias", outputs) if bias else None)
 
-    def __getitem__(self, outputs: slice) -> Self:
+    def __getitem__(self, outputs: int | slice) -> Self:
         return replace(self, weight=self.weight[outputs], bias=self.bias and self.bias[outputs])
 
 

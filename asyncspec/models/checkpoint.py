@@ -3,9 +3,19 @@
 import glob
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
+from asyncspec.models.architecture import Architecture
+from asyncspec.models.families.registry import read_architecture
+from asyncspec.models.quantized.methods import converter
+from asyncspec.models.safetensors import open_tensors
+from asyncspec.models.tensor import Tensors
+from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
@@ -21,7 +31,7 @@ class Checkpoint:
     All come from the commit that `revision` names at construction.
     """
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(self, name: str, revision: str | None = None, *, needs_config: bool = True) -> None:
         self.name = name
         self.folder = Path(os.path.expanduser(name))
         self._hub = None
@@ -30,10 +40,13 @@ class Checkpoint:
 
             self._hub = Repository(name, revision)
             self.folder = self._hub.download(_SMALL_FILES)
-        self._check_cached(["config.json"])
+        if needs_config:
+            self._check_cached(["config.json"])
         self._check_cached(_VOCABULARIES)
         self.config = self.read_json("config.json")
-        if not self.config:
+        if needs_config and not any(map(self._exists, _SAFETENSORS + _PICKLES)):
+            self._refuse_gguf_files()
+        if needs_config and not self.config:
             raise StartupError(f"{name} has no config.json, so it is not a transformers checkpoint.")
 
     @property
@@ -60,6 +73,23 @@ class Checkpoint:
         path = self.folder / filename
         return read_json(path, self.name) if path.is_file() else {}
 
+    def template_files(self) -> dict[str, Path]:
+        """By the template's name."""
+        files = {path.stem: path for path in self.folder.glob("additional_chat_templates/*.jinja")}
+        return files | ({"default": self.folder / "chat_template.jinja"} if self._has("chat_template.jinja") else {})
+
+    def built_tokenizer(self) -> tokenizers.Tokenizer | None:
+        """None if it is in the usual files."""
+        return None
+
+    @contextmanager
+    def open_weights(self, config: EngineConfig) -> Iterator[tuple[Architecture, Tensors]]:
+        """Raises UnsupportedError if the kernels cannot take the model."""
+        architecture = read_architecture(self.config, config)
+        convert = converter(self.config.get("quantization_config") or self.text_config.get("quantization_config"))
+        with open_tensors(self.weight_files(), architecture, convert, self.name) as tensors:
+            yield architecture, tensors
+
     def weight_files(self) -> list[Path]:
         """The safetensors files, fetched. There are none if the weights have another format."""
         if named := self.config.get("transformers_weights"):
@@ -68,12 +98,26 @@ class Checkpoint:
         self._check_cached(_SAFETENSORS + _PICKLES)
         return self._fetch_first(_SAFETENSORS[::-1])  # an index may name model.safetensors among others
 
+    def corrections(self, config: EngineConfig) -> dict[str, Any]:
+        """Fields to set in the config that transformers reads."""
+        return {}
+
+    def known_tokens(self) -> list[str]:
+        """The text of each id, if the weights' file has it."""
+        return []
+
     def fetch_for_transformers(self) -> None:
         """The weights that transformers will choose, so that their download shows and fails as any other."""
         named = self.config.get("transformers_weights")
         choices = [named] if named else _SAFETENSORS + _PICKLES
         self._check_cached(choices)
         self._fetch_first(choices)
+
+    def _refuse_gguf_files(self) -> None:
+        names = self._hub.listing if self._hub else (path.name for path in self.folder.glob("*.gguf"))
+        if found := sorted(name for name in names if name.endswith(".gguf") and "mmproj" not in name):
+            choice = f"{self.name}:Q4_K_M" if self._hub else self.folder / found[0]
+            raise StartupError(f"{self.name} holds GGUF files; choose one, as in {choice}.")
 
     def _fetch_first(self, choices: list[str]) -> list[Path]:
         """The first of these files that exists, or its shards if it is an index. A stale index yields to the next."""

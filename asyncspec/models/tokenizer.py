@@ -20,17 +20,21 @@ _NEEDS_TRUST = "it is Python code, which runs only with --trust-remote-code (tru
 class Tokenizer:
     """Built on `tokenizers` alone, since importing transformers and torch takes seconds and hundreds of megabytes."""
 
-    def __init__(self, checkpoint: Checkpoint, *, trust_remote_code: bool = False) -> None:
-        self.backend = _load_backend(checkpoint, trust_remote_code)
+    def __init__(
+        self, checkpoint: Checkpoint, model: Checkpoint | None = None, *, trust_remote_code: bool = False
+    ) -> None:
+        """`model` is the one that it serves, if that is another."""
+        model = model or checkpoint
+        self.backend = checkpoint.built_tokenizer() or _load_backend(checkpoint, trust_remote_code)
         self.backend.no_truncation()
         self.backend.no_padding()
         self.config = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json("tokenizer_config.json")
-        if not isinstance(known := checkpoint.text_config.get("vocab_size"), int | None):
-            raise StartupError(f"vocab_size in config.json of {checkpoint.name} is not a whole number.")
+        if not isinstance(known := model.text_config.get("vocab_size"), int | None):
+            raise StartupError(f"vocab_size in config.json of {model.name} is not a whole number.")
         self.pieces = _pieces(self.backend)[:known]  # the model knows no others
         self.vocab_size = len(self.pieces)
         added = self.backend.get_added_tokens_decoder()
-        self.eos_ids = self._find_eos_ids(checkpoint)  # the main one first
+        self.eos_ids = self._find_eos_ids(checkpoint, model)  # the main one first
         specials = [token for token, entry in added.items() if entry.special and token < self.vocab_size]
         self.special_ids = frozenset([*self.eos_ids, *specials])
 
@@ -62,14 +66,15 @@ class Tokenizer:
         data, others = text.encode(), self.special_ids.difference(self.eos_ids) if text else ()
         return frozenset(token for token in others if self.pieces[token] in data)
 
-    def _find_eos_ids(self, checkpoint: Checkpoint) -> list[int]:
+    def _find_eos_ids(self, *checkpoints: Checkpoint) -> list[int]:
         found: list[Any] = [self.backend.token_to_id(self.special_token("eos_token") or "")]
-        for config in checkpoint.read_json("generation_config.json"), checkpoint.config, checkpoint.text_config:
-            ids = config.get("eos_token_id")
-            found += ids if isinstance(ids, list) else [ids]
+        for checkpoint in checkpoints:
+            for config in checkpoint.read_json("generation_config.json"), checkpoint.config, checkpoint.text_config:
+                ids = config.get("eos_token_id")
+                found += ids if isinstance(ids, list) else [ids]
         eos_ids = [token for token in dict.fromkeys(found) if token is not None and 0 <= token < self.vocab_size]
         if not eos_ids:
-            raise StartupError(f"{checkpoint.name} names no end-of-sequence token.")
+            raise StartupError(f"{checkpoints[-1].name} names no end-of-sequence token.")
         return eos_ids
 
 

@@ -15,6 +15,7 @@ class Weight(Struct, frozen=True):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in numbers, as is the offset
     offset: int = 0
+    swapped: bool = False  # whether a checkpoint of floats stores the last two axes the other way round
 
     @classmethod
     def of(cls, name: str, *shape: int) -> Self:
@@ -28,6 +29,3 @@ class Weight(Struct, frozen=True):
             kept = range(size)[index]
             first, shape, strides = kept.start, [len(kept), *shape], [stride * kept.step, *strides]
         return replace(self, shape=tuple(shape), strides=tuple(strides), offset=self.offset + first * stride)
-
-    def transposed(self) -> Self:
-        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])

@@ -22,8 +22,9 @@ _COUNTS = (
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
-    model: str  # a hub name or a folder
+    model: str  # a hub name, a folder, a GGUF file, or owner/model:TYPE
     revision: str | None = None
+    tokenizer: str | None = None  # another model's, with its chat template
     trust_remote_code: bool = False
     generation_config: str = "vllm"  # whose sampling defaults: "vllm", "auto" for the model's, or a folder's
     override_generation_config: dict[str, Any] | None = None
@@ -31,7 +32,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     runner: Literal["auto", "native", "torch"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"  # of the torch runner
-    quantization: Literal["int8", "none"] = "int8"  # of the native runner
+    quantization: Literal["int8", "int4", "none"] = "int8"  # of the native runner
     threads: int | None = None  # None: the cores this process may use
     gpu_memory_utilization: float = 0.9
     enforce_eager: bool = False

@@ -14,6 +14,7 @@ HELP = {
     "model": {
         "model": "another way to give MODEL",
         "revision": "a branch, tag or commit on the hub",
+        "tokenizer": "take the tokenizer and the chat template from this model or folder",
         "trust_remote_code": "run the Python code that comes with the model",
         "generation_config": "whose sampling defaults to use: vllm, auto for the model's, or a folder's",
         "override_generation_config": "a JSON object of sampling defaults, on top of those",
@@ -34,7 +35,7 @@ HELP = {
     "hardware": {
         "runner": "auto takes the native CPU kernels where they fit, and torch elsewhere",
         "device": "auto takes a GPU if there is one",
-        "quantization": "of the native runner; none keeps the checkpoint's weights",
+        "quantization": "of the native runner; weights that are already quantized stay as they are, unless it is none",
         "dtype": "of the torch runner",
         "threads": "for the model's arithmetic (default: one a core)",
         "gpu_memory_utilization": "the share of GPU memory for weights and cache",

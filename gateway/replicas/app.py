@@ -21,8 +21,7 @@ from starlette.routing import Mount
 from asyncspec.chat.prompt import Chat
 from asyncspec.engine.defaults import SamplingDefaults, load_defaults
 from asyncspec.engine.driver import Engine
-from asyncspec.models.checkpoint import Checkpoint
-from asyncspec.models.files import ModelFiles
+from asyncspec.models.files import ModelFiles, open_checkpoint
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import EngineError, StartupError
 from gateway.app import create_app
@@ -110,7 +109,7 @@ def deployed(
 def _pinned(config: EngineConfig) -> EngineConfig:
     """With a commit for its revision, so that a replica that starts later has the same model as the others."""
     with suppress(StartupError):  # `serve run` may be given a model that only the cluster's nodes can read
-        config = replace(config, revision=Checkpoint(config.model, config.revision).revision)
+        config = replace(config, revision=open_checkpoint(config.model, config.revision).revision)
     return config
 
 

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.files import open_checkpoint
 from loadtest.checks.monitor import Finding, ServerMonitor
 from loadtest.client import served_model
 from loadtest.table import number
@@ -33,7 +33,7 @@ def _output(tokens: int) -> Body:
 async def scaling(
     monitor: ServerMonitor, prompt_tokens: int, properties: int, output_tokens: int, repeats: int
 ) -> list[Finding]:
-    config = Checkpoint(await served_model(monitor.session, monitor.server)).config
+    config = open_checkpoint(await served_model(monitor.session, monitor.server)).config
     await monitor.chat(_schema(1))
     cases = [
         ("Prompt", "tokens", _prompt, prompt_tokens, _work_growth(config, prompt_tokens)),

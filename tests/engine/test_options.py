@@ -48,7 +48,7 @@ def test_obsolete_switches_change_nothing_and_get_one_line(caplog):
         ({"enable_prefix_caching": False}, "cannot be turned off"),
         ({"threads": "many"}, "threads must be a whole number, not 'many'"),
         ({"threads": 0}, "threads must be at least 1"),
-        ({"quantization": "awq"}, "quantization must be one of int8, none, not 'awq'"),
+        ({"quantization": "nf4"}, "quantization must be one of int8, int4, none, not 'nf4'"),
         ({"speculative_config": "{method: ngram}"}, "speculative_config is not JSON"),
         ({"speculative_config": "[]"}, "must be an object"),
         ({"speculative_config": {"method": "eagle"}}, "not 'eagle'"),

@@ -39,7 +39,7 @@ def read_fields(raw: dict[str, Any], kind: type[Fields]) -> Fields:
         if _ARITHMETIC.search(name.lower()) or isinstance(unknown[name], float):
             raise UnsupportedError.lacking(f"the config field {name!r}")
     if ignored:
-        logger.warning("Unknown here, and ignored, in config.json: %s.", ", ".join(map(repr, ignored)))
+        logger.warning("Unknown here, and ignored, in the model's config: %s.", ", ".join(map(repr, ignored)))
     try:
         return msgspec.convert(raw, kind, strict=False)
     except msgspec.ValidationError as error:

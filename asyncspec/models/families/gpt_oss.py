@@ -54,5 +54,6 @@ class GptOss(Decoder, kw_only=True):
     def _linears(self, name: str, outputs: int, inputs: int) -> list[Linear]:
         """One for each expert."""
         count = self.num_local_experts
-        weights, biases = Weight.of(name, count, inputs, outputs), Weight.of(f"{name}_bias", count, outputs)
-        return [Linear(weights[i].transposed(), biases[i]) for i in range(count)]
+        weights = replace(Weight.of(name, count, outputs, inputs), swapped=True)
+        biases = Weight.of(f"{name}_bias", count, outputs)
+        return [Linear(weights[i], biases[i]) for i in range(count)]

@@ -51,7 +51,7 @@ def read_architecture(raw: dict[str, Any], config: EngineConfig) -> Architecture
         raise UnsupportedError.lacking(f"model_type {raw.get('model_type')!r}")
     _check_classes(raw, family, config.trust_remote_code)
     fields = _text_half(raw) if multimodal else raw
-    settings = {"max_model_len": config.max_model_len, "auto_map": None}
+    settings = {"max_model_len": config.max_model_len, "auto_map": None, "quantization_config": None}
     architecture = read_fields(fields | settings, family).describe()
     return replace(architecture, spare=architecture.spare + _OTHER_HALVES) if multimodal else architecture
 
@@ -73,4 +73,4 @@ def _text_half(raw: dict[str, Any]) -> dict[str, Any]:
         raise UnsupportedError("its kernels cannot use this config.json: text_config is not an object")
     if raw["model_type"] == "gemma3":  # transformers applies the cap only in the text model's own class
         text = text | {"final_logit_softcapping": None}
-    return text | {name: raw[name] for name in ("tie_word_embeddings", "quantization_config") if name in raw}
+    return text | {name: raw[name] for name in ["tie_word_embeddings"] if name in raw}

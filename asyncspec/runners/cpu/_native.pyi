@@ -1,7 +1,8 @@
 from collections.abc import Callable, Sequence
 
 from asyncspec.models.architecture import Architecture
-from asyncspec.models.tensors import Tensors
+from asyncspec.models.tensor import Bytes
+from asyncspec.runners.cpu.weights import Weights
 from asyncspec.types.mask import Mask
 from asyncspec.types.plan import Plan
 
@@ -12,15 +13,18 @@ class Runner:
     def __init__(
         self,
         architecture: Architecture,
-        tensors: Tensors,
-        quantized: bool,
+        weights: Weights,
+        fills: bool,
+        narrow_cache: bool,
         tokenizer_size: int,
         instruction_set: str,
         threads: int,
         on_layer: Callable[[], object],
         /,
     ) -> None:
-        """Reads and packs the weights."""
+        """Reads and packs the weights. Unless it `fills` them, the caller must write the `matrices`."""
+    def matrices(self) -> list[Bytes]:
+        """The memory of the packed weights."""
     def page_bytes(self) -> int: ...
     def window_page_bytes(self) -> int: ...
     def allocate(self, pages: int, window_pages: int, /) -> None: ...

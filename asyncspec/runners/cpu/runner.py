@@ -1,15 +1,15 @@
 """The Runner protocol on the C++ kernels."""
 
-import math
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 
 from tqdm import tqdm
 
 from asyncspec.models.checkpoint import Checkpoint
-from asyncspec.models.families.registry import read_architecture
-from asyncspec.models.tensors import open_tensors
 from asyncspec.runners.cpu._native import Runner, instruction_sets
+from asyncspec.runners.cpu.packed_cache import CacheEntry
+from asyncspec.runners.cpu.weights import Weights
 from asyncspec.runners.host import available_cores, available_memory
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
@@ -19,6 +19,7 @@ from asyncspec.types.plan import Picks, Plan, Row, Run, Sampling
 from asyncspec.types.runner import RunnerInfo
 
 INSTRUCTION_SET_VARIABLE = "ASYNCSPEC_INSTRUCTION_SET"
+WORTH_SECONDS = 3.0  # of packing; what takes longer is kept on disk
 _CACHE_SHARE = 0.5  # of the available memory; the rest is for guides, a draft model and the machine's other work
 
 
@@ -27,30 +28,36 @@ class NativeRunner:
 
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig, vocab_size: int) -> None:
         """Raises UnsupportedError if the kernels cannot take the model."""
-        architecture = read_architecture(checkpoint.config, config)
         instruction_set = _choose_instruction_set()
         threads = config.threads or available_cores()
-        quantized = config.quantization == "int8"
-        with open_tensors(checkpoint, architecture) as tensors:
-            weight_bytes = sum(math.prod(each.shape) if quantized else each.size for each in set(tensors.values()))
-            _check_room(weight_bytes, checkpoint.name)
+        quantized = config.quantization != "none"
+        with checkpoint.open_weights(config) as (architecture, tensors):
+            weights = Weights(architecture, tensors, config.quantization)
+            _check_room(weights.bytes, checkpoint.name)
             layers = len(architecture.layers)
-            try:
+
+            def build(fills: bool) -> Runner:
                 with tqdm(desc=f"Loading {checkpoint.name}", total=layers, unit="layer", leave=False, delay=0.2) as bar:
-                    self._native = Runner(
-                        architecture, tensors, quantized, vocab_size, instruction_set, threads, bar.update
+                    return Runner(
+                        architecture, weights, fills, quantized, vocab_size, instruction_set, threads, bar.update
                     )
+
+            try:
+                if config.quantization == "int4":
+                    self._native = _cached(build, CacheEntry(checkpoint, weights, instruction_set))
+                else:
+                    self._native = build(True)
             except MemoryError:
                 raise StartupError(f"There is too little memory for the weights of {checkpoint.name}.") from None
-            except RuntimeError as error:
+            except (OSError, RuntimeError) as error:
                 raise StartupError(f"{checkpoint.name} could not be loaded: {str(error).rstrip('.')}.") from None
         self.info = RunnerInfo(
             name="native",
             hardware=f"{instruction_set}, {threads} thread{'s' * (threads > 1)}",
-            precision="int8" if quantized else "float32",
+            precision=weights.precision if quantized else "float32",
             max_positions=architecture.max_positions,
             page_bytes=self._native.page_bytes(),
-            weight_bytes=weight_bytes,
+            weight_bytes=sum(matrix.size for matrix in self._native.matrices()),
             window=architecture.window,
             window_page_bytes=self._native.window_page_bytes(),
         )
@@ -80,6 +87,19 @@ class NativeRunner:
 
     def close(self) -> None:
         vars(self).pop("_native", None)
+
+
+def _cached(build: Callable[[bool], Runner], entry: CacheEntry) -> Runner:
+    if entry.is_current():
+        runner = build(False)
+        if entry.read_into(runner.matrices()):
+            return runner
+        del runner
+    started = time.monotonic()
+    runner = build(True)
+    if time.monotonic() - started > WORTH_SECONDS:
+        entry.write(runner.matrices())
+    return runner
 
 
 def _check_room(needed: int, name: str) -> None:

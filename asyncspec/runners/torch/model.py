@@ -38,7 +38,15 @@ def explaining_failure(checkpoint: Checkpoint) -> Iterator[None]:
 def fetch_model(checkpoint: Checkpoint, config: EngineConfig, ranks: int) -> Any:
     """Downloads the weights, unless the config rules the model out. Returns transformers' config."""
     options = checkpoint.source_options
+    if "gguf_file" in options:
+        logger.warning(
+            "On the torch runner, the weights of %s are widened to full size in memory. "
+            "--runner native keeps them packed, and reads some files that transformers cannot.",
+            checkpoint.name,
+        )
+    corrections = checkpoint.corrections(config)
     hf_config = AutoConfig.from_pretrained(checkpoint.source, trust_remote_code=config.trust_remote_code, **options)
+    hf_config.update({name: value for name, value in corrections.items() if hasattr(hf_config, name)})
     _check_architecture(hf_config, ranks)
     checkpoint.fetch_for_transformers()
     return hf_config

@@ -17,6 +17,7 @@ namespace {
 constexpr int kSequences = 3;
 constexpr int kMaxPages = 6;  // of a sequence
 constexpr int kLongestWindow = 40;
+constexpr int kLargestTensor = 640 * 288;
 
 std::mt19937 generator;
 
@@ -31,36 +32,72 @@ void expect(bool condition, const char* what) {
   if (!condition) throw std::logic_error(what);
 }
 
-// Every tensor is some stretch of one file of random floats.
-class RandomFile {
- public:
-  RandomFile() : file_(std::tmpfile()) {
-    std::vector<float> values(2 * kLargestTensor);
-    for (float& value : values) {  // both halves are alike, so that they are small numbers in 16 bits too
-      value = std::bit_cast<float>((std::bit_cast<uint32_t>(between(-1000, 1000) / 3000.f) >> 16) * 0x10001);
-    }
-    std::fwrite(values.data(), sizeof(float), values.size(), file_);
-    std::fflush(file_);
+// Every tensor is some stretch of these.
+std::vector<uint32_t> random_floats() {
+  std::vector<uint32_t> values(2 * kLargestTensor);
+  for (uint32_t& value : values) {  // both halves are alike, so that they are small numbers in 16 bits too
+    value = (std::bit_cast<uint32_t>(between(-1000, 1000) / 3000.f) >> 16) * 0x10001;
   }
-  ~RandomFile() { std::fclose(file_); }
+  return values;
+}
 
-  Weight weight(int rows, int columns) const {
-    const bool transposed = between(0, 3) == 0;
-    const Dtype dtype = one_of({Dtype::float32, Dtype::bfloat16, Dtype::float16});
-    const int64_t offset = between(0, kLargestTensor) * int64_t(sizeof(float));
-    return {"", fileno(file_), offset, dtype, rows, columns, transposed ? 1 : columns, transposed ? rows : 1};
+// A block has a byte for each level, and then the numbers of the fields.
+Encoding random_encoding(int size) {
+  Encoding encoding{{one_of({2, 3, 4, 4, 5, 6, 8}), between(0, 9)}, size, size};
+  Layout& layout = encoding.layout;
+  for (int i = 0, least = one_of({-127, 0}), count = layout.bits == 4 ? one_of({0, 16}) : 0; i < count; ++i) {
+    layout.table.push_back(int8_t(between(least, 127)));
   }
+  const auto in_turn = [](int width, int count, int byte) {
+    Stored::Part part{width};
+    for (int i = 0; i < count; ++i) part.positions.push_back(8 * byte + i * width);
+    return Stored{{part}};
+  };
+  encoding.levels = in_turn(8, size, 0);
+  const int span = std::min(size, one_of({16, 32, 64, 256}));
+  const auto add = [&](FieldName name, Field field) {
+    layout.fields[name] = field;
+    encoding.fields[name] = in_turn(field.width(), size / field.span, encoding.bytes);
+    encoding.bytes += round_up(size / field.span * field.width() / 8, 4);
+  };
+  add(kScale, {one_of({Number::float16, Number::bfloat16, Number::float32}), span});
+  if (size == kChunk && between(0, 1)) add(kOuterScale, {Number::float16, size});
+  if (const int kind = between(0, 3); kind == 1) {
+    add(kZeros, {Number::int8, span});
+  } else if (kind == 2) {
+    add(kOffset, {Number::int8, span});
+    if (size == kChunk) add(kOuterOffset, {Number::bfloat16, size});
+  }
+  return encoding;
+}
 
- private:
-  static constexpr int kLargestTensor = 640 * 140;
-  std::FILE* file_;
-};
+Form random_form(int columns, bool quantized) {
+  Form form{one_of({Dtype::float32, Dtype::bfloat16, Dtype::float16})};
+  form.packed = quantized ? Dtype::int8 : form.stored;
+  if (const int size = one_of({16, 32, 256}); columns % size == 0) {
+    form = {Dtype::levels, random_encoding(size), quantized ? Dtype::levels : Dtype::float32};
+    form.layout = form.encoding.layout;
+  } else if (quantized && between(0, 1)) {
+    const int bits = between(4, 6);
+    form.packed = Dtype::levels;
+    form.layout = {bits, 1 << (bits - 1), {}, {{{Number::int8, one_of({16, 32})}, {Number::float32, kChunk}}}, true};
+  }
+  if (between(0, 4) == 0) {
+    form.order.resize(columns);
+    std::iota(form.order.begin(), form.order.end(), 0);
+    std::shuffle(form.order.begin(), form.order.end(), generator);
+  }
+  return form;
+}
+
+// Often whole blocks of levels.
+int random_size(int most) { return between(0, 1) ? between(1, most) : one_of({16, 32, 96, 256, 288}); }
 
 // One seed gives the same model on any kernels.
 class RandomModel {
  public:
-  RandomModel(const RandomFile& file, const Kernels& kernels, Pool& pool)
-      : file_(file), packer_(kernels, pool, arch.memory) {
+  RandomModel(const std::vector<uint32_t>& floats, const Kernels& kernels, Pool& pool)
+      : floats_(floats), packer_(kernels, pool, arch.memory) {
     arch.norm_epsilon = 1e-5f;
     if (between(0, 1)) arch.activation = {1.6f, 0.07f, 2, 1};
     const int layers = between(1, 3), vocab_size = between(1, 200), input_size = one_of({0, between(1, 40)});
@@ -82,7 +119,7 @@ class RandomModel {
   Layer layer(int input_size) {
     Layer layer{attention()};
     const int parts = between(1, 3);
-    if (parts & 1) layer.dense = Dense{vector(hidden_), maybe(hidden_), mlp(between(1, 140))};
+    if (parts & 1) layer.dense = Dense{vector(hidden_), maybe(hidden_), mlp(random_size(140), between(0, 1))};
     if (parts & 2) layer.mixture = mixture();
     layer.post_norm = parts == 3 ? vector(hidden_) : maybe(hidden_);
     if (input_size) layer.input = {matrix(input_size, hidden_), matrix(hidden_, input_size), vector(hidden_)};
@@ -103,43 +140,58 @@ class RandomModel {
     for (Norm* norm : {&layer.query_norm, &layer.key_norm, &layer.value_norm}) *norm = maybe(layer.head_dim);
     layer.post_norm = maybe(hidden_);
     layer.sinks = maybe(layer.heads);
-    std::vector<Linear> parts = {linear(layer.q_size(), hidden_)};
-    while (!layer.shares && parts.size() < 3) parts.push_back(linear(layer.kv_size(), hidden_));
-    layer.qkv = packer_.stack(parts, quantized);
+    std::vector<Table> parts = {table(layer.q_size(), hidden_)};
+    while (!layer.shares && parts.size() < 3) parts.push_back(table(layer.kv_size(), hidden_));
+    if (between(0, 1)) parts.back().form = parts[parts.size() / 2].form = parts[0].form;
+    layer.qkv = packer_.stack(parts);
     layer.output = matrix(hidden_, layer.q_size());
     return layer;
   }
 
   Mixture mixture() {
-    const int count = between(1, 35), size = between(1, 70);
-    Mixture mixture{vector(hidden_), vector(hidden_), maybe(hidden_), packer_.stack({linear(count, hidden_)}, false)};
+    const int count = between(1, 35), size = random_size(70), split = between(0, 1);
+    Mixture mixture{vector(hidden_), vector(hidden_), maybe(hidden_), packer_.single(table(count, hidden_))};
     mixture.chosen = between(1, std::min(count, 4));
     mixture.renormalized = between(0, 1);
     mixture.expert_scales = maybe(count);
-    while (std::ssize(mixture.experts) < count) mixture.experts.push_back(mlp(size));
+    while (std::ssize(mixture.experts) < count) mixture.experts.push_back(mlp(size, split));
+    mixture.uniform = std::ranges::all_of(mixture.experts, [&](const Mlp& each) {
+      return !split && each.gate_up.takes_inputs_as(mixture.experts[0].gate_up);
+    });
     return mixture;
   }
 
-  Mlp mlp(int size) {
-    const Linear gate = linear(size, hidden_), up = linear(size, hidden_);
-    return {packer_.interleave(gate, up, quantized), matrix(hidden_, size)};
+  Mlp mlp(int size, bool split) {
+    if (split) return {matrix(size, hidden_), matrix(hidden_, size), matrix(size, hidden_)};
+    Table gate = table(size, hidden_), up = table(size, hidden_);
+    up.form = gate.form;
+    return {packer_.interleave(gate, up), matrix(hidden_, size)};
   }
 
   Matrix matrix(int outputs, int inputs) {
-    Matrix matrix = packer_.stack({linear(outputs, inputs)}, quantized);
+    Matrix matrix = packer_.single(table(outputs, inputs));
     matrix.scale = one_of({1.f, 0.3f});
     return matrix;
   }
 
-  Linear linear(int outputs, int inputs) const {
-    return {file_.weight(outputs, inputs), between(0, 1) ? std::optional(file_.weight(1, outputs)) : std::nullopt};
+  Table table(int outputs, int inputs) const {
+    const auto read = [start = &floats_[between(0, kLargestTensor)], inputs](int first, int,
+                                                                             std::span<std::byte> bytes) {
+      std::memcpy(bytes.data(), start + first * inputs, bytes.size());
+    };
+    return {"", outputs, inputs, random_form(inputs, quantized), read, maybe(outputs)};
   }
-  std::vector<float> vector(int size) const { return packer_.vector(file_.weight(1, size)); }
+
+  std::vector<float> vector(int size) const {
+    std::vector<float> values(size);
+    for (float& value : values) value = between(-1000, 1000) / 3000.f;
+    return values;
+  }
   std::vector<float> maybe(int size) const { return between(0, 1) ? vector(size) : std::vector<float>(); }
 
-  const RandomFile& file_;
+  const std::vector<uint32_t>& floats_;
   Packer packer_;
-  const int hidden_ = between(1, 140);
+  const int hidden_ = random_size(140);
 };
 
 struct Sequence {
@@ -223,13 +275,13 @@ void expect_baseline_in_random_steps(Runner& runner, const std::vector<Sequence>
   }
 }
 
-void try_random_model(const RandomFile& file) {
+void try_random_model(const std::vector<uint32_t>& floats) {
   const int tokenizer_size = between(1, 300);
   const auto seed = generator();
   const auto load = [&](const Kernels& kernels, int threads) {
     const auto pool = Pool::shared(threads);
     const std::mt19937 resumed = std::exchange(generator, std::mt19937(seed));
-    RandomModel model(file, kernels, *pool);
+    RandomModel model(floats, kernels, *pool);
     generator = resumed;
     const Dtype cache_dtype = model.quantized ? Dtype::float16 : Dtype::float32;
     auto runner = std::make_unique<Runner>(std::move(model.arch), cache_dtype, tokenizer_size, kernels, pool);
@@ -252,11 +304,11 @@ void try_random_model(const RandomFile& file) {
 
 int main(int argc, char** argv) {
   const int models = argc > 1 ? std::atoi(argv[1]) : 20;
-  const RandomFile file;
+  const auto floats = random_floats();
   for (int seed = 0; seed < models; ++seed) {
     generator.seed(seed);
     try {
-      try_random_model(file);
+      try_random_model(floats);
     } catch (const std::exception& error) {
       std::fprintf(stderr, "Model %d failed: %s\n", seed, error.what());
       return 1;

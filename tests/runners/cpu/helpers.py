@@ -6,17 +6,22 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.files import open_checkpoint
 from asyncspec.runners.cpu.runner import NativeRunner
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.plan import PAGE_SIZE, Row, Run, Sampling
 
 PAGES = 64
 CHUNK = 7  # tokens
+ARTICLE = (
+    "<|im_start|>user\nWho was Ada Lovelace? Reply in JSON.<|im_end|>\n<|im_start|>assistant\n"
+    '{"name": "Ada Lovelace", "born": 1815, "summary": "An English mathematician who wrote notes on a mechanical '
+    'computer, and saw that it could work on more than numbers."}<|im_end|>'
+)
 
 
 def native_runner(model, *, vocab_size=None, quantization="int8", threads=1, **settings):
-    checkpoint = Checkpoint(str(model))
+    checkpoint = open_checkpoint(str(model))
     config = EngineConfig(model=str(model), quantization=quantization, threads=threads, **settings)
     runner = NativeRunner(checkpoint, config, vocab_size or checkpoint.text_config["vocab_size"])
     runner.allocate(PAGES, PAGES)
@@ -50,6 +55,14 @@ def native_logprobs(runner, tokens, vocab_size):
             pairs = np.fromiter(logprob.top, [("token", int), ("value", float)])
             row[pairs["token"]] = pairs["value"]
     return table
+
+
+def mean_kl(expected, actual):
+    return (np.exp(expected) * (expected - actual)).sum(-1).mean()
+
+
+def logprobs_of(model, tokens, vocab_size=448, quantization="none"):
+    return native_logprobs(native_runner(model, quantization=quantization), tokens, vocab_size)
 
 
 def reference_model(model):

@@ -54,7 +54,7 @@ def score_in_random_steps(runner, seed):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("quantization", ["int8", "none"])
+@pytest.mark.parametrize("quantization", ["int8", "int4", "none"])
 @pytest.mark.parametrize("instruction_set", instruction_sets())
 def test_batch_chunks_pages_threads_and_instruction_set_change_no_bit(
     model, instruction_set, quantization, threads, monkeypatch

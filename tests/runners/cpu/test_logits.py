@@ -7,28 +7,17 @@ from safetensors.torch import load_file, save_file
 
 from tests.models import SMOLLM, save_tiny_model
 from tests.runners.cpu.helpers import (
+    ARTICLE,
     copy_model,
     log_softmax,
+    logprobs_of,
+    mean_kl,
     native_logprobs,
     native_runner,
     random_tokens,
     reference_model,
 )
 from tests.runners.cpu.variants import LLAMA3_ROPE, LONGROPE, MODELS
-
-ARTICLE = (
-    "<|im_start|>user\nWho was Ada Lovelace? Reply in JSON.<|im_end|>\n<|im_start|>assistant\n"
-    '{"name": "Ada Lovelace", "born": 1815, "summary": "An English mathematician who wrote notes on a mechanical '
-    'computer, and saw that it could work on more than numbers."}<|im_end|>'
-)
-
-
-def mean_kl(expected, actual):
-    return (np.exp(expected) * (expected - actual)).sum(-1).mean()
-
-
-def logprobs_of(model, tokens, vocab_size=448, quantization="none"):
-    return native_logprobs(native_runner(model, quantization=quantization), tokens, vocab_size)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -28,7 +28,7 @@ struct SelfAttention {
   Rope rope;
   Norm norm, query_norm, key_norm, value_norm, post_norm;
   std::vector<float> sinks;  // empty for none
-  Matrix qkv;                // only the queries, if the layer shares another's keys and values
+  std::vector<Matrix> qkv;   // one, unless the parts are packed differently
   Matrix output;
 
   bool slides() const { return window != kNoWindow; }
@@ -39,6 +39,10 @@ struct SelfAttention {
 
 struct Mlp {
   Matrix gate_up, down;
+  Matrix up;  // if it is packed differently from the gate, which `gate_up` then holds alone
+
+  bool split() const { return up.outputs; }
+  Epilogue gating() const { return split() ? Epilogue::gate_output : Epilogue::gate; }
 };
 
 struct Dense {
@@ -52,7 +56,8 @@ struct Mixture {
   int chosen;
   bool renormalized;
   std::vector<float> expert_scales;  // empty for none
-  std::vector<Mlp> experts;          // all of one size
+  std::vector<Mlp> experts;          // all of one size, and all split or none
+  bool uniform = false;              // whether all the experts take their inputs in one form
 };
 
 struct LayerInput {

@@ -22,16 +22,23 @@ void Experts::run(const Mixture& mixture, int rows, const Rows& source, const Ro
   route(mixture, rows, source);
   assign_slots(mixture);
 
-  tile_input(shape.gate_up);
-  multiplier_.for_each_row(rows, [&](int row, int thread) {
-    const std::span slots(&slots_[row * mixture.chosen], mixture.chosen);
-    multiplier_.set_input(slots, source[row], mixture.norm, shape.gate_up, thread);
-  });
-  multiply_up();
+  const auto multiply_source = [&](Matrix Mlp::* part, Epilogue epilogue) {
+    tile_input(part);
+    multiplier_.for_each_row(rows, [&](int row, int thread) {
+      const size_t together = mixture.uniform ? mixture.chosen : 1;
+      for (int i = row * mixture.chosen; i < (row + 1) * mixture.chosen; i += together) {
+        const Mlp& expert = mixture.experts[choices_[i].expert];
+        multiplier_.set_input({&slots_[i], together}, source[row], mixture.norm, expert.*part, thread);
+      }
+    });
+    multiply_up(part, epilogue);
+  };
+  if (shape.split()) multiply_source(&Mlp::up, Epilogue::store);
+  multiply_source(&Mlp::gate_up, shape.gating());
 
-  tile_input(shape.down);
-  multiplier_.for_each_row(int(slots_.size()), [&](int slot, int thread) {
-    multiplier_.set_input({&slot, 1}, gated_[slot], {}, shape.down, thread);
+  tile_input(&Mlp::down);
+  multiplier_.for_each_row(int(slots_.size()), [&](int i, int thread) {
+    multiplier_.set_input({&slots_[i], 1}, gated_[slots_[i]], {}, mixture.experts[choices_[i].expert].down, thread);
   });
   multiply_down(target);
 }
@@ -77,20 +84,20 @@ void Experts::assign_slots(const Mixture& mixture) {
 }
 
 // Shapes the input as a row for each slot, in tiles that never span two experts.
-void Experts::tile_input(const Matrix& matrix) {
-  multiplier_.input.reset(int(slots_.size()), matrix);
-  for (Group& group : groups_) group.tiles = multiplier_.input.add_tiles(group.slots, multiplier_.kernels.tile_rows);
+void Experts::tile_input(Matrix Mlp::* part) {
+  multiplier_.input.reset(int(slots_.size()), groups_[0].expert->*part);
+  for (Group& group : groups_) group.tiles = multiplier_.add_tiles(group.slots, group.expert->*part);
 }
 
 // A task is one block of one expert.
-void Experts::multiply_up() {
-  const int blocks = groups_[0].expert->gate_up.blocks, tasks = blocks * int(groups_.size());
+void Experts::multiply_up(Matrix Mlp::* part, Epilogue epilogue) {
+  const int blocks = (groups_[0].expert->*part).blocks, tasks = blocks * int(groups_.size());
   multiplier_.pool.for_each(tasks, [&](int task, int thread) {
     const Group& group = groups_[task / blocks];
     const std::byte* upcoming = multiplier_.ends_share(task, tasks, thread)
                                     ? multiplier_.first_block(groups_[0].expert->down, thread)
-                                    : groups_[(task + 1) / blocks].expert->gate_up.block((task + 1) % blocks);
-    const Product product = multiplier_.product(group.tiles, group.expert->gate_up, Epilogue::gate, gated_);
+                                    : (groups_[(task + 1) / blocks].expert->*part).block((task + 1) % blocks);
+    const Product product = multiplier_.product(group.tiles, group.expert->*part, epilogue, gated_);
     multiplier_.kernels.multiply(product, task % blocks, upcoming);
   });
 }

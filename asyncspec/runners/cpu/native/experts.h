@@ -28,8 +28,8 @@ class Experts {
 
   void route(const Mixture& mixture, int rows, const Rows& source);
   void assign_slots(const Mixture& mixture);
-  void tile_input(const Matrix& matrix);
-  void multiply_up();
+  void tile_input(Matrix Mlp::* part);
+  void multiply_up(Matrix Mlp::* part, Epilogue epilogue);
   void multiply_down(const Rows& target);
 
   Multiplier& multiplier_;

@@ -30,9 +30,10 @@ struct Kernels {
   const char* name;
   int tile_rows;
 
-  // kernels/pack.h
+  // kernels/pack.h and pack_levels.h
   bool (*widen)(Dtype dtype, const void* source, int count, float* values);
   void (*pack)(const Matrix& matrix, int block, const float* weights);
+  bool (*repack)(const Matrix& matrix, int block, const Encoding& encoding, const std::byte* rows);
   void (*unpack)(const Matrix& matrix, int output, float* weights);
 
   // kernels/rows.h
@@ -55,7 +56,7 @@ struct Kernels {
   int (*sample)(float* logits, int count, const Sampling& sampling, uint64_t key);
 };
 
-extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Vnni, kNeon;
+extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kNeon, kNeonDot;
 
 // The kernels that this CPU can run, fastest first.
 std::vector<const Kernels*> runnable_kernels();

@@ -6,11 +6,12 @@
 #include <limits>
 #include <vector>
 
+#include "layout.h"
 #include "memory.h"
 
 namespace asyncspec {
 
-enum class Dtype { int8, bfloat16, float16, float32 };
+enum class Dtype { int8, bfloat16, float16, float32, levels };
 
 enum class Bfloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
@@ -24,25 +25,38 @@ constexpr int kBlock = 32;  // outputs in one task of a product; also the tokens
 //   int8:   [bfloat16 scale of each output] [pair of inputs][output][2]
 //   others: [input][output]
 // Each group of int8 weights, and of their inputs, has been transformed by `hadamard` of kernels/vectors.h.
+// A block of levels has no panels. It is [word of the Layout][output].
 struct Matrix {
   Matrix() = default;
-  Matrix(Dtype dtype, int inputs, int outputs)
+  Matrix(Dtype dtype, const Layout& layout, int inputs, int outputs)
       : dtype(dtype),
+        layout(layout),
+        starts(layout.starts()),
         inputs(inputs),
         outputs(outputs),
         groups(divide_up(inputs, kGroup)),
-        blocks(divide_up(outputs, kBlock)) {}
+        blocks(divide_up(outputs, kBlock)) {
+    const size_t group_bytes = kGroup * size_of(dtype) + (dtype == Dtype::int8 ? sizeof(Bfloat16) : 0);
+    block_bytes =
+        kBlock * (dtype == Dtype::levels ? sizeof(uint32_t) * layout.words(groups * kGroup) : group_bytes * groups);
+  }
 
-  size_t group_bytes() const { return kGroup * size_of(dtype) + (dtype == Dtype::int8 ? sizeof(Bfloat16) : 0); }
-  size_t block_bytes() const { return group_bytes() * groups * kBlock; }
-  size_t bytes() const { return block_bytes() * blocks; }
-  std::byte* block(int index) const { return data + index * block_bytes(); }
+  size_t bytes() const { return block_bytes * blocks; }
+  std::byte* block(int index) const { return data + index * block_bytes; }
+  bool takes_inputs_as(const Matrix& other) const {
+    return dtype == other.dtype && layout == other.layout && order == other.order;
+  }
 
   Dtype dtype = Dtype::int8;
+  Layout layout;                          // of levels
+  std::array<int, kFields + 1> starts{};  // of the layout
+  std::vector<int> order;                 // empty, or the input that each column of weights multiplies
   int inputs = 0;
   int outputs = 0;
   int groups = 0;
   int blocks = 0;
+  size_t block_bytes = 0;
+  int first_output = 0;          // where its results start in a row that it shares with other matrices
   std::byte* data = nullptr;     // owned by an Arena
   const Matrix* next = nullptr;  // the one that is multiplied after this
   std::vector<float> bias;       // empty, or one for each output of each block
@@ -65,12 +79,24 @@ struct Tiles {
   int first, count;
 };
 
-// Input rows as [tile][group][row of the tile][input]: int16 with a scale per row for int8 weights, otherwise float.
+constexpr int kLevelRows = 6;  // in a tile; their integer sums and their float totals fill the registers
+constexpr int kPiece = 16;
+
+// Inputs for levels. Those of one span have one scale, and only the span's first piece has the other fields set.
+struct alignas(32) Piece {
+  int8_t values[kPiece];
+  float scale;
+  float sum;      // of the scaled values
+  int32_t start;  // of the integer sum, which takes the layout's zero off every level
+};
+
+// Input rows as [tile][group][row of the tile][input]: int16 with a scale per row for int8 weights, pieces for levels,
+// otherwise float. The first two take the same room, so they may be mixed, by tiles.
 struct Activations {
   // `add_tiles` must then cover the rows.
   void reset(int rows, const Matrix& matrix) {
     groups = matrix.groups;
-    values.reserve(size_t(rows) * groups * kGroup * (matrix.dtype == Dtype::int8 ? sizeof(int16_t) : sizeof(float)));
+    values.reserve(size_t(rows) * groups * kGroup * sizeof(float));
     scales.resize(rows);
     starts.assign(1, 0);
     tile_of.clear();
@@ -89,9 +115,9 @@ struct Activations {
 
   int rows_in(int tile) const { return starts[tile + 1] - starts[tile]; }
 
-  template <class T>
+  template <class T, int kInputs = 1>  // that one T holds
   T* tile(int index) const {
-    return reinterpret_cast<T*>(values.data()) + size_t(starts[index]) * groups * kGroup;
+    return reinterpret_cast<T*>(values.data()) + size_t(starts[index]) * groups * (kGroup / kInputs);
   }
 
   int groups = 0;

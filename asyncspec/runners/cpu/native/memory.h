@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <new>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -89,8 +90,11 @@ class Arena {
       next_ = buffers_.emplace_back(left_).data();
     }
     left_ -= bytes;
+    taken.emplace_back(next_, bytes);
     return std::exchange(next_, next_ + bytes);
   }
+
+  std::vector<std::span<std::byte>> taken;
 
  private:
   static constexpr size_t kBufferBytes = 512 << 20;

@@ -22,7 +22,11 @@ int largest(const Architecture& arch, const Size& size) {
   return most;
 }
 
-int qkv_size(const Layer& layer) { return layer.attention.qkv.outputs; }
+int qkv_size(const Layer& layer) {
+  const Matrix& last = layer.attention.qkv.back();
+  return last.first_output + last.blocks * kBlock;
+}
+
 int attended_size(const Layer& layer) { return layer.attention.q_size(); }
 
 int gated_size(const Layer& layer) {
@@ -31,7 +35,7 @@ int gated_size(const Layer& layer) {
 
 int input_size(const Layer& layer) {
   const int expert_size = layer.mixture ? layer.mixture->experts[0].down.inputs : 0;
-  return std::max({layer.attention.qkv.inputs, attended_size(layer), gated_size(layer), expert_size});
+  return std::max({layer.attention.qkv[0].inputs, attended_size(layer), gated_size(layer), expert_size});
 }
 
 }  // namespace
@@ -75,7 +79,9 @@ void Model::link_matrices() {
       next = layer->mixture->router.next = &layer->mixture->router;
     }
     if (layer->dense) link(layer->dense->mlp.down), link(layer->dense->mlp.gate_up);
-    link(layer->attention.output), link(layer->attention.qkv);
+    if (layer->dense && layer->dense->mlp.split()) link(layer->dense->mlp.up);
+    link(layer->attention.output);
+    std::for_each(layer->attention.qkv.rbegin(), layer->attention.qkv.rend(), link);
   }
   if (arch.layer_embedding) link(arch.layer_embedding->projection);
 }
@@ -161,7 +167,7 @@ void Model::start_layer(int index) {
   const SelfAttention& layer = attention.layer;
   const Rows& rotations = rotations_[rotations_of_[index]].rows;
   const int kv_heads = layer.shares ? 0 : layer.kv_heads, rotated = layer.heads + kv_heads;
-  multiply(residual_, layer.norm, layer.qkv, Epilogue::store, qkv_);
+  for (const Matrix& part : layer.qkv) multiply(residual_, layer.norm, part, Epilogue::store, qkv_);
   multiplier_.for_each_row(rows(), [&](int row, int) {
     for (int h = 0; h < rotated + kv_heads; ++h) {
       const Norm& norm = h < layer.heads ? layer.query_norm : h < rotated ? layer.key_norm : layer.value_norm;
@@ -246,7 +252,8 @@ void Model::finish_layer(int index) {
 
 void Model::feed_forward(const Layer& layer, const Rows& sum) {
   if (const auto& dense = layer.dense) {
-    multiply(residual_, dense->norm, dense->mlp.gate_up, Epilogue::gate, gated_);
+    if (dense->mlp.split()) multiply(residual_, dense->norm, dense->mlp.up, Epilogue::store, gated_);
+    multiply(residual_, dense->norm, dense->mlp.gate_up, dense->mlp.gating(), gated_);
     add_normalized(dense->post_norm, sum, branch_,
                    [&](const Rows& target) { multiply(gated_, {}, dense->mlp.down, Epilogue::add, target); });
   }

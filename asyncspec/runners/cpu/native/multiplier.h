@@ -13,7 +13,7 @@ class Multiplier {
   // `width` is the most inputs that any matrix has.
   Multiplier(const Kernels& kernels, Pool& pool, const Architecture& arch, int width)
       : kernels(kernels), pool(pool), arch_(arch), scratch_(width) {
-    scratch_.reserve(pool.threads());
+    scratch_.reserve(2 * pool.threads());
   }
 
   // Calls `body(row, thread)`.
@@ -27,9 +27,14 @@ class Multiplier {
 
   // Normalizes the values, and makes them these rows of `input`.
   void set_input(std::span<const int> rows, const float* values, const Norm& norm, const Matrix& matrix, int thread) {
-    float* scratch = scratch_[thread];
+    float* scratch = scratch_[2 * thread];
     if (!norm.empty()) {
       kernels.rms_norm(values, norm.data(), matrix.inputs, arch_.norm_epsilon, scratch);
+      values = scratch;
+    }
+    if (!matrix.order.empty()) {
+      scratch = scratch_[2 * thread + 1];
+      for (int i = 0; i < matrix.inputs; ++i) scratch[i] = values[matrix.order[i]];
       values = scratch;
     }
     if (matrix.inputs % kGroup) {  // what follows the values may be left from a wider layer
@@ -40,11 +45,15 @@ class Multiplier {
     kernels.set_input(input, matrix, rows, values, scratch);
   }
 
+  Tiles add_tiles(int rows, const Matrix& matrix) {
+    return input.add_tiles(rows, matrix.dtype == Dtype::levels ? kLevelRows : kernels.tile_rows);
+  }
+
   // Makes `source(row)` the whole of `input`.
   template <class Source>
   Tiles set_inputs(int rows, const Source& source, const Norm& norm, const Matrix& matrix) {
     input.reset(rows, matrix);
-    const Tiles tiles = input.add_tiles(rows, kernels.tile_rows);
+    const Tiles tiles = add_tiles(rows, matrix);
     for_each_row(rows, [&](int row, int thread) { set_input({&row, 1}, source(row), norm, matrix, thread); });
     return tiles;
   }
@@ -85,7 +94,7 @@ class Multiplier {
   static constexpr int kTaskRows = 2;  // rows in a task; fewer are not worth handing to another thread
 
   const Architecture& arch_;
-  Rows scratch_;  // a row for each thread
+  Rows scratch_;  // two rows for each thread
 };
 
 }  // namespace asyncspec

@@ -9,15 +9,11 @@ BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
 namespace asyncspec {
 namespace {
 
+constexpr bool kVnni = false;
+
 #include "avx512.h"
 
-// In assembly for the reason given in avx2.cpp.
-Sums add_products(Sums sums, Pairs a, Pairs b) {
-  Pairs products;
-  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
-  return sums;
-}
-
+// The kernels, on those operations.
 #include "../kernels/all.h"
 
 }  // namespace

@@ -1,5 +1,4 @@
-// The vector operations that avx512.cpp and avx512vnni.cpp share, which is all but `add_products`. Each of them
-// includes this file inside its own namespace.
+// The vector operations of avx512.cpp and avx512vnni.cpp. Each includes this file inside its own namespace.
 
 constexpr int kLanes = 16;
 constexpr int kTileRows = 12;
@@ -24,4 +23,20 @@ void store(Float16* target, Floats values) {
 
 Pairs load_pairs(const int8_t* source) { return _mm512_cvtepi8_epi16(load_half_vector(source)); }
 Pairs repeat_pair(int32_t pair) { return _mm512_set1_epi32(pair); }
-Ints total(Sums sums) { return sums; }
+
+Ints repeat_table(const int8_t* table) {
+  return Ints(_mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(table))));
+}
+
+Ints magnitudes(Ints bytes) { return Ints(_mm512_abs_epi8(__m512i(bytes))); }
+
+Ints with_signs(Ints bytes, Ints signs) {
+  return Ints(_mm512_mask_sub_epi8(__m512i(bytes), _mm512_movepi8_mask(__m512i(signs)), __m512i{}, __m512i(bytes)));
+}
+
+void store_bytes(int8_t* target, Ints values) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(target), _mm512_cvtsepi32_epi8(__m512i(values)));
+}
+
+#define VNNI_PREFIX ""
+#include "x86.h"

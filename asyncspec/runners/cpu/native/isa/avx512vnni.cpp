@@ -9,14 +9,11 @@ BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 namespace asyncspec {
 namespace {
 
+constexpr bool kVnni = true;
+
 #include "avx512.h"
 
-// In assembly because, given the intrinsic, GCC copies every sum to another register and back.
-Sums add_products(Sums sums, Pairs a, Pairs b) {
-  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-  return sums;
-}
-
+// The kernels, on those operations.
 #include "../kernels/all.h"
 
 }  // namespace

@@ -2,6 +2,9 @@
 
 // clang-format off: each builds on those before it.
 #include "vectors.h"
+#include "columns.h"
+#include "levels.h"
+#include "pack_levels.h"
 #include "pack.h"
 #include "rows.h"
 #include "product.h"
@@ -10,6 +13,6 @@
 // clang-format on
 
 constexpr Kernels kernels_named(const char* name) {
-  return {name,     kTileRows, widen,  pack,       unpack,      rms_norm,   apply_rope, set_input,
-          multiply, write_kv,  attend, apply_mask, log_sum_exp, top_logits, sample};
+  return {name,      kTileRows, widen,    pack,   repack,     unpack,      rms_norm,   apply_rope,
+          set_input, multiply,  write_kv, attend, apply_mask, log_sum_exp, top_logits, sample};
 }

@@ -33,43 +33,6 @@ bool widen(Dtype dtype, const void* source, int count, float* values) {
 
 float to_float(Bfloat16 value) { return std::bit_cast<float>(uint32_t(value) << 16); }
 
-// A group of kLanes outputs, with a vector for each input. Packing then needs no work across lanes.
-using Columns = Floats[kGroup];
-
-// Transposes a square of kLanes vectors.
-template <int kDistance = 1>
-INLINE void transpose(Floats* square) {
-  const Ints upper = (lane_numbers() & kDistance) != 0;
-  UNROLL for (int v = 0; v < kLanes; ++v) {
-    if (v & kDistance) continue;
-    const Floats low = square[v], high = square[v + kDistance];
-    square[v] = upper ? swap_lanes<kDistance>(high) : low;
-    square[v + kDistance] = upper ? high : swap_lanes<kDistance>(low);
-  }
-  if constexpr (2 * kDistance < kLanes) transpose<2 * kDistance>(square);
-}
-
-// What `hadamard` does, to each lane. The index of an input has two octal digits, and each pass mixes along one.
-INLINE void hadamard_lanes(Columns& columns) {
-  UNROLL for (int stride : {1, 8}) {
-    for (int other = 0; other < 8; ++other) {
-      Floats* const first = columns + other * 8 / stride;
-      Floats eight[8];
-      UNROLL for (int i = 0; i < 8; ++i)
-        eight[i] = first[i * stride];
-      UNROLL for (int distance : {1, 2, 4}) {
-        UNROLL for (int i = 0; i < 8; ++i) {
-          if (i & distance) continue;
-          const Floats low = eight[i], high = eight[i + distance];
-          eight[i] = low + high, eight[i + distance] = low - high;
-        }
-      }
-      UNROLL for (int i = 0; i < 8; ++i)
-        first[i * stride] = stride == 1 ? eight[i] : eight[i] * 0.125f;
-    }
-  }
-}
-
 // Tries the kTries smallest bfloat16 scales at which the largest weight fits in int8, and returns the one with the
 // least squared rounding error.
 INLINE Floats best_scales(const Columns& weights) {
@@ -113,10 +76,7 @@ void pack_columns(PanelGroup<T>& group, int column, Columns& weights) {
 void unpack_group(const PanelGroup<int8_t>& group, int column, float* weights) {
   const float scale = to_float(group.scales[column]);
   for (int i = 0; i < kGroup; ++i) weights[i] = group.weights[i / 2][column][i % 2] * scale;
-  Group values;
-  std::memcpy(values, weights, sizeof values);
-  hadamard(values);
-  std::memcpy(weights, values, sizeof values);
+  hadamard_in_place(weights);
 }
 
 template <class T>
@@ -134,19 +94,13 @@ INLINE void with_weight_type(const Matrix& matrix, Body body) {
 
 // `weights` has a row of whole groups for each output of the block.
 void pack(const Matrix& matrix, int block, const float* weights) {
+  if (matrix.dtype == Dtype::levels) return round_to_levels(matrix, block, weights);
   with_weight_type(matrix, [&]<class T>() {
     for (int first = 0; first < kBlock; first += kLanes) {
       PanelGroup<T>* panel = panel_of<T>(matrix, block * kBlock + first);
       for (int g = 0; g < matrix.groups; ++g) {
         Columns columns;
-        for (int i = 0; i < kGroup; i += kLanes) {
-          Floats square[kLanes];
-          UNROLL for (int v = 0; v < kLanes; ++v)
-            square[v] = load(weights + ((first + v) * matrix.groups + g) * kGroup + i);
-          transpose(square);
-          UNROLL for (int v = 0; v < kLanes; ++v)
-            columns[i + v] = square[v];
-        }
+        read_columns(matrix, weights, first, g, columns);
         pack_columns(panel[g], first % kPanel, columns);
       }
     }
@@ -155,9 +109,13 @@ void pack(const Matrix& matrix, int block, const float* weights) {
 
 // Applies the matrix's scale. `weights` spans whole groups.
 void unpack(const Matrix& matrix, int output, float* weights) {
-  with_weight_type(matrix, [&]<class T>() {
-    const PanelGroup<T>* panel = panel_of<T>(matrix, output);
-    for (int g = 0; g < matrix.groups; ++g) unpack_group(panel[g], output % kPanel, weights + g * kGroup);
-  });
+  if (matrix.dtype == Dtype::levels) {
+    unpack_levels(matrix, output, weights);
+  } else {
+    with_weight_type(matrix, [&]<class T>() {
+      const PanelGroup<T>* panel = panel_of<T>(matrix, output);
+      for (int g = 0; g < matrix.groups; ++g) unpack_group(panel[g], output % kPanel, weights + g * kGroup);
+    });
+  }
   for (int i = 0; i < matrix.groups * kGroup; i += kLanes) store(weights + i, load(weights + i) * matrix.scale);
 }

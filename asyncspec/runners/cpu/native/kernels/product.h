@@ -1,18 +1,5 @@
 // Matrix products. A block of weights comes from memory once, and from the CPU's cache for each further tile of rows.
 
-// Prefetches the next block a little at a time while this one is multiplied, so that memory and arithmetic overlap.
-struct BlockPrefetcher {
-  INLINE void step() {
-    prefetch(address);
-    address += stride;
-  }
-
-  uintptr_t address;
-  size_t stride;
-};
-
-using BlockRow = Floats[kBlock / kLanes];
-
 // The two functions below fill vectors `v` and `v + 1` of each row's results.
 
 template <int kRows>
@@ -98,7 +85,8 @@ INLINE void finish_tile(const Product& product, int block, int first, int rows, 
 
   const Activation activation = product.activation;
   const size_t stride = product.output.stride();
-  float* const output = product.output[0] + block * (product.epilogue == Epilogue::gate ? kBlock / 2 : kBlock);
+  float* const output =
+      product.output[0] + matrix.first_output + block * (product.epilogue == Epilogue::gate ? kBlock / 2 : kBlock);
   const auto at = [=](int row, int v) { return output + row * stride + v * kLanes; };
   switch (product.epilogue) {
     case Epilogue::store:
@@ -120,8 +108,24 @@ INLINE void finish_tile(const Product& product, int block, int first, int rows, 
   }
 }
 
+// The tiles go in batches, which bound the memory for their results.
+void multiply_in_batches(const Product& product, int block, const std::byte* upcoming) {
+  constexpr int kBatchTiles = 16;
+  const Tiling batches(product.tiles.count, kBatchTiles);
+  const size_t steps = prefetch_steps(product.matrix) * product.tiles.count;
+  BlockPrefetcher fetcher{reinterpret_cast<uintptr_t>(upcoming), divide_up(product.matrix.block_bytes, steps)};
+  for (int batch = 0; batch < batches.tiles; ++batch) {
+    const Tiles tiles{product.tiles.first + batches.begin(batch), batches.size(batch)};
+    const int first = product.input.starts[tiles.first];
+    BlockRow results[kBatchTiles * kLevelRows];
+    multiply_levels(product.input, tiles, product.matrix, block, fetcher, results);
+    finish_tile(product, block, first, product.input.starts[tiles.first + tiles.count] - first, results);
+  }
+}
+
 // `upcoming` is the block that this thread is likely to multiply next, which is prefetched meanwhile.
 void multiply(const Product& product, int block, const std::byte* upcoming) {
+  if (product.matrix.dtype == Dtype::levels) return multiply_in_batches(product, block, upcoming);
   const Tiles tiles = product.tiles;
   with_weight_type(product.matrix, [&]<class T>() {
     constexpr size_t kStepBytes = kPanel * std::max<size_t>(sizeof(T), 2);

@@ -139,8 +139,26 @@ INLINE void hadamard(Group& group) {
   if constexpr (kDistance < kGroup) hadamard<2 * kDistance>(group);
 }
 
+void hadamard_in_place(float* values) {
+  Group group;
+  std::memcpy(group, values, sizeof group);
+  hadamard(group);
+  std::memcpy(values, group, sizeof group);
+}
+
 // Prefetches into the second-level cache. The address need not be valid.
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+
+// Prefetches for writing. Lines that another core has read are slow to take back one at a time.
+INLINE void claim(const void* start, int bytes) {
+  for (int i = 0; i < bytes; i += kCacheLine) {
+#if defined(__x86_64__)
+    asm("prefetchw %0" : : "m"(static_cast<const char*>(start)[i]));
+#else
+    __builtin_prefetch(static_cast<const char*>(start) + i, 1);
+#endif
+  }
+}
 
 // sums[r][v] += scalars[r][i] * vectors[v][i * stride], for each i below `count` in turn.
 template <int kRows, int kVectors, class T, class Fetcher>

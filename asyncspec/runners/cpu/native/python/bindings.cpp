@@ -57,16 +57,25 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-void construct(Runner* runner, nb::handle description, nb::handle tensors, bool quantized, int tokenizer_size,
-               const std::string& instruction_set, int threads, nb::handle on_layer) {
+void construct(Runner* runner, nb::handle description, nb::handle weights, bool fills, bool narrow_cache,
+               int tokenizer_size, const std::string& instruction_set, int threads, nb::handle on_layer) {
   for (const Kernels* kernels : runnable_kernels()) {
     if (kernels->name != instruction_set) continue;
     const auto pool = Pool::shared(threads);
-    Architecture arch = pack_architecture(description, tensors, quantized, *kernels, *pool, on_layer);
-    new (runner) Runner(std::move(arch), quantized ? Dtype::float16 : Dtype::float32, tokenizer_size, *kernels, pool);
+    Architecture arch = pack_architecture(description, weights, fills, *kernels, *pool, on_layer);
+    new (runner)
+        Runner(std::move(arch), narrow_cache ? Dtype::float16 : Dtype::float32, tokenizer_size, *kernels, pool);
     return;
   }
   throw std::invalid_argument("This CPU cannot run " + instruction_set + ".");
+}
+
+nb::list matrices(Runner& runner) {
+  nb::list views;
+  for (const std::span<std::byte> bytes : runner.model.arch.memory.taken) {
+    views.append(nb::ndarray<nb::numpy, uint8_t>(bytes.data(), {bytes.size()}, nb::find(runner)));
+  }
+  return views;
 }
 
 void allocate(Runner& runner, int pages, int window_pages) {
@@ -112,6 +121,7 @@ NB_MODULE(_native, module) {
       .def("__init__", construct)
       .def("page_bytes", [](const Runner& runner) { return runner.model.cache.page_bytes(); })
       .def("window_page_bytes", [](const Runner& runner) { return runner.model.window_cache.page_bytes(); })
+      .def("matrices", matrices)
       .def("allocate", allocate)
       .def("forward", forward)
       .def("pick", pick);

@@ -1,41 +1,22 @@
 #include "description.h"
 
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
-#include <map>
-
-#include "../packer.h"
+#include "tables.h"
 
 namespace nb = nanobind;
 
 namespace asyncspec {
 namespace {
 
-template <class T>
-T get(nb::handle object, const char* name) {
-  T value;
-  read(object, name, value);
-  return value;
-}
-
-Dtype to_dtype(const std::string& name) {
-  static const std::map<std::string, Dtype> dtypes = {
-      {"BF16", Dtype::bfloat16}, {"F16", Dtype::float16}, {"F32", Dtype::float32}};
-  return dtypes.at(name);
-}
-
 // Each method takes the object of models/architecture.py that it is named for.
 class Translator {
  public:
-  Translator(nb::handle tensors, bool quantized, Packer packer)
-      : tensors_(tensors), quantized_(quantized), packer_(std::move(packer)) {}
+  Translator(nb::handle weights, Packer packer) : weights_(weights), packer_(std::move(packer)) {}
 
   Layer layer(nb::handle object) {
     Layer layer{attention(object.attr("attention"))};
     if (nb::object part = object.attr("dense"); !part.is_none()) {
-      layer.dense = Dense{norm(part.attr("norm")), norm(part.attr("post_norm")), mlp(part.attr("mlp"))};
+      layer.dense = Dense{norm(part.attr("norm")), norm(part.attr("post_norm")),
+                          mlp(part.attr("mlp"), must_split(part.attr("mlp")))};
     }
     if (nb::object part = object.attr("mixture"); !part.is_none()) layer.mixture = mixture(part);
     layer.post_norm = norm(object.attr("post_norm"));
@@ -46,12 +27,11 @@ class Translator {
     return layer;
   }
 
-  Matrix matrix(nb::handle object) { return scaled(stack({linear(object)}, quantized_), object); }
+  Matrix matrix(nb::handle object) { return scaled(stack({linear(object)})[0], object); }
 
   // The same weights, without a second copy of them, if `object` is tied to `other`.
   Matrix tied_matrix(nb::handle object, nb::handle other, const Matrix& packed) {
-    const Weight own = weight(object.attr("weight")), theirs = weight(other.attr("weight"));
-    return own.file == theirs.file && own.offset == theirs.offset ? scaled(packed, object) : matrix(object);
+    return table(object).is(table(other)) ? scaled(packed, object) : matrix(object);
   }
 
   Norm norm(nb::handle object) const {
@@ -77,36 +57,44 @@ class Translator {
     if (get<bool>(object, "normalizes_values")) layer.value_norm.assign(layer.head_dim, 1);
     layer.post_norm = norm(object.attr("post_norm"));
     layer.sinks = vector(object.attr("sinks"));
-    std::vector<Linear> parts;
+    std::vector<Table> parts;
     for (nb::handle part : object.attr("qkv")) parts.push_back(linear(part));
-    layer.qkv = stack(parts, quantized_);
+    layer.qkv = stack(parts);
     layer.output = matrix(object.attr("output"));
     return layer;
   }
 
   Mixture mixture(nb::handle object) {
     Mixture mixture{norm(object.attr("norm")), norm(object.attr("router_norm")), norm(object.attr("post_norm"))};
-    // Never quantized: it is small, and a slight change of its scores would change the experts.
-    mixture.router = stack({linear(object.attr("router"))}, false);
+    mixture.router = matrix(object.attr("router"));
     read(object, "chosen", mixture.chosen);
     read(object, "renormalized", mixture.renormalized);
     mixture.expert_scales = vector(object.attr("expert_scales"));
-    for (nb::handle expert : object.attr("experts")) mixture.experts.push_back(mlp(expert));
+    bool split = false;
+    for (nb::handle expert : object.attr("experts")) split |= must_split(expert);
+    for (nb::handle expert : object.attr("experts")) mixture.experts.push_back(mlp(expert, split));
+    mixture.uniform = std::all_of(mixture.experts.begin(), mixture.experts.end(), [&](const Mlp& expert) {
+      return expert.gate_up.takes_inputs_as(mixture.experts[0].gate_up) &&
+             expert.up.takes_inputs_as(mixture.experts[0].up);
+    });
     return mixture;
   }
 
-  Mlp mlp(nb::handle object) {
-    const Linear gate = linear(object.attr("gate")), up = linear(object.attr("up"));
+  bool must_split(nb::handle mlp) const { return linear(mlp.attr("gate")).form != linear(mlp.attr("up")).form; }
+
+  Mlp mlp(nb::handle object, bool split) {
+    if (split) return {matrix(object.attr("gate")), matrix(object.attr("down")), matrix(object.attr("up"))};
+    const Table gate = linear(object.attr("gate")), up = linear(object.attr("up"));
     Matrix gate_up = [&] {
       nb::gil_scoped_release release;
-      return packer_.interleave(gate, up, quantized_);
+      return packer_.interleave(gate, up);
     }();
     return {std::move(gate_up), matrix(object.attr("down"))};
   }
 
-  Matrix stack(const std::vector<Linear>& parts, bool quantized) {
+  std::vector<Matrix> stack(const std::vector<Table>& parts) {
     nb::gil_scoped_release release;
-    return packer_.stack(parts, quantized);
+    return packer_.stack(parts);
   }
 
   static Matrix scaled(Matrix matrix, nb::handle linear) {
@@ -115,46 +103,31 @@ class Translator {
     return matrix;
   }
 
-  Linear linear(nb::handle object) const {
-    const nb::object bias = object.attr("bias");
-    return {weight(object.attr("weight")), bias.is_none() ? std::nullopt : std::optional(weight(bias))};
+  nb::object table(nb::handle linear) const { return weights_.attr("tables")[linear.attr("weight")]; }
+
+  Table linear(nb::handle object) const {
+    Table weights = to_table(table(object));
+    weights.bias = vector(object.attr("bias"));
+    return weights;
   }
 
-  std::vector<float> vector(nb::handle object) const {
-    return object.is_none() ? std::vector<float>() : packer_.vector(weight(object));
+  std::vector<float> vector(nb::handle weight) const {
+    return weight.is_none() ? std::vector<float>() : nb::cast<std::vector<float>>(weights_.attr("vector")(weight));
   }
 
-  Weight weight(nb::handle object) const {
-    const nb::object name = object.attr("name"), tensor = tensors_[name];
-    const Dtype dtype = to_dtype(get<std::string>(tensor, "dtype"));
-    const int64_t offset = get<int64_t>(tensor, "offset") + get<int64_t>(object, "offset") * size_of(dtype);
-    const auto shape = get<std::vector<int>>(object, "shape");
-    const auto strides = get<std::vector<int64_t>>(object, "strides");
-    const int rows = shape.size() > 1 ? shape[0] : 1;
-    return {nb::cast<std::string>(name),
-            get<int>(tensor, "file"),
-            offset,
-            dtype,
-            rows,
-            shape.back(),
-            strides[0],
-            strides.back()};
-  }
-
-  nb::handle tensors_;
-  bool quantized_;
+  nb::handle weights_;
   Packer packer_;
 };
 
 }  // namespace
 
-Architecture pack_architecture(nb::handle description, nb::handle tensors, bool quantized, const Kernels& kernels,
+Architecture pack_architecture(nb::handle description, nb::handle weights, bool fills, const Kernels& kernels,
                                Pool& pool, nb::handle on_layer) {
   Architecture arch{get<float>(description, "norm_epsilon")};
   const nb::object activation = description.attr("activation");
   arch.activation = {get<float>(activation, "slope"), get<float>(activation, "cubic"), get<float>(activation, "limit"),
                      get<float>(activation, "offset")};
-  Translator translate(tensors, quantized, Packer(kernels, pool, arch.memory));
+  Translator translate(weights, Packer(kernels, pool, arch.memory, fills));
   for (nb::handle layer : description.attr("layers")) {
     arch.layers.push_back(translate.layer(layer));
     on_layer();

@@ -1,35 +1,26 @@
-"""Finds a model's tensors in safetensors files and checks them. The kernels then read the bytes themselves."""
+"""Finds a model's tensors in safetensors files, and checks them."""
 
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Annotated, BinaryIO
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct
 
 from asyncspec.models.architecture import Architecture, weights_in
-from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.tensor import FLOAT_BYTES, Tensor, Tensors, recent, rows_in_file
 from asyncspec.types.errors import StartupError, UnsupportedError
 
-_ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+_ITEM_BYTES = FLOAT_BYTES | {"U8": 1, "F8_E4M3": 1, "I32": 4, "I64": 8}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _WRAPPERS = re.compile(r"^(model\.|language_model\.)+")
-_CHUNK = 1 << 22  # bytes
+_COMPARED_ROWS = 1024  # at a time
 _Count = Annotated[int, Meta(ge=0)]
-
-
-class Tensor(Struct, frozen=True):
-    file: int  # an open descriptor
-    offset: int
-    size: int  # in bytes
-    dtype: str  # as safetensors names it
-    shape: tuple[int, ...]
-
-
-Tensors = dict[str, Tensor]
 
 
 class _Entry(Struct):
@@ -39,20 +30,27 @@ class _Entry(Struct):
 
 
 @contextmanager
-def open_tensors(checkpoint: Checkpoint, architecture: Architecture) -> Iterator[Tensors]:
-    """The tensor of each of the architecture's weights, by name."""
-    if not (paths := checkpoint.weight_files()):
+def open_tensors(
+    paths: list[Path], architecture: Architecture, convert: Callable[[Tensors], None], owner: str
+) -> Iterator[Tensors]:
+    """The tensor of each of the architecture's weights, by name. `convert` joins the parts of quantized ones."""
+    if not paths:
         raise UnsupportedError("its kernels read safetensors files, and the model has none")
     with ExitStack() as stack:
+        stack.callback(recent.cache_clear)
         found: Tensors = {}
         for path in paths:
             try:
                 found |= _read_header(stack.enter_context(path.open("rb")))
             except (OSError, ValueError, msgspec.DecodeError) as error:
-                raise StartupError(f"{path.name} of {checkpoint.name} cannot be loaded: {error}.") from None
+                raise StartupError(f"{path.name} of {owner} cannot be loaded: {error}.") from None
+        try:
+            convert(found)
+        except ValueError as error:
+            raise StartupError(f"{owner} cannot be loaded: {error}.") from None
         if architecture.tied:
             _tie(found, architecture.embedding.weight.name, architecture.head.weight.name)
-        yield _select(found, architecture, checkpoint.name)
+        yield _select(found, architecture, owner)
 
 
 def _read_header(file: BinaryIO) -> Tensors:
@@ -73,8 +71,8 @@ def _read_header(file: BinaryIO) -> Tensors:
             raise ValueError(f"the bytes of {name} do not fit its shape")
         if data_start + end > size:
             raise ValueError(f"it is truncated before the end of {name}")
-        tensor = Tensor(file.fileno(), data_start + begin, end - begin, entry.dtype, entry.shape)
-        tensors[_WRAPPERS.sub("", name)] = tensor
+        read = rows_in_file(file, data_start + begin, (end - begin) // (math.prod(entry.shape[:-1]) or 1))
+        tensors[_WRAPPERS.sub("", name)] = Tensor(entry.shape, entry.dtype, read)
     return tensors
 
 
@@ -86,28 +84,35 @@ def _tie(found: Tensors, *names: str) -> None:
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:
-    def chunks(tensor: Tensor) -> Iterator[bytes]:
-        for done in range(0, tensor.size, _CHUNK):
-            yield os.pread(tensor.file, min(_CHUNK, tensor.size - done), tensor.offset + done)
-
+    stretches = [(row, min(_COMPARED_ROWS, first.rows - row)) for row in range(0, first.rows, _COMPARED_ROWS)]
     alike = (first.dtype, first.shape) == (second.dtype, second.shape)
-    return alike and all(map(bytes.__eq__, chunks(first), chunks(second)))
+    return alike and all(np.array_equal(first.read(*rows), second.read(*rows)) for rows in stretches)
+
+
+def _is_zero_bias(name: str, tensor: Tensor) -> bool:
+    """Many GPTQ checkpoints have one in every module."""
+    return name.endswith(".bias") and len(tensor.shape) == 1 and not tensor.read(0, 1).any()
 
 
 def _select(found: Tensors, architecture: Architecture, owner: str) -> Tensors:
     """Other names or types than the family expects may be a layout that transformers knows. Other shapes are not."""
-    shapes = {weight.name: weight.whole for weight in weights_in(architecture)}
-    for name, shape in shapes.items():
+    weights = {weight.name: weight for weight in weights_in(architecture)}
+    selected = {}
+    for name, weight in weights.items():
         if not (tensor := found.get(name)):
             raise UnsupportedError(f"the tensor {name} is missing")
-        if tensor.dtype not in _ITEM_BYTES:
-            raise UnsupportedError(f"{name} is {tensor.dtype!r}, and its kernels read only {', '.join(_ITEM_BYTES)}")
+        if isinstance(tensor.dtype, str) and tensor.dtype not in FLOAT_BYTES:
+            raise UnsupportedError(f"{name} is {tensor.dtype!r}, and its kernels read only {', '.join(FLOAT_BYTES)}")
+        swapped = weight.swapped and isinstance(tensor.dtype, str)
+        shape = (*weight.whole[:-2], *weight.whole[:-3:-1]) if swapped else weight.whole
         if tensor.shape != shape:
             raise StartupError(
                 f"The weights of {owner} do not match its config.json: "
                 f"{name} has shape {list(tensor.shape)}, not {list(shape)}."
             )
+        selected[name] = tensor.swapped() if swapped else tensor
     spare = tuple(architecture.spare)
-    if extra := [name for name in found if name not in shapes and not name.startswith(spare)]:
+    unused = [name for name in found if name not in weights and not name.startswith(spare)]
+    if extra := [name for name in unused if not _is_zero_bias(name, found[name])]:
         raise UnsupportedError(f"the tensor {min(extra)!r} has no place in the model")
-    return {name: found[name] for name in shapes}
+    return selected

@@ -1,0 +1,137 @@
+"""Gives each weight of an Architecture the name and the place that it has in a GGUF file."""
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from asyncspec.models.architecture import (
+    Architecture,
+    Dense,
+    Layer,
+    LayerEmbedding,
+    LayerInput,
+    Linear,
+    Mixture,
+    Mlp,
+    Norm,
+    SelfAttention,
+)
+from asyncspec.models.weight import Weight
+
+
+def renamed(architecture: Architecture, present: Collection[str]) -> Architecture:
+    """Where files differ, the names that are `present` decide."""
+    names = _Names("", present)
+    embedding = names.linear(architecture.embedding, "token_embd")
+    tables = architecture.layer_embedding and LayerEmbedding(
+        names.linear(architecture.layer_embedding.table, "per_layer_token_embd"),
+        names.linear(architecture.layer_embedding.projection, "per_layer_model_proj"),
+        names.norm(architecture.layer_embedding.norm, "per_layer_proj_norm"),
+    )
+    return replace(
+        architecture,
+        embedding=embedding,
+        layer_embedding=tables,
+        layers=[_Names(f"blk.{i}.", present).layer(layer) for i, layer in enumerate(architecture.layers)],
+        norm=names.norm(architecture.norm, "output_norm"),
+        head=names.linear(architecture.head, "token_embd" if architecture.tied else "output"),
+        spare=["rope_f"]
+        + [f"blk.{i}.attn_{part}" for i, layer in enumerate(architecture.layers) for part in "kv" if _shares(layer)],
+    )
+
+
+def _shares(layer: Layer) -> bool:
+    return layer.attention.shares is not None
+
+
+class _Names:
+    def __init__(self, prefix: str, present: Collection[str]) -> None:
+        self.prefix, self.present = prefix, present
+
+    def has(self, name: str, suffix: str = "weight") -> bool:
+        return f"{self.prefix}{name}.{suffix}" in self.present
+
+    def vector(self, weight: Weight | None, name: str) -> Weight | None:
+        return weight and Weight.of(self.prefix + name, *weight.shape)
+
+    def norm(self, norm: Norm, name: str, suffix: str = "weight") -> Norm:
+        """The file's weights include any offset."""
+        return Norm(Weight.of(f"{self.prefix}{name}.{suffix}", *norm.weight.shape), scale=norm.scale)
+
+    def maybe(self, norm: Norm | None, name: str) -> Norm | None:
+        return norm and self.norm(norm, name)
+
+    def linear(self, like: Linear, name: str, outputs: int = 0, stacked: tuple[int, ...] = ()) -> Linear:
+        """No metadata tells of biases, so the file's count as well as the family's."""
+        shape = *stacked, outputs or like.weight.shape[0]
+        weight = Weight.of(f"{self.prefix}{name}.weight", *shape, like.weight.shape[1])
+        bias = Weight.of(f"{self.prefix}{name}.bias", *shape) if like.bias or self.has(name, "bias") else None
+        return replace(like, weight=weight, bias=bias)
+
+    def layer(self, layer: Layer) -> Layer:
+        dense = layer.dense and Dense(
+            self.norm(layer.dense.norm, "ffn_norm"),
+            self.mlp(layer.dense.mlp, "ffn_up" if not self.has("ffn_gate") else None),
+            self.maybe(layer.dense.post_norm, "post_ffw_norm_1"),
+        )
+        own_input = layer.input and LayerInput(
+            self.linear(layer.input.gate, "inp_gate"),
+            self.linear(layer.input.output, "proj"),
+            self.norm(layer.input.post_norm, "post_norm"),
+        )
+        return Layer(
+            attention=self.attention(layer.attention),
+            dense=dense,
+            mixture=layer.mixture and self.mixture(layer.mixture, beside_dense=bool(dense)),
+            post_norm=self.maybe(layer.post_norm, "post_ffw_norm"),
+            input=own_input,
+            scale=self.vector(layer.scale, "layer_output_scale.weight"),
+        )
+
+    def attention(self, plain: SelfAttention) -> SelfAttention:
+        queries, keys, like = plain.heads * plain.head_dim, plain.kv_heads * plain.head_dim, plain.qkv[0]
+        if self.has("attn_qkv"):
+            qkv = [self.linear(like, "attn_qkv", queries + 2 * keys)]
+        else:  # Gemma 4, which normalizes its values, may make them with the weights of the keys
+            values = "attn_k" if plain.normalizes_values and not self.has("attn_v") else "attn_v"
+            qkv = [self.linear(like, *part) for part in (("attn_q", queries), ("attn_k", keys), (values, keys))]
+        return replace(
+            plain,
+            norm=self.norm(plain.norm, "attn_norm"),
+            qkv=qkv if plain.shares is None else [qkv[0][:queries]],
+            output=self.linear(plain.output, "attn_output"),
+            query_norm=self.maybe(plain.query_norm, "attn_q_norm"),
+            key_norm=self.maybe(plain.key_norm, "attn_k_norm"),
+            sinks=self.vector(plain.sinks, "attn_sinks.weight"),
+            post_norm=self.maybe(plain.post_norm, "post_attention_norm"),
+        )
+
+    def mlp(self, like: Mlp, fused: str | None, expert: int = 0, stacked: tuple[int, ...] = ()) -> Mlp:
+        """`fused` names a tensor that holds the gate and then the up."""
+
+        def part(linear: Linear, name: str, outputs: int = 0) -> Linear:
+            if not stacked:
+                return self.linear(linear, name, outputs)
+            return self.linear(linear, f"{name}_exps", outputs, stacked)[expert]
+
+        size, down = like.gate.weight.shape[0], part(like.down, "ffn_down")
+        if not fused:
+            return Mlp(part(like.gate, "ffn_gate"), part(like.up, "ffn_up"), down)
+        both = part(like.gate, fused, 2 * size)
+        return Mlp(both[:size], both[size:], down)
+
+    def mixture(self, plain: Mixture, *, beside_dense: bool) -> Mixture:
+        usual = "ffn_norm" if self.has("ffn_norm") else "post_attention_norm"
+        norm = self.norm(plain.norm, "pre_ffw_norm_2" if beside_dense else usual)
+        fused = "ffn_gate_up" if self.has("ffn_gate_up_exps") else None
+        return replace(
+            plain,
+            norm=norm,
+            router_norm=norm
+            if plain.router_norm == plain.norm
+            else self.norm(plain.router_norm, "ffn_gate_inp", "scale"),
+            router=self.linear(plain.router, "ffn_gate_inp"),
+            experts=[self.mlp(like, fused, i, (len(plain.experts),)) for i, like in enumerate(plain.experts)],
+            expert_scales=self.vector(plain.expert_scales, "ffn_down_exps.scale"),
+            post_norm=self.maybe(plain.post_norm, "post_ffw_norm_2"),
+        )

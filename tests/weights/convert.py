@@ -1,0 +1,24 @@
+"""A program that runs llama.cpp's converter on many checkpoints: convert.py LLAMA_CPP FOLDER...
+
+Each folder gets plain.gguf, and fused.gguf with its projections fused. They have no tokenizer.
+"""
+
+import sys
+from pathlib import Path
+
+
+def main(source, *folders):
+    sys.path[:0] = [f"{source}/gguf-py", source]  # the converter needs its own, newer, gguf package
+    import gguf
+    from conversion import ModelBase, ModelType, get_model_architecture, get_model_class
+
+    for folder in map(Path, folders):
+        kind = get_model_class(get_model_architecture(ModelBase.load_hparams(folder, False), ModelType.TEXT))
+        kind.set_vocab = lambda self: None
+        stacks = gguf.MODEL_TENSOR.FFN_GATE_UP_EXP in gguf.MODEL_TENSORS[kind.model_arch]
+        for name, options in [("plain", {}), ("fused", {"fuse_qkv": True, "fuse_gate_up_exps": stacks})]:
+            kind(folder, gguf.LlamaFileType.ALL_F32, folder / f"{name}.gguf", eager=True, **options).write()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

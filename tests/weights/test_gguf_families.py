@@ -1,0 +1,78 @@
+"""What llama.cpp's converter makes of each family is the model that it was made from."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from asyncspec import LLM, SamplingParams
+from asyncspec.models.families.registry import FAMILIES
+from tests.models import save_tiny_model
+from tests.runners.cpu.helpers import logprobs_of, native_logprobs, native_runner, random_tokens
+from tests.runners.cpu.variants import MODELS
+from tests.weights.gguf_files import LLAMA_CPP, needs_llama_cpp
+
+pytestmark = [pytest.mark.slow, needs_llama_cpp]
+
+VOCAB = 400  # the tokenizer's, since the converter drops Gemma's padding
+NO_WINDOW = {"sliding_window": None, "use_sliding_window": False, "layer_types": None}
+# A GGUF file cannot state some settings, so here they have the values that llama.cpp assumes.
+CHANGES = {
+    **{name: {} for name in ("llama", "tied head", "biases", "llama 3 rope", "linear rope", "yarn")},
+    **{name: {} for name in ("mistral without a window", "granite", "granitemoe", "smollm3 with a list")},
+    **{name: {} for name in ("phi3", "phi3 with longrope", "gemma4 with experts")},
+    **dict.fromkeys(("qwen2", "qwen3", "mixtral"), NO_WINDOW),
+    "qwen3_moe": {"mlp_only_layers": []},
+    "gemma4": {"vocab_size_per_layer_input": VOCAB},
+    "gpt_oss": {"swiglu_limit": 7.0},
+    "gemma3": {"query_pre_attn_scalar": 24, "num_hidden_layers": 7, "layer_types": None},
+}
+ON_TORCH = ["biases", "llama 3 rope", "linear rope", "yarn", "phi3 with longrope", "qwen2", "qwen3_moe", "gemma3"]
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    folders = {}
+    for name, changes in CHANGES.items():
+        family, options = MODELS[name]
+        options = {"initializer_range": 0.12, "vocab_size": VOCAB} | options | changes
+        folders[name] = Path(save_tiny_model(tmp_path_factory.mktemp(family), family, **options))
+    subprocess.run([sys.executable, Path(__file__).with_name("convert.py"), LLAMA_CPP, *folders.values()], check=True)
+    return folders
+
+
+def test_every_family_is_among_them():
+    assert {MODELS[name][0] for name in CHANGES} == FAMILIES.keys()
+
+
+@pytest.mark.parametrize("file", ["plain.gguf", "fused.gguf"])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_converted_model_gives_the_same_logprobs(name, file, converted):
+    tokens = random_tokens(60)
+
+    np.testing.assert_allclose(
+        logprobs_of(converted[name] / file, tokens, VOCAB), logprobs_of(converted[name], tokens, VOCAB), atol=2e-4
+    )
+
+
+@pytest.mark.parametrize("name", ON_TORCH)
+def test_the_torch_runner_gives_them_too(name, converted):
+    def logprobs(runner):
+        options = {"runner": runner, "quantization": "none", "kv_cache_tokens": 1024, "tokenizer": converted[name]}
+        with LLM(converted[name] / "plain.gguf", **options) as llm:
+            (output,) = llm.generate(random_tokens(60), SamplingParams(max_tokens=1, prompt_logprobs=0))
+        return [each.logprob for position in output.prompt_logprobs[1:] for each in position.values()]
+
+    np.testing.assert_allclose(logprobs("torch"), logprobs("native"), atol=2e-4)
+
+
+def test_a_long_context_takes_the_long_factors(converted):
+    folder, tokens = converted["phi3 with longrope"], random_tokens(20)
+    runners = [
+        native_runner(model, quantization="none", max_model_len=300) for model in (folder, folder / "plain.gguf")
+    ]
+
+    np.testing.assert_allclose(*(native_logprobs(runner, tokens, VOCAB) for runner in runners), atol=2e-4)
+    assert native_runner(folder / "plain.gguf").info.max_positions == 256
