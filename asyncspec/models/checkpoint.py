@@ -3,7 +3,7 @@
 import glob
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -115,7 +115,7 @@ class Checkpoint:
 
     def _refuse_gguf_files(self) -> None:
         names = self._hub.listing if self._hub else (path.name for path in self.folder.glob("*.gguf"))
-        if found := sorted(name for name in names if name.endswith(".gguf") and "mmproj" not in name):
+        if found := gguf_files_among(names):
             choice = f"{self.name}:Q4_K_M" if self._hub else self.folder / found[0]
             raise StartupError(f"{self.name} holds GGUF files; choose one, as in {choice}.")
 
@@ -160,3 +160,8 @@ def read_json(path: Path, owner: str) -> dict[str, Any]:
         raise StartupError(f"{path.name} of {owner} cannot be read: {error.strerror}.") from None
     except (ValueError, TypeError) as error:
         raise StartupError(f"{path.name} of {owner} is not a JSON object: {error}.") from None
+
+
+def gguf_files_among(names: Iterable[str]) -> list[str]:
+    """In order, and without the mmproj files, which hold a model's half for images."""
+    return sorted(name for name in names if name.endswith(".gguf") and "mmproj" not in name)

@@ -11,7 +11,7 @@ from typing import Any
 import tokenizers
 
 from asyncspec.models.architecture import Architecture
-from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.checkpoint import Checkpoint, gguf_files_among
 from asyncspec.models.families.registry import read_architecture
 from asyncspec.models.gguf.config import MODEL_TYPES, for_transformers, read_config
 from asyncspec.models.gguf.model import PART, GgufModel
@@ -88,8 +88,7 @@ class GgufCheckpoint(Checkpoint):
         return for_transformers(self.config) | biases | {"pad_token_id": None}
 
     def known_tokens(self) -> list[str]:
-        tokens: list[str] = self._model.get("tokenizer.ggml.tokens", list[str], [])
-        return tokens
+        return self._vocabulary.tokens
 
     def fetch_for_transformers(self) -> None:
         if self._model.paths[1:]:
@@ -130,7 +129,6 @@ class GgufCheckpoint(Checkpoint):
 def _models_among(files: Iterable[str]) -> dict[str, list[str]]:
     """The parts of each, by the name that it would have as one file."""
     models: dict[str, list[str]] = {}
-    for file in sorted(files):
-        if file.endswith(".gguf") and "mmproj" not in file:  # which is a model's half for images
-            models.setdefault(PART.sub("", file), []).append(file)
+    for file in gguf_files_among(files):
+        models.setdefault(PART.sub("", file), []).append(file)
     return {name: [name] if name in parts else parts for name, parts in models.items()}

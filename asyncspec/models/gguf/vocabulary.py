@@ -22,26 +22,26 @@ _STOPS = {
 class Vocabulary:
     def __init__(self, model: GgufModel) -> None:
         self._model = model
-        self._tokens: list[str] = self._get("tokens", list[str], [])
+        self.tokens: list[str] = self._get("tokens", list[str], [])
         self._types: list[int] = self._beside_tokens("token_type", list[int], TokenType.NORMAL)
         self._kind = self._get("model", str, "none")
         usual = {"unknown": 0, "bos": 1, "eos": 2} if self._kind == "llama" else {}
         ids = {
             role: self._get(f"{role}_token_id", int, usual.get(role, -1)) for role in (*_ROLES.values(), "eot", "eom")
         }
-        self._ids = {role: token for role, token in ids.items() if 0 <= token < len(self._tokens)}
+        self._ids = {role: token for role, token in ids.items() if 0 <= token < len(self.tokens)}
 
     def special_tokens(self) -> dict[str, str]:
-        return {name: self._tokens[self._ids[role]] for name, role in _ROLES.items() if role in self._ids}
+        return {name: self.tokens[self._ids[role]] for name, role in _ROLES.items() if role in self._ids}
 
     def stop_ids(self) -> list[int]:
-        known = {text: token for token, text in enumerate(self._tokens) if text in _STOPS}
+        known = {text: token for token, text in enumerate(self.tokens) if text in _STOPS}
         if "<|return|>" in known:  # in gpt-oss this ends only a part of the turn
             known.pop("<|end|>", None)
         return [*(self._ids[role] for role in ("eos", "eot", "eom") if role in self._ids), *known.values()]
 
     def tokenizer(self) -> Tokenizer:
-        vocab = {text: token for token, text in enumerate(self._tokens) if self._types[token] != TokenType.UNUSED}
+        vocab = {text: token for token, text in enumerate(self.tokens) if self._types[token] != TokenType.UNUSED}
         if not vocab:
             raise self._unusable("has no tokens")
         if self._kind in ("llama", "gemma4"):
@@ -56,7 +56,7 @@ class Vocabulary:
         adds["eos"] = self._get("add_eos_token", bool, False)
         added = {role: self._ids[role] for role in adds if adds[role] and role in self._ids}
         sequence = [part for part in ("bos", "$A", "eos") if part in {"$A", *added}]
-        specials = [{"id": role, "ids": [token], "tokens": [self._tokens[token]]} for role, token in added.items()]
+        specials = [{"id": role, "ids": [token], "tokens": [self.tokens[token]]} for role, token in added.items()]
         tokenizer.post_processor = processors.TemplateProcessing(single=sequence, special_tokens=specials)
         return tokenizer
 
@@ -123,8 +123,8 @@ class Vocabulary:
         return StartupError(f"The tokenizer of {self._model.paths[0].name} {cause}; {advice}.")
 
     def _beside_tokens(self, key: str, kind: Any, default: object) -> list[Any]:
-        values: list[Any] = self._get(key, kind, [default] * len(self._tokens))
-        if len(values) < len(self._tokens):
+        values: list[Any] = self._get(key, kind, [default] * len(self.tokens))
+        if len(values) < len(self.tokens):
             raise self._model.inconsistent(f"tokenizer.ggml.{key} is shorter than its list of tokens")
         return values
 

@@ -33,26 +33,10 @@ Sums add_products(Sums sums, Pairs a, Pairs b) {
   return {vmlal_s16(sums.low, vget_low_s16(a), vget_low_s16(b)), vmlal_high_s16(sums.high, a, b)};
 }
 
-constexpr int kLevelBias = 0;
-constexpr bool kRangesDiffer = false;
+#include "plain_quads.h"
 
-Ints repeat_quad(int32_t quad) { return Ints{} + quad; }
 Ints repeat_table(const int8_t* table) { return Ints(vld1q_s8(table)); }
 Ints look_up(Ints table, Ints codes) { return Ints(vqtbl1q_s8(int8x16_t(table), uint8x16_t(codes))); }
-
-void store_bytes(int8_t* target, Ints values) {
-  for (int lane = 0; lane < kLanes; ++lane) target[lane] = int8_t(values[lane]);
-}
-
-template <Range>
-Ints begin_quads(int32_t start) {
-  return Ints{} + start;
-}
-
-template <Range>
-Ints end_quads(Ints sums, int32_t) {
-  return sums;
-}
 
 template <Range>
 Ints add_quads(Ints sums, Ints levels, Ints inputs) {

@@ -56,14 +56,9 @@ Pairs repeat_pair(int32_t pair) { return {Ints{} + int16_t(pair), Ints{} + (pair
 Ints total(Sums sums) { return sums; }
 Sums add_products(Sums sums, Pairs a, Pairs b) { return sums + a.first * b.first + a.second * b.second; }
 
-// Levels, four in each lane.
-
-constexpr int kLevelBias = 0;          // what is added to levels that may be negative
-constexpr bool kRangesDiffer = false;  // whether the functions below depend on the Range
+#include "plain_quads.h"
 
 using Bytes = int8_t __attribute__((vector_size(16)));
-
-Ints repeat_quad(int32_t quad) { return Ints{} + quad; }
 
 Ints repeat_table(const int8_t* table) {
   Ints repeated;
@@ -75,21 +70,6 @@ Ints look_up(Ints table, Ints codes) {
   Bytes levels = {};
   for (int i = 0; i < 16; ++i) levels[i] = Bytes(table)[Bytes(codes)[i]];
   return Ints(levels);
-}
-
-void store_bytes(int8_t* target, Ints values) {
-  for (int lane = 0; lane < kLanes; ++lane) target[lane] = int8_t(values[lane]);
-}
-
-// A sum goes through these three. Either the first or the last adds `start`.
-template <Range>
-Ints begin_quads(int32_t start) {
-  return Ints{} + start;
-}
-
-template <Range>
-Ints end_quads(Ints sums, int32_t) {
-  return sums;
 }
 
 template <Range>

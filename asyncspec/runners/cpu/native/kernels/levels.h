@@ -110,11 +110,11 @@ INLINE Words four_levels(const WordRow* words, int first, int v) {
 
 // Unpacks the levels of a layout.
 template <int kCodeBits, Range kLevelRange, bool kHasTable = false>
-struct Form {
+struct Unpacker {
   static constexpr int kBits = kCodeBits, kHigh = high_bits(kBits), kLow = kBits - kHigh;
   static constexpr Range kRange = kRangesDiffer ? kLevelRange : Range::any;
 
-  INLINE explicit Form(const Layout& layout) {
+  INLINE explicit Unpacker(const Layout& layout) {
     if (kHasTable) table = repeat_table(layout.table.data()) ^ int(bias_of(layout) * 0x01010101u);
   }
 
@@ -129,18 +129,18 @@ struct Form {
   Ints table = {};
 };
 
-// Calls `body.operator()<Form>()`.
+// Calls `body.operator()<Unpacker>()`.
 template <class Body>
-INLINE void with_form(const Layout& layout, Body body) {
+INLINE void with_unpacker(const Layout& layout, Body body) {
   if (!layout.table.empty()) {
     if constexpr (kRangesDiffer) {
-      if (layout.range() == Range::positive) return body.template operator()<Form<4, Range::positive, true>>();
+      if (layout.range() == Range::positive) return body.template operator()<Unpacker<4, Range::positive, true>>();
     }
-    return body.template operator()<Form<4, Range::any, true>>();
+    return body.template operator()<Unpacker<4, Range::any, true>>();
   }
-  if (layout.bits == 8) return body.template operator()<Form<8, Range::any>>();
+  if (layout.bits == 8) return body.template operator()<Unpacker<8, Range::any>>();
   with_constant<5>(layout.bits - 1, [&]<int kMore>() {
-    body.template operator()<Form<kMore + 1, (kMore < 4 ? Range::nibble : Range::positive)>>();
+    body.template operator()<Unpacker<kMore + 1, (kMore < 4 ? Range::nibble : Range::positive)>>();
   });
 }
 
@@ -148,16 +148,16 @@ INLINE void with_form(const Layout& layout, Body body) {
 constexpr int prefetches(int bits) { return divide_up((bits + 1) * kLanes, 8); }
 
 // Adds the chunk's products to vectors `v` and `v + 1` of each row's results. `inputs` are those of its first group.
-template <int kRows, class Form>
+template <int kRows, class Unpacker>
 NOINLINE void multiply_levels(const Chunks& chunk, const Scales& numbers, const Piece* inputs, BlockPrefetcher& shared,
                               BlockRow* results, int v) {
-  constexpr int kPieces = kGroup / kPiece, kPrefetches = prefetches(Form::kBits);
-  constexpr Range kRange = Form::kRange;
+  constexpr int kPieces = kGroup / kPiece, kPrefetches = prefetches(Unpacker::kBits);
+  constexpr Range kRange = Unpacker::kRange;
   const auto piece = [=](unsigned index) { return inputs + index / kPieces * kPieces * kRows + index % kPieces; };
   const int pieces = chunk.inputs() / kPiece, span_pieces = chunk.layout.span() / kPiece;
   const int sharing =
       std::countr_zero(unsigned(chunk.layout.fields[kScale].span / kPiece));  // log2 of pieces to a scale
-  const Form form(chunk.layout);
+  const Unpacker unpacker(chunk.layout);
   BlockPrefetcher fetcher = shared;  // a copy can stay in registers
   Floats totals[kRows][2];
   UNROLL for (int r = 0; r < kRows; ++r)
@@ -174,7 +174,7 @@ NOINLINE void multiply_levels(const Chunks& chunk, const Scales& numbers, const 
   }
 
   const WordRow* words = chunk.words + chunk.starts[kFields] / 32;
-  for (int p = 0; p < pieces; p += 2, words += Form::kBits) {
+  for (int p = 0; p < pieces; p += 2, words += Unpacker::kBits) {
     const Piece* const row = piece(p);
     Ints sums[kRows][2];
     const auto begin = [&](int first) __attribute__((always_inline)) {
@@ -196,7 +196,7 @@ NOINLINE void multiply_levels(const Chunks& chunk, const Scales& numbers, const 
       if (q == 4 && span_pieces == 1) end(0), begin(1);
       UNROLL for (int i = 0; i < kPrefetches; ++i)
         if (i % 8 == q) fetcher.step();
-      const Ints left = form.quad(words, 4 * q, v), right = form.quad(words, 4 * q, v + 1);
+      const Ints left = unpacker.quad(words, 4 * q, v), right = unpacker.quad(words, 4 * q, v + 1);
       UNROLL for (int r = 0; r < kRows; ++r) {
         const Ints quad = repeat_quad(load_as<int32_t>(row[r * kPieces + q / 4].values + q % 4 * 4));
         sums[r][0] = add_quads<kRange>(sums[r][0], left, quad);
@@ -216,7 +216,7 @@ void multiply_levels(const Activations& input, Tiles tiles, const Matrix& matrix
                      BlockRow* results) {
   const int first_row = input.starts[tiles.first], end = tiles.first + tiles.count;
   std::memset(results, 0, (input.starts[end] - first_row) * sizeof(BlockRow));
-  with_form(matrix.layout, [&]<class Form>() {
+  with_unpacker(matrix.layout, [&]<class Unpacker>() {
     Scales scales;
     for (Chunks chunk(matrix, block); !chunk.done(); chunk.advance()) {
       read_scales(chunk, scales);
@@ -226,7 +226,7 @@ void multiply_levels(const Activations& input, Tiles tiles, const Matrix& matrix
         BlockRow* target = results + (input.starts[tile] - first_row);
         with_constant<kLevelRows>(rows, [&]<int kRows>() {
           for (int v = 0; v < kBlockVectors; v += 2)
-            multiply_levels<kRows, Form>(chunk, scales, inputs, fetcher, target, v);
+            multiply_levels<kRows, Unpacker>(chunk, scales, inputs, fetcher, target, v);
         });
       }
     }

@@ -135,13 +135,14 @@ void unpack_levels(const Matrix& matrix, int output, float* weights) {
   const Layout& layout = matrix.layout;
   const int v = output % kBlock / kLanes, lane = output % kLanes, bias = bias_of(layout),
             span = layout.fields[kScale].span;
-  with_form(layout, [&]<class Form>() {
-    const Form form(layout);
+  with_unpacker(layout, [&]<class Unpacker>() {
+    const Unpacker unpacker(layout);
     Scales numbers;
     for (Chunks chunk(matrix, output / kBlock); !chunk.done(); chunk.advance()) {
       read_scales(chunk, numbers);
       for (int i = 0; i < chunk.inputs(); ++i) {
-        const Ints quad = form.quad(chunk.words + chunk.starts[kFields] / 32 + i / 32 * layout.bits, i % 32 / 4 * 4, v);
+        const Ints quad =
+            unpacker.quad(chunk.words + chunk.starts[kFields] / 32 + i / 32 * layout.bits, i % 32 / 4 * 4, v);
         const int level = int8_t(quad[lane] >> i % 4 * 8 ^ bias);
         const float offset = layout.has_offsets() ? numbers.offsets[i / span][v][lane] : 0;
         weights[chunk.first + i] = numbers.scales[i / span][v][lane] * (level - layout.zero) + offset;

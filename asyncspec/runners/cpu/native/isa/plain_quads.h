@@ -1,0 +1,21 @@
+// What neon.h and portable.cpp do alike for levels, four in each lane: they multiply signed bytes into 32-bit sums.
+
+constexpr int kLevelBias = 0;          // what is added to levels that may be negative
+constexpr bool kRangesDiffer = false;  // whether the functions of a sum depend on the Range
+
+Ints repeat_quad(int32_t quad) { return Ints{} + quad; }
+
+void store_bytes(int8_t* target, Ints values) {
+  for (int lane = 0; lane < kLanes; ++lane) target[lane] = int8_t(values[lane]);
+}
+
+// A sum goes through `begin_quads`, `add_quads` and `end_quads`. Either the first or the last adds `start`.
+template <Range>
+Ints begin_quads(int32_t start) {
+  return Ints{} + start;
+}
+
+template <Range>
+Ints end_quads(Ints sums, int32_t) {
+  return sums;
+}
