@@ -8,7 +8,7 @@ import pytest
 from asyncspec.guides.compiler.cache import GuideCompiler
 from asyncspec.guides.compiler.sandbox import Limits
 from asyncspec.types.constraint import Constraint
-from asyncspec.types.errors import RequestError
+from asyncspec.types.errors import RequestError, UnavailableError
 from tests.models import byte_level_tokenizer
 
 EXPONENTIAL = Constraint(regex="[ab]*a[ab]{40}", backend="outlines")  # its automaton has 2**41 states
@@ -70,17 +70,17 @@ async def test_a_constraint_too_large_or_deep_is_refused(writer):
 
 @on_linux
 @pytest.mark.parametrize(
-    ("limit", "cause"),
+    ("limit", "error", "cause"),
     [
-        ({"cpu_seconds": 0.2}, "too complex"),
-        ({"memory_bytes": 8 << 20}, "too complex"),
-        ({"wall_seconds": 1}, "did not compile within 1 s"),
+        ({"cpu_seconds": 0.2}, RequestError, "too complex"),
+        ({"memory_bytes": 8 << 20}, RequestError, "too complex"),
+        ({"wall_seconds": 1}, UnavailableError, "too busy to compile the constraint within 1 s"),
     ],
     ids=["cpu", "memory", "wall"],
 )
-async def test_the_work_stops_at_each_limit(make_compiler, limit, cause):
+async def test_the_work_stops_at_each_limit(make_compiler, limit, error, cause):
     compiler = make_compiler(**GENEROUS | limit)
-    with pytest.raises(RequestError, match=cause):
+    with pytest.raises(error, match=cause):
         await asyncio.wait_for(compiler.compile(EXPONENTIAL), 60)
     await wait_for_children(compiler, 0)
 

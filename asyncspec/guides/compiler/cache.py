@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter, OrderedDict
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
 import msgspec
 
@@ -30,7 +31,7 @@ class GuideCompiler:
         self._waiters: Counter[bytes] = Counter()
 
     async def compile(self, constraint: Constraint) -> CompiledConstraint:
-        """Raises RequestError. The work stops when the last request that waits for it is cancelled."""
+        """Raises RequestError, or an error of load. The work stops once every request that waits is cancelled."""
         key = self._encode(constraint)
         if key in self._cache:
             self._cache.move_to_end(key)
@@ -77,15 +78,17 @@ class GuideCompiler:
             self._cache.popitem(last=False)
         return compiled
 
-    def _build_input(self, key: bytes) -> tuple[Constraint, bytes]:
+    def _build_input(self, key: bytes) -> tuple[Constraint, BuildInput]:
         """The constraint is decoded anew, so that a caller who changes a schema later cannot change a cached guide."""
         try:
             constraint = msgspec.json.decode(key, type=Constraint)
         except (msgspec.ValidationError, RecursionError) as error:
             raise RequestError(f"The constraint is not valid: {error}.") from None
-        outlines = None
-        if (constraint.backend or self._default_backend) == "outlines":
-            tokenizer = self._tokenizer
-            pieces = [b"" if token in tokenizer.special_ids else piece for token, piece in enumerate(tokenizer.pieces)]
-            outlines = pieces, tokenizer.eos_ids
-        return constraint, msgspec.json.encode(BuildInput(constraint, self._leading_space, outlines))
+        outlines = self._for_outlines if (constraint.backend or self._default_backend) == "outlines" else None
+        return constraint, BuildInput(constraint, self._leading_space, outlines)
+
+    @cached_property
+    def _for_outlines(self) -> tuple[list[bytes], list[int]]:
+        tokenizer = self._tokenizer
+        pieces = [b"" if token in tokenizer.special_ids else piece for token, piece in enumerate(tokenizer.pieces)]
+        return pieces, tokenizer.eos_ids

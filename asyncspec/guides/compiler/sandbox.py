@@ -1,38 +1,48 @@
 """Compiles in short-lived processes, so that a limit really stops the work and nothing holds the server's GIL.
 
 One idle process, the fork server, has the libraries loaded. It forks a child for each socket that it is passed. The
-child writes its process id, reads a BuildInput up to the end of the stream, writes the result and exits.
+child writes its process id, reads its seconds of CPU time and a BuildInput, writes the result and exits.
 """
 
 import asyncio
 import contextlib
 import gc
+import logging
 import os
 import resource
 import signal
 import socket
+import struct
 import subprocess
 import sys
+from contextlib import AbstractAsyncContextManager
 
 import msgspec
 from msgspec import Struct
 
 from asyncspec.guides.compiler.artifacts import Artifacts, BuildInput, build_artifacts
+from asyncspec.guides.compiler.turns import NewestFirst
 from asyncspec.types.constraint import Constraint
-from asyncspec.types.errors import EngineError, RequestError
+from asyncspec.types.errors import OverloadedError, RequestError, UnavailableError
+
+logger = logging.getLogger(__name__)
 
 _NICENESS = 5  # running replies come first
 _SLOW_SECONDS = 0.25  # a child that runs longer than this gets _SLOW_NICENESS
 _SLOW_NICENESS = 10  # leaves it a tenth of a core that it shares with a busy thread
 _PID_BYTES = 4
+_SECONDS = "d"  # for struct
 
 
 class Limits(Struct, frozen=True):
     constraint_bytes: int = 1 << 20  # as JSON
     cpu_seconds: float = 3
-    wall_seconds: float = 20  # includes the wait for a turn to compile, and for the CPU
+    trial_seconds: float = 0.25  # of CPU time
+    wall_seconds: float = 20  # for a turn to compile, and as many again for the CPU
+    fork_seconds: float = 10  # after which the fork server counts as hung
     memory_bytes: int = 512 << 20
-    concurrent_compiles: int = 8
+    concurrent_compiles: int = 4
+    concurrent_trials: int = 2
     cached_guides: int = 512
     cached_bytes: int = 128 << 20
 
@@ -47,24 +57,25 @@ class Sandbox:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._slots = asyncio.Semaphore(limits.concurrent_compiles)
+        self._trials = NewestFirst(limits.concurrent_trials)
         self._closed = False
         self._start_fork_server()
 
-    async def build_artifacts(self, build_input: bytes) -> tuple[Artifacts, int]:
-        """The artifacts for a BuildInput in JSON, and their size in bytes. Cancelling this kills the child."""
-        limits = self._limits
-        try:
-            async with asyncio.timeout(limits.wall_seconds), self._slots:
-                reply = await self._exchange(build_input)
-            result = msgspec.msgpack.decode(reply, type=_Result)
-        except TimeoutError:
-            raise RequestError(f"The constraint did not compile within {limits.wall_seconds:g} s.") from None
-        except (ConnectionError, msgspec.DecodeError):
+    async def build_artifacts(self, build_input: BuildInput) -> tuple[Artifacts, int]:
+        """The artifacts, and their size in bytes. Cancelling this kills the child.
+
+        While every slot is taken, a constraint first gets a short trial, so that only a costly one waits for those.
+        """
+        limits, outcome = self._limits, None
+        if self._slots.locked():
+            outcome = await self._attempt(self._trials, build_input, limits.trial_seconds)
+        if not (outcome := outcome or await self._attempt(self._slots, build_input, limits.cpu_seconds)):
             cost = f"{limits.cpu_seconds:g} s or {limits.memory_bytes >> 20} MiB"
-            raise RequestError(f"The constraint is too complex: compiling it takes more than {cost}.") from None
+            raise RequestError(f"The constraint is too complex: compiling it takes more than {cost}.")
+        result, size = outcome
         if result.artifacts is None:
             raise RequestError(result.refusal, result.param)
-        return result.artifacts, len(reply)
+        return result.artifacts, size
 
     def close(self) -> None:
         self._closed = True
@@ -75,6 +86,7 @@ class Sandbox:
 
     def _start_fork_server(self) -> None:
         self._control, theirs = socket.socketpair()
+        self._control.setblocking(False)
         limits = msgspec.json.encode(self._limits).decode()
         # Forking is safe only without threads.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
@@ -87,20 +99,35 @@ class Sandbox:
                 process_group=0,  # so that Ctrl-C reaches only the server
             )
 
-    async def _exchange(self, build_input: bytes) -> bytearray:
+    async def _attempt(
+        self, turn: AbstractAsyncContextManager[None], build_input: BuildInput, cpu_seconds: float
+    ) -> tuple[_Result, int] | None:
+        """None if the child met one of its limits, which do not depend on the load."""
+        seconds = self._limits.wall_seconds
+        late: Exception = OverloadedError(f"The constraint has waited {seconds:g} s for its turn to compile.")
+        try:
+            async with asyncio.timeout(seconds) as deadline, turn:
+                late = UnavailableError(f"The server is too busy to compile the constraint within {seconds:g} s.")
+                deadline.reschedule(asyncio.get_running_loop().time() + seconds)
+                reply = await self._exchange(struct.pack(_SECONDS, cpu_seconds) + msgspec.json.encode(build_input))
+            return msgspec.msgpack.decode(reply, type=_Result), len(reply)
+        except TimeoutError:
+            raise late from None
+        except (ConnectionError, msgspec.DecodeError):
+            if self._closed:
+                raise UnavailableError("The engine has been shut down.") from None
+            return None
+
+    async def _exchange(self, message: bytes) -> bytearray:
         loop = asyncio.get_running_loop()
-        connection, theirs = socket.socketpair()
+        if not (child := await self._fork() or await self._fork()):
+            raise UnavailableError("The process that compiles constraints has stopped.")
+        connection, pid = child
         with connection:
-            connection.setblocking(False)
-            with theirs:
-                self._ask_for_child(theirs)
-            pid = int.from_bytes(await loop.sock_recv(connection, _PID_BYTES))
-            if not pid:
-                raise EngineError("The process that compiles constraints has stopped.")
             reply = bytearray()
             demotion = loop.call_later(_SLOW_SECONDS, _lower_priority, pid)
             try:
-                await loop.sock_sendall(connection, build_input)
+                await loop.sock_sendall(connection, message)
                 connection.shutdown(socket.SHUT_WR)
                 while chunk := await loop.sock_recv(connection, 1 << 18):
                     reply += chunk
@@ -112,13 +139,26 @@ class Sandbox:
                 demotion.cancel()
             return reply
 
-    def _ask_for_child(self, connection: socket.socket) -> None:
-        """If no child can be started, the caller's end of the connection reads as closed."""
-        if not self._closed and self._fork_server.poll() is not None:
+    async def _fork(self) -> tuple[socket.socket, int] | None:
+        """A connection to a new child, and its id. If there is none in time, the fork server is replaced."""
+        asked = self._fork_server
+        connection, theirs = socket.socketpair()
+        with contextlib.ExitStack() as cleanup, contextlib.suppress(OSError):
+            cleanup.enter_context(connection).setblocking(False)
+            with theirs:
+                socket.send_fds(self._control, [b"\0"], [theirs.fileno()])
+            async with asyncio.timeout(self._limits.fork_seconds):
+                pid = int.from_bytes(await asyncio.get_running_loop().sock_recv(connection, _PID_BYTES))
+            if pid:
+                cleanup.pop_all()
+                return connection, pid
+        if asked is self._fork_server and not self._closed:
+            logger.warning("The process that compiles constraints has died or hung, and is replaced.")
             self._control.close()
+            asked.kill()
+            asked.wait()
             self._start_fork_server()
-        with contextlib.suppress(OSError):
-            socket.send_fds(self._control, [b"\0"], [connection.fileno()])
+        return None
 
 
 def _lower_priority(pid: int) -> None:
@@ -152,8 +192,10 @@ def _run_child(connection: socket.socket, limits: Limits) -> None:
     with contextlib.suppress(OSError, ValueError), open("/proc/self/statm") as sizes:  # Linux alone enforces this
         ceiling = int(sizes.read().split()[0]) * resource.getpagesize() + limits.memory_bytes
         resource.setrlimit(resource.RLIMIT_AS, (ceiling, ceiling))
-    signal.setitimer(signal.ITIMER_PROF, limits.cpu_seconds)  # the signal has no handler, so it stops native code too
-    connection.sendall(_encoded_result(connection.makefile("rb").read()))
+    message = connection.makefile("rb")
+    (cpu_seconds,) = struct.unpack(_SECONDS, message.read(struct.calcsize(_SECONDS)))
+    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # the signal has no handler, so it stops native code too
+    connection.sendall(_encoded_result(message.read()))
     connection.shutdown(socket.SHUT_WR)  # the server need not wait for the exit
 
 
