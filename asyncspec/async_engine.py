@@ -64,7 +64,7 @@ class AsyncEngine:
         self._default_params = SamplingParams(**load_defaults(config, files.checkpoint).fields)
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
-        # The time limit on compiling includes the wait for a compiler. A large batch waits here, where none applies.
+        # The wait for a compiler has a time limit. A large batch waits here, where none applies.
         self._compiling = asyncio.Semaphore(4)
         self._engine = Engine(config, files)  # last, so that no refusal leaves it running
 
@@ -75,6 +75,7 @@ class AsyncEngine:
         request_id: str | None = None,
         *,
         output_type: Any = None,
+        priority: int = 0,
     ) -> Outputs:
         """Yields the output so far after each step. Closing the generator or cancelling its task ends the request."""
         given = read_prompt(prompt)
@@ -84,7 +85,7 @@ class AsyncEngine:
             tokens = await asyncio.to_thread(self._tokenizer.encode, given.prompt or "", add_special_tokens=True)
         prediction = await asyncio.to_thread(self._tokenizer.encode, given.prediction) if given.prediction else []
         request = Request(tokens, params, prediction, given.cache_salt or "")
-        async with aclosing(self._run(request_id, given.prompt, request)) as outputs:
+        async with aclosing(self._run(request_id, given.prompt, request, priority)) as outputs:
             async for output in outputs:
                 yield output
 
@@ -95,6 +96,7 @@ class AsyncEngine:
         request_id: str | None = None,
         *,
         output_type: Any = None,
+        priority: int = 0,
         **options: Any,
     ) -> Outputs:
         """As `generate`, for a conversation. `options` are the fields of ChatArguments."""
@@ -107,7 +109,7 @@ class AsyncEngine:
             checked, ChatOptions.of(given), params, prediction=given.prediction or "", cache_salt=given.cache_salt or ""
         )
         prompt = await asyncio.to_thread(self._chat.prepare, conversation)
-        async with aclosing(self._run(request_id, prompt.text, prompt.request)) as outputs:
+        async with aclosing(self._run(request_id, prompt.text, prompt.request, priority)) as outputs:
             async for output in outputs:
                 yield replace(output, outputs=[_with_message(choice, prompt) for choice in output.outputs])
 
@@ -133,7 +135,8 @@ class AsyncEngine:
             params.seed = self._seeds.getrandbits(53)
         return params, request_id or str(next(self._ids))
 
-    async def _run(self, request_id: str, text: str | None, request: Request) -> Outputs:
+    async def _run(self, request_id: str, text: str | None, request: Request, priority: int) -> Outputs:
+        request = replace(request, priority=read(priority, int, "priority"))
         async with self._compiling if request.params.structured_outputs else nullcontext():
             stream = await self._engine.submit(request)
         with closing(stream):

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 from websockets.sync.client import connect
 
 from asyncspec import LLM, Constraint, SamplingParams
@@ -49,7 +50,12 @@ def doors(request, tmp_path_factory):
 @pytest.fixture
 def submitted(monkeypatch):
     requests, submit = [], Engine.submit
-    monkeypatch.setattr(Engine, "submit", lambda engine, request: requests.append(request) or submit(engine, request))
+
+    def record(engine, request):
+        requests.append(replace(request, group=""))  # a name of its own for each
+        return submit(engine, request)
+
+    monkeypatch.setattr(Engine, "submit", record)
     return requests
 
 

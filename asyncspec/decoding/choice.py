@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from asyncspec.decoding.detokenizer import Detokenizer
 from asyncspec.decoding.noise import choice_key, row_key
-from asyncspec.decoding.rules import Rules, check_request
+from asyncspec.decoding.rules import Rules, check_request, make_group
 from asyncspec.decoding.trail import Trail
 from asyncspec.models.tokenizer import Tokenizer
-from asyncspec.scheduling.sequence import Sequence
+from asyncspec.scheduling.sequence import Group, Sequence
 from asyncspec.types.errors import GuideError, RequestError
 from asyncspec.types.events import Event, Finish, Logprob, Source, Speculation
 from asyncspec.types.guide import CompiledGuide, Guide, Steering
@@ -23,13 +23,13 @@ MAX_STEERED = 1000  # values that one choice reports
 class Choice(Sequence):
     def __init__(self, rules: Rules, index: int) -> None:
         request = rules.request
-        super().__init__(list(request.prompt), request.cache_salt)
+        super().__init__(list(request.prompt), request.cache_salt, rules.group)
         self.rules = rules
         self.index = index
         self.speculation = Speculation()
         self.finish_reason: Literal["stop", "length"] | None = None
         self.stop_reason: str | int | None = None
-        self.prompt_logprobs: list[Logprob] | None = None if request.params.prompt_logprobs is None else []
+        self.prompt_logprobs = None if request.params.prompt_logprobs is None else rules.prompt_logprobs
         self._key = choice_key(rules.seed, index)
         self._detokenizer = Detokenizer(request.params.stop_strings)
         may_be_cut = request.params.stop_strings or rules.stop_ids
@@ -49,6 +49,10 @@ class Choice(Sequence):
     def scoring_prompt(self) -> bool:
         """Whether prompt tokens still lack their logprobs. They get them in steps of their own, before any pick."""
         return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length - 1
+
+    @property
+    def shared_work(self) -> Rules | None:
+        return self.rules if self.scoring_prompt else None
 
     @property
     def reusable(self) -> int:
@@ -71,7 +75,7 @@ class Choice(Sequence):
     def score_prompt(self, logprobs: list[Logprob]) -> None:
         """Takes the logprobs of the prompt tokens that follow the computed ones."""
         if logprobs and self.prompt_logprobs is not None:
-            self.prompt_logprobs[self.computed :] = logprobs
+            self.prompt_logprobs[self.computed : self.computed + len(logprobs)] = logprobs
 
     def resume(self, tokens: list[int]) -> None:
         """Commits output that was produced elsewhere. Its text has been delivered already."""
@@ -171,12 +175,12 @@ class Choice(Sequence):
 
 
 def make_choices(
-    request: Request, guide: CompiledGuide | None, tokenizer: Tokenizer, max_model_len: int
+    request: Request, guide: CompiledGuide | None, tokenizer: Tokenizer, max_model_len: int, group: Group | None = None
 ) -> list[Choice]:
     """One for each of `n`, after any output that the request brings. Raises RequestError."""
     check_request(request, tokenizer, max_model_len)
     try:
-        rules = Rules(request, guide, tokenizer, max_model_len)
+        rules = Rules(request, group or make_group(request, tokenizer), guide, tokenizer, max_model_len)
         choices = [Choice(rules, index) for index in range(request.params.n)]
         for choice, tokens in zip(choices, request.committed, strict=False):
             choice.resume(tokens)

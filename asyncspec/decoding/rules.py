@@ -3,7 +3,9 @@
 import secrets
 
 from asyncspec.models.tokenizer import Tokenizer
+from asyncspec.scheduling.sequence import Group
 from asyncspec.types.errors import RequestError
+from asyncspec.types.events import Logprob
 from asyncspec.types.guide import CompiledGuide, Guide
 from asyncspec.types.mask import Mask, mask_of
 from asyncspec.types.plan import Sampling
@@ -50,17 +52,25 @@ def check_request(request: Request, tokenizer: Tokenizer, max_model_len: int) ->
     if len(request.committed) not in (0, params.n):
         raise RequestError("committed needs one list of tokens for each choice.", "committed")
     tokenizer.check_ids(request.prompt, "prompt")
-    tokenizer.check_ids(request.prediction, "prediction")
     tokenizer.check_ids(params.logit_bias or (), "logit_bias")
     tokenizer.check_ids(params.stop_token_ids or (), "stop_token_ids")
     for tokens in request.committed:
         tokenizer.check_ids(tokens, "committed")
 
 
+def make_group(request: Request, tokenizer: Tokenizer) -> Group:
+    tokenizer.check_ids(request.prediction, "prediction")
+    return Group(request.priority, request.prediction)
+
+
 class Rules:
-    def __init__(self, request: Request, guide: CompiledGuide | None, tokenizer: Tokenizer, max_model_len: int) -> None:
+    def __init__(
+        self, request: Request, group: Group, guide: CompiledGuide | None, tokenizer: Tokenizer, max_model_len: int
+    ) -> None:
         params = request.params
         self.request = request
+        self.group = group
+        self.prompt_logprobs: list[Logprob] = []  # as far as any choice has scored them
         self.guide = guide
         self.seed = secrets.randbits(31) if params.seed is None else params.seed  # exact in every client's numbers
         self.budget = min(params.max_tokens or max_model_len, max_model_len - len(request.prompt))

@@ -7,6 +7,7 @@ from asyncspec.decoding.choice import Choice
 from asyncspec.drafters.cursors import Cursor
 from asyncspec.drafters.draft import Draft
 from asyncspec.scheduling.planner import Planner
+from asyncspec.scheduling.sequence import Group
 from asyncspec.types.events import Source
 
 
@@ -14,6 +15,10 @@ class Drafter(ABC):
     """Gives its guesses, and learns what was committed, through a cursor for each choice."""
 
     source: Source  # the name under which its guesses are counted
+
+    def read(self, group: Group) -> None:
+        """Called once for a request, before its choices arrive and on another thread, for work that `start` needs."""
+        return
 
     @abstractmethod
     def start(self, choice: Choice) -> Cursor | None:

@@ -11,11 +11,13 @@ from asyncspec.drafters.cursors import CursorSet, report_failure
 from asyncspec.drafters.draft import Draft
 from asyncspec.drafters.drafter import Drafter
 from asyncspec.scheduling.planner import Planner
+from asyncspec.scheduling.sequence import Group
 from asyncspec.types.config import EngineConfig
 
 _NO_CURSORS = CursorSet([])
 _EXPLORE_EVERY = 64  # steps
 _PRICE_SPAN = 16  # steps that the price is averaged over, so that a brief dip does not start a whole batch's cursors
+_READ_IN_A_STEP = 16384  # tokens of context; the cursors of further choices start in later steps
 _RECENT = 256  # positions by which a category of reply is judged
 _TIME_OVER_LEARNING = 4  # only learning a token can be timed on its own; guessing and learning take this much longer
 
@@ -32,6 +34,14 @@ class Speculator:
         self._steps = 0
         self._price = 0.0  # of a row, recently
         self._seconds = 0.0  # that the cursors have recently taken for one token
+
+    def read(self, group: Group) -> None:
+        """Any thread may call this one."""
+        for drafter in self.drafters if self._limit else ():
+            try:
+                drafter.read(group)
+            except BaseException:
+                report_failure(drafter)
 
     def draft(self, choices: list[Choice], planner: Planner) -> dict[Choice, Draft]:
         """A draft, perhaps empty, for each choice."""
@@ -103,9 +113,11 @@ class Speculator:
         price, cost = max(price, self._price), planner.rate * self._seconds
         paying = {category for category, chances in self._chances.items() if _surplus(chances, price) > cost}
         watched = {choice.rules.category for choice in self._with_all_cursors}
+        read = 0
         for choice in choices:
             category = choice.rules.category
-            if self.fixed or category in paying or category not in watched:
+            if read < _READ_IN_A_STEP and (self.fixed or category in paying or category not in watched):
+                read += len(choice.tokens)
                 self._cursors[choice] = _start(self.drafters, choice)
                 self._with_all_cursors.add(choice)
                 watched.add(category)

@@ -8,21 +8,31 @@ import asyncio
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from copy import copy
+from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
 from asyncspec.decoding.choice import Choice, make_choices
+from asyncspec.decoding.rules import make_group
 from asyncspec.engine.core import Outcomes
 from asyncspec.engine.loading import load_core
 from asyncspec.engine.stream import Stream
+from asyncspec.engine.watchdog import Watchdog
 from asyncspec.guides.compiler.cache import GuideCompiler
 from asyncspec.models.files import ModelFiles
+from asyncspec.scheduling.costs import RunSize
+from asyncspec.scheduling.sequence import Group
 from asyncspec.types.config import EngineConfig
-from asyncspec.types.errors import EngineError, GuideError, OverloadedError
+from asyncspec.types.errors import EngineError, GuideError, OverloadedError, UnavailableError
 from asyncspec.types.events import Speculation, Stats
+from asyncspec.types.guide import CompiledGuide
 from asyncspec.types.request import Request
 
 logger = logging.getLogger(__name__)
+
+_HUNG_SECONDS, _HUNG_FACTOR = 60, 4  # a step has hung after so long, plus so many times the longest one's forecast
+_ABORT_SECONDS = 5  # for a hung step to end, once its runner has been aborted
 
 
 class Engine:
@@ -40,12 +50,17 @@ class Engine:
 
         self._choices: dict[Stream, list[Choice]] = {}  # of every request that has not ended
         self._streams: dict[Choice, Stream] = {}  # of every choice in the core
+        self._groups: WeakValueDictionary[str, Group] = WeakValueDictionary()
         self._changed: dict[Stream, None] = {}  # an ordered set
         self._open = 0  # choices in `_choices`
         self._submitting = 0  # choices of requests that are not there yet
         self._posted = False  # a step's outcomes are on their way from the step thread to the loop
         self._driver: asyncio.Task[None] | None = None
-        self._stopped: str | None = None  # why
+        self._stopped: EngineError | None = None
+        longest = self._core.scheduler.costs.seconds(
+            [RunSize(config.max_num_batched_tokens, 1, self.info.max_model_len)]
+        )
+        self._watchdog = Watchdog(config.hung_step_seconds or _HUNG_SECONDS + _HUNG_FACTOR * longest, self._give_up)
 
     @property
     def healthy(self) -> bool:
@@ -54,7 +69,7 @@ class Engine:
     def check_capacity(self) -> None:
         """Raises what `submit` would raise for any request now, so that a caller can spare itself the tokenizing."""
         if not self.healthy:
-            raise EngineError(self._stopped or "The engine has stopped, since it has lost part of its model.")
+            raise UnavailableError(str(self._stopped or "The engine has stopped, since it has lost part of its model."))
         queue = self.config.max_waiting_requests
         if queue is not None and self._open + self._submitting >= self.config.max_num_seqs + queue:
             raise OverloadedError("The queue is full.")
@@ -66,11 +81,11 @@ class Engine:
         try:
             constraint = request.params.structured_outputs
             guide = await self._guides.compile(constraint) if constraint else None
-            choices = await asyncio.to_thread(make_choices, request, guide, self.tokenizer, self.info.max_model_len)
+            choices = await asyncio.to_thread(self._make_choices, request, guide)
         finally:
             self._submitting -= request.params.n
         if self._stopped:
-            raise EngineError(self._stopped)
+            raise UnavailableError(str(self._stopped))
 
         stream = Stream(choices[0].rules.seed, guide.report if guide else None, len(choices), self._note)
         self._choices[stream] = choices
@@ -96,10 +111,25 @@ class Engine:
 
     async def close(self) -> None:
         """Ends every stream with an error, and frees the model."""
-        self._stop("The engine has been shut down.")
+        self._stop(UnavailableError("The engine has been shut down."))
         if self._driver:
-            await asyncio.shield(self._driver)
-        self._cleanup.close()
+            await asyncio.wait([self._driver], timeout=_ABORT_SECONDS if self._watchdog.fired else None)
+        if self._driver is None or self._driver.done():
+            self._cleanup.close()
+        else:  # the hung step may yet use the model's memory
+            self._guides.close()
+
+    def _make_choices(self, request: Request, guide: CompiledGuide | None) -> list[Choice]:
+        """Runs on neither the loop nor the step's thread, since a client decides its cost."""
+        if self.config.scheduling_policy != "priority":
+            request = replace(request, priority=0)
+        if not (group := self._groups.get(request.group)):
+            group = make_group(request, self.tokenizer)
+            self._core.speculator.read(group)
+            if request.group:
+                self._groups[request.group] = group
+        request = replace(request, prediction=group.prediction)  # a replica gets a copy with each prompt
+        return make_choices(request, guide, self.tokenizer, self.info.max_model_len, group)
 
     def _note(self, stream: Stream) -> None:
         self._changed[stream] = None
@@ -111,12 +141,19 @@ class Engine:
         loop = asyncio.get_running_loop()
         try:
             self._apply_changes()
-            while self._core.busy:
-                self._deliver(await loop.run_in_executor(self._step_thread, self._take_steps, loop))
-                self._apply_changes()
+            with self._watchdog:
+                while self._core.busy:
+                    self._deliver(await loop.run_in_executor(self._step_thread, self._take_steps, loop))
+                    self._apply_changes()
         except Exception as error:
             logger.exception("The engine cannot go on.")
-            self._stop(f"The engine has stopped after an internal error ({type(error).__name__}).")
+            self._stop(EngineError(f"The engine has stopped after an internal error ({type(error).__name__})."))
+
+    def _give_up(self, seconds: float) -> None:
+        reason = f"The engine has stopped, since a step has hung for {seconds:.3g} s."
+        logger.error(reason)
+        self._stop(UnavailableError(reason))
+        self._core.runner.abort(reason)
 
     def _take_steps(self, loop: asyncio.AbstractEventLoop) -> Outcomes:
         """Steps on while the loop keeps up and has nothing to change, which spares each step two wake-ups."""
@@ -142,6 +179,7 @@ class Engine:
                 self._open -= len(self._choices.pop(stream, ()))
 
     def _deliver(self, outcomes: Outcomes) -> None:
+        self._watchdog.feed()
         for choice, outcome in outcomes.items():
             stream = self._streams[choice]
             if isinstance(outcome, GuideError):
@@ -152,7 +190,7 @@ class Engine:
                 stream.put(outcome)
         self._posted = False
 
-    def _stop(self, reason: str) -> None:
-        self._stopped = self._stopped or reason
+    def _stop(self, error: EngineError) -> None:
+        self._stopped = self._stopped or error
         for stream in self._choices:
-            stream.end(EngineError(self._stopped))
+            stream.end(copy(self._stopped))

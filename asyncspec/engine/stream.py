@@ -8,7 +8,7 @@ from asyncspec.types.errors import EngineError
 from asyncspec.types.events import Event
 from asyncspec.types.guide import GuideReport
 
-BACKLOG = 256  # unread events, for each choice, at which a request is paused
+BACKLOG = 256  # unread events, or tokens with logprobs, for each choice, at which a request is paused
 
 
 class Stream:
@@ -23,8 +23,9 @@ class Stream:
         self._backlog = BACKLOG * choices
         self._notify = notify
         self._events: deque[Event] = deque()
+        self._unread = 0
         self._arrived = asyncio.Event()
-        self._error: EngineError | None = None
+        self._error: Exception | None = None
         self._deadline: asyncio.TimerHandle | None = None
 
     @property
@@ -48,10 +49,11 @@ class Stream:
                 raise StopAsyncIteration
             self._arrived.clear()
             await self._arrived.wait()
-        if self.paused and len(self._events) <= self._backlog // 2:
+        if self.paused and self._unread <= self._backlog // 2:
             self._unpause()
         elif self.paused:
             self._wait_for_reader()
+        self._unread -= _weight(self._events[0])
         return self._events.popleft()
 
     def close(self) -> None:
@@ -63,16 +65,17 @@ class Stream:
         if self.ended:
             return
         self._events.append(event)
+        self._unread += _weight(event)
         self._arrived.set()
         if event.finish:
             self._unfinished -= 1
         if self.ended:
             self._unpause()
-        elif len(self._events) >= self._backlog and not self.paused:
+        elif self._unread >= self._backlog and not self.paused:
             self._wait_for_reader()
             self._notify(self)
 
-    def end(self, error: EngineError | None = None) -> None:
+    def end(self, error: Exception | None = None) -> None:
         """The reader gets the events so far, and then the error."""
         if not self.ended:
             self._unfinished, self._error = 0, error
@@ -93,3 +96,7 @@ class Stream:
             self._deadline.cancel()
             self._deadline = None
         self._notify(self)
+
+
+def _weight(event: Event) -> int:
+    return len(event.logprobs or ()) or 1

@@ -1,12 +1,12 @@
 """Which sequences run in a step, and how many of their tokens. Drafts are added afterwards, in what room is left."""
 
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 from asyncspec.scheduling.costs import CostModel, RunSize
 from asyncspec.scheduling.pages import PagePool, next_digest
 from asyncspec.scheduling.sequence import Sequence
+from asyncspec.scheduling.shares import Shares
 
 S = TypeVar("S", bound=Sequence)
 
@@ -14,13 +14,15 @@ S = TypeVar("S", bound=Sequence)
 # that, and prompts get most of the time.
 _PREFILL_STRETCH = 4
 _MIN_PREFILL_ROWS = 16
+_PROGRESS = 16  # tokens that a preempted request writes before it gives its last seat to a newcomer again
 
 
 class Scheduler(Generic[S]):
     def __init__(self, pool: PagePool, costs: CostModel, max_sequences: int, max_rows: int) -> None:
         self.pool = pool
-        self.waiting: deque[S] = deque()
-        self.running: list[S] = []  # oldest first; each has the pages to run at least one token
+        self._shares = Shares[S]()
+        self.waiting = self._shares.waiting
+        self.running = self._shares.running  # oldest first; each has the pages to run at least one token
         self.preemptions = 0
         self.costs = costs
         self._max_sequences = min(max_sequences, max_rows)
@@ -28,20 +30,17 @@ class Scheduler(Generic[S]):
         self._shortest_first = False
 
     def add(self, sequence: S) -> None:
-        self.waiting.append(sequence)
+        self._shares.add(sequence)
 
     def remove(self, sequence: S) -> None:
         """Frees its pages. It may be added again, and then recomputes whatever has left the cache."""
-        if sequence in self.running:
-            self.running.remove(sequence)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+        self._shares.remove(sequence)
         self.pool.shrink(sequence, 0)
 
     def schedule(self, on_preempt: Callable[[S], None]) -> dict[S, int]:
         """How many pending tokens of each sequence the step runs."""
         self._make_room(on_preempt)
-        self._admit()
+        self._admit(on_preempt)
         chunks = {sequence: 1 for sequence in self.running if sequence.pending == 1}
         if len(chunks) < len(self.running):
             chunks |= self._prefill(self._prefill_rows(list(chunks)))
@@ -55,28 +54,32 @@ class Scheduler(Generic[S]):
         self.pool.shrink(sequence, len(sequence.tokens))
 
     def _make_room(self, on_preempt: Callable[[S], None]) -> None:
-        """Preempts the youngest sequences until the others have pages for their next token."""
-        for sequence in self.running:  # preemption shortens this list from its end meanwhile
-            while not self.pool.reserve(sequence):
-                youngest = self.running.pop()
-                self.pool.shrink(youngest, 0)
-                self.waiting.appendleft(youngest)
-                self.preemptions += 1
-                on_preempt(youngest)
-                if youngest is sequence:
-                    return
+        """Preempts sequences until the others have pages for their next token."""
+        for sequence in self.running[:]:
+            while sequence not in self.waiting and not self.pool.reserve(sequence):
+                self._preempt(self._shares.last_to_keep_pages(), on_preempt)
 
-    def _admit(self) -> None:
-        """In order of arrival."""
-        while self.waiting and len(self.running) < self._max_sequences:
-            sequence = self.waiting[0]
-            self.pool.reuse(sequence)
-            if not self.pool.admits(sequence, self.running):
-                self.pool.shrink(sequence, 0)
+    def _admit(self, on_preempt: Callable[[S], None]) -> None:
+        """Until the next in line can get no seat or no pages, either free or from a request that holds more."""
+        while sequence := self._shares.next_to_start():
+            if len(self.running) >= self._max_sequences and not self._shares.giving_way_to(sequence):
                 return
+            self.pool.reuse(sequence)
+            while (full := len(self.running) >= self._max_sequences) or not self.pool.admits(sequence, self.running):
+                if not (giver := self._shares.giving_way_to(sequence, None if full else self.pool.total)):
+                    self.pool.shrink(sequence, 0)
+                    return
+                self._preempt(giver, on_preempt)
             _count_hits(sequence)
             self.pool.reserve(sequence)
-            self.running.append(self.waiting.popleft())
+            self._shares.start(sequence)
+
+    def _preempt(self, sequence: S, on_preempt: Callable[[S], None]) -> None:
+        self._shares.put_back(sequence)
+        self.pool.shrink(sequence, 0)
+        sequence.promised = len(sequence.tokens) + _PROGRESS
+        self.preemptions += 1
+        on_preempt(sequence)
 
     def _prefill_rows(self, decoding: list[S]) -> int:
         rows = self.max_rows - len(decoding)
@@ -88,29 +91,32 @@ class Scheduler(Generic[S]):
         return min(rows, max(_MIN_PREFILL_ROWS, self.costs.rows_within(seconds, len(decoding), context)))
 
     def _prefill(self, rows: int) -> dict[S, int]:
-        """Steps alternate between oldest first and shortest first, so that neither long nor short prompts starve."""
+        """Steps alternate between requests in turn and the shortest prompt first, so that no prompt starves."""
         prompts = [sequence for sequence in self.running if sequence.pending > 1]
         if self.pool.windowed:  # a prompt that waits for another's pages must keep up, or the window will have passed
             for sequence in prompts:
                 self._catch_up(sequence)
         self._shortest_first = not self._shortest_first
-        if self._shortest_first:
-            prompts.sort(key=lambda sequence: sequence.pending)
+        prompts.sort(
+            key=lambda each: (each.group.priority, each.pending if self._shortest_first else self._shares.of(each).turn)
+        )
 
         chunks: dict[S, int] = {}
-        started: set[bytes] = set()
+        started: set[Hashable] = set()
         for sequence in prompts:
             if not rows:
                 break
             if not self.pool.windowed:
                 self._catch_up(sequence)
-            if digest := next_digest(sequence):
-                if digest in started:  # another prompt begins the same way: wait a step, and share its pages
+            if work := sequence.shared_work or next_digest(sequence):
+                if work in started:  # another prompt begins the same way: wait a step, and share its pages
                     continue
-                started.add(digest)
+                started.add(work)
             end = self.pool.grow(sequence, sequence.computed + min(rows, sequence.runnable))
             chunks[sequence] = end - sequence.computed
             rows -= chunks[sequence]
+            if chunks[sequence] == sequence.pending:
+                self._shares.end_turn(sequence)
         return chunks
 
     def _catch_up(self, sequence: S) -> None:

@@ -1,20 +1,32 @@
 """A run of tokens and the pages that hold their keys and values."""
 
+from collections.abc import Hashable
+
 from asyncspec.types.plan import pages_for
+
+
+class Group:
+    """What all the sequences of one request have in common, whichever of its prompts they continue."""
+
+    def __init__(self, priority: int = 0, prediction: list[int] | None = None) -> None:
+        self.priority = priority
+        self.prediction = prediction or []
 
 
 class Sequence:
     """`tokens[:computed]` are in `pages`. At least the last token is not: running it is what picks the next."""
 
-    def __init__(self, tokens: list[int], salt: str) -> None:
+    def __init__(self, tokens: list[int], salt: str, group: Group | None = None) -> None:
         self.tokens = tokens
         self.salt = salt
+        self.group = group or Group()
         self.prompt_length = len(tokens)
         self.computed = 0
         self.pages: list[int] = []
         self.digests: list[bytes] = []  # the prefix cache's name for each whole page of `tokens`, filled on demand
         self.reached = 0  # the most that `computed` has been
         self.cached_tokens = 0  # that were first reached through the prefix cache
+        self.promised = 0  # the length that it may reach before it gives its request's last seat away again
         # Only in a pool with a window:
         self.window_pages: list[int] = []  # beside `pages[passed:]`, as far as it is about to run
         self.passed = 0  # pages behind the window
@@ -23,6 +35,15 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def has_progressed(self) -> bool:
+        return len(self.tokens) >= self.promised
+
+    @property
+    def shared_work(self) -> Hashable:
+        """Names what it must do next, if one sequence can do that for several, other than by filling pages."""
+        return None
 
     @property
     def reusable(self) -> int:

@@ -43,6 +43,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: int = 512
     max_waiting_requests: int | None = 256  # None: no limit
     kv_cache_tokens: int | None = None  # None: from the memory available
+    scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
+    hung_step_seconds: float | None = None  # None: a minute, and four times the forecast of the longest step
 
     speculation: Literal["auto", "fixed", "off"] = "auto"
     speculative_model: str | None = None  # a draft model, beside the drafters that are always there
@@ -59,5 +61,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
                 raise StartupError(f"{name} must be at least 1, not {value}.")
         if self.ngram_prompt_lookup_min > self.ngram_prompt_lookup_max:
             raise StartupError("ngram_prompt_lookup_min must not exceed ngram_prompt_lookup_max.")
+        if self.hung_step_seconds is not None and not self.hung_step_seconds > 0:
+            raise StartupError(f"hung_step_seconds must be above 0, not {self.hung_step_seconds}.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError("gpu_memory_utilization must be above 0 and at most 1.")

@@ -29,5 +29,9 @@ class EngineError(Exception):
     """An accepted request failed, or the engine has stopped."""
 
 
+class UnavailableError(EngineError):
+    """The server is at fault, being stopped, stuck or too busy. The same request may succeed later, or elsewhere."""
+
+
 class GuideError(Exception):
     """A guide cannot continue, or a finished reply breaks its constraint."""

@@ -81,3 +81,5 @@ class Request(Struct, frozen=True):
     prediction: list[int] = []  # the client's own draft of the reply
     cache_salt: str = ""  # requests share cached pages and suffixes only within one salt
     committed: list[list[int]] = []  # for each choice, output to continue from; events carry only what follows it
+    priority: int = 0  # the least goes first, if the scheduling policy is "priority"
+    group: str = ""  # requests of one group are one client's request: they have one share, priority and prediction

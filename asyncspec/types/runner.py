@@ -46,5 +46,8 @@ class Runner(Protocol):
     def pick(self, masks: Sequence[Sequence[Mask | None]]) -> list[Picks]:
         """Finishes the step, given a mask or None for each row of each run. Masks span the tokenizer's vocabulary."""
 
+    def abort(self, reason: str) -> None:
+        """Makes a step that has hung raise, if it can. Another thread calls it, and no step follows."""
+
     def close(self) -> None:
         """Ends the runner's threads and frees its memory."""

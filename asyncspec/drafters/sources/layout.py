@@ -8,9 +8,11 @@ a value ends, and where the next one starts.
 
 import re
 from collections.abc import Iterator
-from functools import lru_cache, reduce
+from functools import reduce
+from weakref import WeakKeyDictionary
 
 from asyncspec.decoding.choice import Choice
+from asyncspec.decoding.rules import Rules
 from asyncspec.drafters.cursors import Allows, Guess
 from asyncspec.drafters.drafter import Drafter
 from asyncspec.drafters.sources.ngrams import NgramTable, next_contexts
@@ -29,14 +31,16 @@ class LayoutDrafter(Drafter):
     source = "suffix"
 
     def __init__(self, token_bytes: TokenBytes) -> None:
-        # Cached for a request's other choices.
-        self._reference = lru_cache(4)(lambda rules: Reference(token_bytes, rules.request.prompt[-_PROMPT:]))
+        self._token_bytes = token_bytes
+        self._references: WeakKeyDictionary[Rules, Reference] = WeakKeyDictionary()  # for a prompt's other choices
         self._moves = NgramTable()
 
     def start(self, choice: Choice) -> "LayoutCursor | None":
-        if not choice.rules.guide:
+        if not (rules := choice.rules).guide:
             return None
-        reference, root = self._reference(choice.rules), hash(choice.salt)
+        if rules not in self._references:
+            self._references[rules] = Reference(self._token_bytes, rules.request.prompt[-_PROMPT:])
+        reference, root = self._references[rules], hash(choice.salt)
         first = LayoutCursor(self._moves, root, [root], 0, Alignment(reference, len(reference.text)))
         return reduce(LayoutCursor.after, choice.tokens[choice.prompt_length :][-_CATCH_UP:], first)
 

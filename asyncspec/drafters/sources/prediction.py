@@ -1,31 +1,38 @@
 """Guesses from the client's own draft of the reply."""
 
 from collections.abc import Iterator
-from functools import lru_cache, reduce
+from functools import reduce
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from asyncspec.decoding.choice import Choice
 from asyncspec.drafters.cursors import Allows, Guess
 from asyncspec.drafters.drafter import Drafter
 from asyncspec.drafters.sources.reference import Alignment, Reference, TokenBytes
+from asyncspec.scheduling.sequence import Group
 
 
 class PredictionDrafter(Drafter):
     source = "prediction"
 
     def __init__(self, token_bytes: TokenBytes) -> None:
-        # Cached for a request's other choices.
-        self._reference = lru_cache(4)(lambda rules: Reference(token_bytes, rules.request.prediction))
+        self._token_bytes = token_bytes
+        self._references: WeakKeyDictionary[Group, Reference] = WeakKeyDictionary()
+
+    def read(self, group: Group) -> None:
+        if group.prediction and group not in self._references:
+            self._references[group] = Reference(self._token_bytes, group.prediction)
 
     def start(self, choice: Choice) -> "PredictionCursor | None":
-        if not choice.rules.request.prediction:
+        if not choice.group.prediction:
             return None
-        start = Alignment(self._reference(choice.rules), 0, matched=2)
+        self.read(choice.group)
+        start = Alignment(self._references[choice.group], 0, matched=2)
         return PredictionCursor(reduce(Alignment.after, choice.tokens[choice.prompt_length :], start))
 
     def expected_chance(self, choice: Choice) -> float:
         """A client that sends a prediction expects it to be tried, whatever the load."""
-        return float(bool(choice.rules.request.prediction))
+        return float(bool(choice.group.prediction))
 
 
 class PredictionCursor(NamedTuple):

@@ -4,11 +4,13 @@ It works on bytes, because a copied word is seldom the same tokens: " Paris" in 
 """
 
 import re
+from array import array
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 _REACH = 8192  # bytes either side of the offset that are searched, so that the cost does not grow with the text
 _RECENT = 4  # tokens that are searched for in the reference, to align again after an edit
+_UNKNOWN = -2
 _WORD = re.compile(rb"[A-Za-z\x80-\xff]{1,16}|\s{1,16}|.")
 
 
@@ -37,11 +39,13 @@ class Reference:
         self.token_bytes = token_bytes
         pieces = [token_bytes.pieces[token] for token in tokens]
         self.text = b"".join(pieces)
-        self._tokens = dict(zip(accumulate(map(len, pieces), initial=0), tokens, strict=False))  # by offset
+        self._tokens = array("i", [_UNKNOWN]) * (len(self.text) + 1)  # by offset
+        for offset, token in zip(accumulate(map(len, pieces), initial=0), tokens, strict=False):
+            self._tokens[offset] = token
 
     def token_at(self, offset: int) -> int:
         """The token that starts here, or -1 at the end. Inside a token, the rest of the word is tokenized afresh."""
-        if offset not in self._tokens:
+        if self._tokens[offset] == _UNKNOWN:
             word = _WORD.match(self.text, offset)
             self._tokens[offset] = self.token_bytes.first_token(word[0]) if word else -1
         return self._tokens[offset]

@@ -1,8 +1,8 @@
 """Guesses what followed the recent tokens before: in this request, and in earlier outputs with the same salt."""
 
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from asyncspec.decoding.choice import Choice
 from asyncspec.decoding.rules import Rules
@@ -19,17 +19,19 @@ class SuffixDrafter(Drafter):
     def __init__(self, pieces: list[bytes], shortest: int, longest: int) -> None:
         self.shortest, self.longest = shortest, longest
         self.shared = NgramTable()
-        self._after_prompt = lru_cache(4)(self._read_prompt)  # for a request's other choices
+        self._after_prompts: WeakKeyDictionary[Rules, SuffixCursor] = WeakKeyDictionary()  # for their other choices
         # Contexts ignore case and spaces, so " The" and "the" get one id here.
         first: dict[bytes, int] = {}
         self.words = [first.setdefault(piece.lower().strip() or piece, token) for token, piece in enumerate(pieces)]
 
     def start(self, choice: Choice) -> "SuffixCursor":
-        prompt = self._after_prompt(choice.rules)
+        rules = choice.rules
+        if rules not in self._after_prompts:
+            self._after_prompts[rules] = SuffixCursor(self, NgramTable(), hash(choice.salt), []).read(
+                rules.request.prompt
+            )
+        prompt = self._after_prompts[rules]
         return prompt._replace(own=prompt.own.branch()).read(choice.tokens[choice.prompt_length :])
-
-    def _read_prompt(self, rules: Rules) -> "SuffixCursor":
-        return SuffixCursor(self, NgramTable(), hash(rules.request.cache_salt), []).read(rules.request.prompt)
 
 
 class SuffixCursor(NamedTuple):

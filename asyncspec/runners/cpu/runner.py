@@ -85,6 +85,9 @@ class NativeRunner:
             for picks, wants_logprobs in zip(self._native.pick(masks), self._wants_logprobs, strict=True)
         ]
 
+    def abort(self, reason: str) -> None:
+        """A step waits for no other process."""
+
     def close(self) -> None:
         vars(self).pop("_native", None)
 

@@ -102,6 +102,9 @@ class ShardedRunner:
             raise EngineError(self._stop_reason)
         return picks
 
+    def abort(self, reason: str) -> None:
+        self._stop(reason)
+
     def close(self) -> None:
         self._stop("The runner has been closed.")
         for worker in self._workers:

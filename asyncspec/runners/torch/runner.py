@@ -120,6 +120,9 @@ class TorchRunner:
             torch.cuda.synchronize()  # no transfer waits for this step, and the planner needs its duration
         return sampler.pick(plan, logits, masks, self._vocab_size)
 
+    def abort(self, reason: str) -> None:
+        """A step waits for no other process."""
+
     def close(self) -> None:
         self._model = self._graphs = self._workspace = self._step = None
         self._backend = SdpaBackend([], self._dtype, self._device)
