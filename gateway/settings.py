@@ -14,7 +14,12 @@ from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_POSITIVE = ("max_body_bytes", "max_json_depth", "max_choices", "max_lanes", "keep_alive_seconds", "stall_seconds")
+_POSITIVE = (
+    *("max_body_bytes", "max_buffered_bytes", "max_connections", "max_json_depth", "max_choices", "max_lanes"),
+    *("keep_alive_seconds", "stall_seconds", "max_request_seconds"),
+)
+_BODY_BYTES = 4 * 2**20
+_BUFFERED_BODIES = 16
 
 
 class GatewayConfig(Struct, frozen=True, kw_only=True):
@@ -34,12 +39,15 @@ class GatewayConfig(Struct, frozen=True, kw_only=True):
     tool_call_parser: str | None = None  # None: from the template
     reasoning_parser: str | None = None
 
-    max_body_bytes: int = 4 * 2**20  # also of a WebSocket message
+    max_body_bytes: int = _BODY_BYTES  # also of a WebSocket message
+    max_buffered_bytes: int | None = None  # of all requests together; None: 64 MiB, or 16 of the largest
+    max_connections: int = 4096
     max_json_depth: int = 128
     max_choices: int = 128  # in one request: prompts times n
     max_lanes: int = 16  # on one WebSocket
     keep_alive_seconds: float = 10  # of silence in an event stream, before a comment is sent
     stall_seconds: float = 60  # that a client may take to send its request, or go without reading
+    max_request_seconds: float | None = None
     drain_seconds: float = 30  # that requests get to finish after SIGTERM
 
     def __post_init__(self) -> None:
@@ -52,8 +60,14 @@ class GatewayConfig(Struct, frozen=True, kw_only=True):
         if self.ray_address is not None and not (self.ray_address and self.replicas):
             raise StartupError("ray_address needs an address, and replicas beside it.")
         for name in _POSITIVE:
-            if not getattr(self, name) > 0:
-                raise StartupError(f"{name} must be above 0, not {getattr(self, name)}.")
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise StartupError(f"{name} must be above 0, not {value}.")
+        if self.buffered_bytes < self.max_body_bytes:
+            raise StartupError("max_buffered_bytes must be at least max_body_bytes.")
+
+    @property
+    def buffered_bytes(self) -> int:
+        return self.max_buffered_bytes or _BUFFERED_BODIES * max(self.max_body_bytes, _BODY_BYTES)
 
 
 def settings_from(

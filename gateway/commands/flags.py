@@ -48,6 +48,8 @@ HELP = {
         "max_num_batched_tokens": "tokens in one step",
         "max_waiting_requests": "requests that may queue before the next gets 429",
         "kv_cache_tokens": "the size of the cache (default: from the memory available)",
+        "scheduling_policy": "with priority, requests with a lower priority field go first",
+        "hung_step_seconds": "after which a step stops the engine (default: 60, and four times the longest forecast)",
     },
     "server": {
         "host": "the address to listen on",
@@ -63,11 +65,14 @@ HELP = {
     },
     "limits": {
         "max_body_bytes": "of a request body or a WebSocket message",
+        "max_buffered_bytes": "of all requests in progress together (default: 64 MiB, or 16 of the largest)",
+        "max_connections": "that are open at once",
         "max_json_depth": "of nesting in a request",
         "max_choices": "in one request: prompts times n",
         "max_lanes": "on one WebSocket",
         "keep_alive_seconds": "of silence in an event stream before a comment is sent",
         "stall_seconds": "that a client may take to send its request, or go without reading",
+        "max_request_seconds": "after which a request ends with an error (default: no limit)",
         "drain_seconds": "that requests get to finish after SIGTERM",
     },
 }

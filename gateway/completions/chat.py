@@ -84,7 +84,7 @@ async def create_chat_completion(job: Job, body: ChatRequest) -> object:
     model = service.model_name(body.model)
     service.check_choices(body.n)
     prompt = await job.prepare_chat(body.translate(service.config, service.defaults))
-    await job.submit(prompt.request)
+    await job.submit(prompt.request, priority=body.priority)
     renderers = [_ChoiceRenderer(index, body, prompt, service.tokenizer) for index in range(body.n)]
     reply = ReplyRenderer(job, f"chatcmpl-{job.id}", model, "chat.completion", "chat.completion.chunk")
     return await reply.render(body, renderers)

@@ -2,14 +2,17 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from typing import Generic, Protocol, TypeVar
 
 from msgspec import Struct
 
-from asyncspec.types.events import Event, Logprob
+from asyncspec.types.events import Event
 from asyncspec.types.guide import GuideReport
+from gateway.completions.gathering import Gathered, PackedLogprobs
 from gateway.completions.request import CompletionFields, StreamOptions
 from gateway.http.job import Job
+from gateway.http.long_json import ITEMS, LongJson
 from gateway.http.sse import DONE, frame
 from gateway.openai.usage import Metrics, Usage, final_usage, metrics_of, running_usage
 
@@ -50,19 +53,27 @@ class ReplyRenderer(Struct, frozen=True):
 
     async def render(
         self, body: CompletionFields, renderers: Sequence[ChoiceRenderer]
-    ) -> Reply[object] | AsyncIterator[bytes]:
+    ) -> Reply[object] | LongJson | AsyncIterator[bytes]:
         if body.stream:
             return self._chunks(renderers, body.stream_options or StreamOptions())
-        events: list[list[Event]] = [[] for _ in renderers]
+        gathered: dict[int, Gathered] = {}
+        prompts: dict[int, PackedLogprobs] = {}
+        has_logprobs = False
         async for choice, event in self.job.events():
-            events[choice].append(event)
+            if choice not in gathered:
+                if event.prompt_logprobs is not None and choice // body.n not in prompts:
+                    prompts[choice // body.n] = await asyncio.to_thread(PackedLogprobs, event.prompt_logprobs)
+                gathered[choice] = Gathered(event, prompts.get(choice // body.n))
+                has_logprobs = event.logprobs is not None
+            gathered[choice].add(event)
 
-        def render_choices() -> list[object]:
-            return [renderer.whole(_joined(own)) for renderer, own in zip(renderers, events, strict=True)]
+        def whole(choice: int) -> object:
+            return renderers[choice].whole(gathered.pop(choice).joined())
 
-        # A long reply's logprobs are millions of objects, which would block the loop.
-        choices = render_choices() if events[0][0].logprobs is None else await asyncio.to_thread(render_choices)
-        return self._summed_up(self._wrap(self.whole_kind, choices), with_usage=True)
+        choices = range(len(renderers))
+        reply = self._wrap(self.whole_kind, [ITEMS] if has_logprobs else list(map(whole, choices)))
+        self._summed_up(reply, with_usage=True)
+        return LongJson(reply, (partial(whole, choice) for choice in choices)) if has_logprobs else reply
 
     async def _chunks(self, renderers: Sequence[ChoiceRenderer], options: StreamOptions) -> AsyncIterator[bytes]:
         """One write for each event. The last chunk has the seed and the metrics, with or without the usage."""
@@ -92,17 +103,3 @@ class ReplyRenderer(Struct, frozen=True):
         if with_usage:
             reply.usage = final_usage(self.job)
         return reply
-
-
-def _joined(events: list[Event]) -> Event:
-    logprobs: list[Logprob] = [logprob for event in events for logprob in event.logprobs or ()]
-    return Event(
-        index=events[0].index,
-        tokens=[token for event in events for token in event.tokens],
-        text="".join(event.text for event in events),
-        sources=[source for event in events for source in event.sources],
-        rejected=sum(event.rejected for event in events),
-        logprobs=logprobs,
-        prompt_logprobs=events[0].prompt_logprobs,
-        finish=events[-1].finish,
-    )

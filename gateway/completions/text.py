@@ -78,7 +78,9 @@ async def create_completion(job: Job, body: TextRequest) -> object:
     if params.structured_outputs:
         params.structured_outputs = body.guide_options().apply(params.structured_outputs)
     prediction = await job.tokenize(body.prediction.text) if body.prediction else []
-    await job.submit(*(Request(tokens, params, prediction, body.cache_salt) for tokens in encoded))
+    await job.submit(
+        *(Request(tokens, params, prediction, body.cache_salt) for tokens in encoded), priority=body.priority
+    )
     job.hides_output = body.echo_only
     renderers = [
         _ChoiceRenderer(number * body.n + index, body, prompt, encoded[number], tokenizer)

@@ -10,14 +10,14 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.http.errors import CLIENT_LEFT, REQUEST_ID, ApiError, json_response
 from gateway.http.job import Job, admit
+from gateway.http.long_json import LongJson
 from gateway.http.parsing import Body, convert, parse_object
 from gateway.http.service import Service
 from gateway.http.sse import send_frames
-from gateway.settings import GatewayConfig
 
 
 class Endpoint(Generic[Body]):
-    """An ASGI app. The handler returns a reply to encode, or an async iterator of `sse.frame`s.
+    """An ASGI app. The handler returns a reply to encode, a LongJson, or an async iterator of `sse.frame`s.
 
     `body` and `reply` are the types that the OpenAPI document shows.
     """
@@ -35,12 +35,15 @@ class Endpoint(Generic[Body]):
         try:
             with admit(self.service, scope["path"]) as job:
                 headers = {REQUEST_ID: job.id}
-                data = await _read(Request(scope, receive), config)
-                body = convert(parse_object(data, config.max_json_depth), self.body)
+                body = convert(
+                    parse_object(await _read(Request(scope, receive), job), config.max_json_depth), self.body
+                )
                 async with _while_connected(receive):
                     reply = await self.handler(job, body)
                     if isinstance(reply, AsyncIterator):
                         job.error = await send_frames(send, reply, headers, config.keep_alive_seconds) or job.error
+                    elif isinstance(reply, LongJson):
+                        await reply.send(send, headers)
                     else:
                         await json_response(reply, headers=headers)(scope, receive, send)
         except ApiError as error:
@@ -48,22 +51,29 @@ class Endpoint(Generic[Body]):
                 await error.response()(scope, receive, send)
 
 
-async def _read(request: Request, config: GatewayConfig) -> bytes:
+async def _read(request: Request, job: Job) -> bytes:
+    """The bytes count against the server's buffers until the job ends, since what is parsed from them lives as long."""
+    config, buffers = job.service.config, job.service.buffers
     too_large = ApiError(413, f"The request is larger than {config.max_body_bytes} bytes.", code="request_too_large")
-    if int(request.headers.get("content-length", 0)) > config.max_body_bytes:
+    if int(request.headers.get("content-length", "").lstrip("0") or 0) > config.max_body_bytes:
         raise too_large
-    data = bytearray()
+    chunks: list[bytes] = []
+    size = 0
     try:
-        async with asyncio.timeout(config.stall_seconds):
+        async with job.unless_cut(), asyncio.timeout(config.stall_seconds):
             async for chunk in request.stream():
-                data += chunk
-                if len(data) > config.max_body_bytes:
+                chunks.append(chunk)
+                if (size := size + len(chunk)) > config.max_body_bytes:
                     raise too_large
+                buffers.add(job, len(chunk), job.cut)
+        buffers.complete(job)
+        return b"".join(chunks)
     except TimeoutError:
         raise ApiError(408, f"The request did not arrive within {config.stall_seconds:g} seconds.") from None
     except ClientDisconnect:
         raise ApiError(CLIENT_LEFT, "The client left.") from None
-    return bytes(data)
+    finally:
+        chunks.clear()  # an error's traceback would keep them until the next garbage collection
 
 
 @asynccontextmanager

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 from starlette.responses import Response
 
-from asyncspec.types.errors import EngineError, OverloadedError, RequestError
+from asyncspec.types.errors import EngineError, OverloadedError, RequestError, UnavailableError
 
 logger = logging.getLogger("asyncspec")
 
@@ -15,6 +15,7 @@ CLIENT_LEFT = 499  # nginx's status for it
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+_HEADERS[504] = {"x-should-retry": "false"}  # OpenAI's clients would otherwise send the request twice more
 
 
 class ErrorDetail(Struct):
@@ -49,6 +50,8 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(400, str(error), param=error.param)
         case OverloadedError():
             return ApiError(429, str(error), code="queue_full")
+        case UnavailableError():
+            return ApiError(503, str(error), code="unavailable")
         case EngineError():
             return ApiError(500, str(error), code="engine_error")
     logger.error("A request failed unexpectedly.", exc_info=error)

@@ -3,8 +3,8 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 import msgspec
 from msgspec.structs import replace
@@ -13,11 +13,12 @@ from asyncspec.chat.conversation import Conversation
 from asyncspec.chat.messages import text_of
 from asyncspec.chat.prompt import ChatPrompt
 from asyncspec.engine.stream import Stream
+from asyncspec.types.errors import RequestError
 from asyncspec.types.events import Event, Finish, Speculation
 from asyncspec.types.guide import GuideReport, Steering
 from asyncspec.types.request import Request
 from gateway.http.errors import CLIENT_LEFT, REQUEST_ID, ApiError, as_api_error, logger
-from gateway.http.service import Service
+from gateway.http.service import Result, Service
 
 
 class Job:
@@ -34,9 +35,38 @@ class Job:
         self.completion_tokens = 0
         self.finishes: dict[int, Finish] = {}  # by choice
         self.hides_output = False  # for a client that wants only its prompt's logprobs
+        self._cut: ApiError | None = None
+        self._waiting: asyncio.Timeout | None = None
         self._streams: list[Stream] = []
         self._n = 1
         self._steered: list[Steering] = []
+
+    def cut(self, error: ApiError) -> None:
+        """Ends the request with this error, whatever it is waiting for."""
+        self._cut = self._cut or error
+        if self._waiting and not self._waiting.expired():
+            self._waiting.reschedule(0)
+        for stream in self._streams:
+            stream.end(self._cut)
+
+    @asynccontextmanager
+    async def unless_cut(self) -> AsyncIterator[None]:
+        """For every wait before the events."""
+        try:
+            if not self._cut:
+                async with asyncio.timeout(None) as self._waiting:
+                    yield
+        except TimeoutError:
+            if not self._cut:
+                raise
+        finally:
+            self._waiting = None
+        if self._cut:
+            raise self._cut
+
+    async def offload(self, work: Callable[[], Result]) -> Result:
+        async with self.unless_cut():
+            return await self.service.offload(work)
 
     async def prepare_chat(self, conversation: Conversation) -> ChatPrompt:
         """`Chat.prepare`, off the loop."""
@@ -46,21 +76,27 @@ class Job:
         characters += len(msgspec.json.encode([calls, conversation.options.tools]))
         self.service.check_length(characters, len(messages))
         self.service.check_length(len(conversation.prediction))
-        return await self.service.offload(lambda: self.service.chat.prepare(conversation))
+        return await self.offload(lambda: self.service.chat.prepare(conversation))
 
     async def tokenize(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         self.service.check_length(len(text))
         tokenizer = self.service.tokenizer
-        return await self.service.offload(lambda: tokenizer.encode(text, add_special_tokens=add_special_tokens))
+        return await self.offload(lambda: tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
-    async def submit(self, *requests: Request) -> None:
+    async def submit(self, *requests: Request, priority: object = None) -> None:
         """Raises whatever is wrong with a request, so call it before sending anything. All have the same `n`."""
+        engine = self.service.engine
+        if priority is None or engine.config.scheduling_policy != "priority":
+            priority = 0
+        if type(priority) is not int or not -(2**63) <= priority < 2**63:
+            raise RequestError("priority must be a whole number of 64 bits.", "priority")
         for request in requests:
             if self._streams:  # so that one seed replays a whole batch
                 request = replace(request, params=replace(request.params, seed=self.seed))
-            stream = await self.service.engine.submit(request)
+            async with self.unless_cut():
+                stream = await engine.submit(replace(request, priority=priority, group=self.id))
+                self._streams.append(stream)
             stream.read_timeout = self.service.config.stall_seconds
-            self._streams.append(stream)
             self._n = request.params.n
             self.prompt_tokens += len(request.prompt)
 
@@ -107,6 +143,7 @@ class Job:
         return total
 
     def close(self) -> None:
+        self.service.buffers.release(self)
         for stream in self._streams:
             stream.close()
 
@@ -116,7 +153,7 @@ def admit(service: Service, route: str) -> Iterator[Job]:
     """However the block ends, the job's streams are closed, and it is logged and counted. Raises only ApiError."""
     job = Job(service)
     status = CLIENT_LEFT
-    with service.in_progress():
+    with service.in_progress(job.cut), _time_limit(job):
         try:
             service.check_health()
             service.engine.check_capacity()
@@ -129,6 +166,19 @@ def admit(service: Service, route: str) -> Iterator[Job]:
         finally:
             job.close()
             _record(job, route, job.error.status if job.error else status)
+
+
+@contextmanager
+def _time_limit(job: Job) -> Iterator[None]:
+    if (seconds := job.service.config.max_request_seconds) is None:
+        yield
+        return
+    error = ApiError(504, f"The request took longer than the limit of {seconds:g} seconds.", code="time_limit")
+    timer = asyncio.get_running_loop().call_later(seconds, job.cut, error)
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _record(job: Job, route: str, status: int) -> None:

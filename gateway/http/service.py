@@ -10,6 +10,7 @@ from asyncspec.chat.prompt import Chat
 from asyncspec.engine.defaults import SamplingDefaults
 from asyncspec.models.files import ModelFiles
 from asyncspec.types.errors import OverloadedError
+from gateway.http.buffers import Buffers, Refuse
 from gateway.http.engine import AnyEngine
 from gateway.http.errors import ApiError
 from gateway.http.metrics import PrometheusMetrics
@@ -30,7 +31,8 @@ class Service:
         self.model_names = [name for name in config.served_model_names if name] or [engine.info.model]
         self.prometheus = PrometheusMetrics(self.model_names[0], engine.stats)
         self.draining = False
-        self._jobs = 0
+        self.buffers = Buffers(config.buffered_bytes)
+        self._jobs: set[Refuse] = set()  # the way to cut each short
         self._drained = asyncio.Event()
         self._threads = ThreadPoolExecutor(_TOKENIZER_THREADS, "tokenizer")
         self._offloaded = 0
@@ -45,18 +47,18 @@ class Service:
 
     def check_health(self) -> None:
         if self.draining:
-            raise ApiError(503, "The server is shutting down.", code="shutting_down")
+            raise _shutting_down()
         if not self.engine.healthy:
             raise ApiError(503, "The engine has stopped.", code="engine_stopped")
 
     @contextmanager
-    def in_progress(self) -> Iterator[None]:
+    def in_progress(self, cut: Refuse) -> Iterator[None]:
         """`drain` waits for this block to end."""
-        self._jobs += 1
+        self._jobs.add(cut)
         try:
             yield
         finally:
-            self._jobs -= 1
+            self._jobs.remove(cut)
             if self.draining and not self._jobs:
                 self._drained.set()
 
@@ -65,6 +67,10 @@ class Service:
         self.draining = True
         if self._jobs:
             await self._drained.wait()
+
+    def cut_all(self) -> None:
+        for cut in self._jobs:
+            cut(_shutting_down())
 
     async def offload(self, work: Callable[[], Result]) -> Result:
         """Runs work on another thread, since a client decides its cost. Cancelling drops work that has not begun."""
@@ -89,6 +95,10 @@ class Service:
         if choices > self.config.max_choices:
             message = f"A request may ask for {self.config.max_choices} choices, counting n for each prompt."
             raise ApiError(400, message, param="n")
+
+
+def _shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down.", code="shutting_down")
 
 
 def load_chat(files: ModelFiles, config: GatewayConfig) -> Chat:

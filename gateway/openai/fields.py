@@ -111,6 +111,7 @@ class GenerationFields(ConstraintFields, kw_only=True):
 
     prediction: Prediction | None = None
     cache_salt: str = ""
+    priority: Any = None  # a whole number, but read only if the scheduling policy is "priority"
 
     def sampling_params(self, defaults: SamplingDefaults, constraint: Constraint | None, **own: Any) -> SamplingParams:
         """`own` holds the fields that endpoints spell differently, such as max_tokens, n and logprobs."""

@@ -8,7 +8,7 @@ from msgspec.structs import fields
 from asyncspec.engine.loading import EngineInfo
 from asyncspec.engine.stream import Stream
 from asyncspec.types.config import EngineConfig
-from asyncspec.types.errors import EngineError, OverloadedError
+from asyncspec.types.errors import OverloadedError, UnavailableError
 from asyncspec.types.events import Stats
 from asyncspec.types.request import Request
 from gateway.http.errors import logger
@@ -50,7 +50,7 @@ class Fleet:
 
     def check_capacity(self) -> None:
         if not (replicas := len(self.live())):
-            raise EngineError(NO_REPLICA)
+            raise UnavailableError(NO_REPLICA)
         queue, choices = self.config.max_waiting_requests, sum(relay.choices for relay in self._relays)
         if queue is not None and choices >= replicas * (self.config.max_num_seqs + queue):
             raise OverloadedError("The queue is full.")
@@ -79,7 +79,7 @@ class Fleet:
 
     async def close(self) -> None:
         for relay in self._relays:
-            relay.end(EngineError("The engine has been shut down."))
+            relay.end(UnavailableError("The engine has been shut down."))
         watchers = [self._searching, *self._following.values()]
         for task in watchers:
             task.cancel()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import msgspec
 
 from asyncspec.engine.stream import Stream
-from asyncspec.types.errors import EngineError, OverloadedError
+from asyncspec.types.errors import EngineError, OverloadedError, UnavailableError
 from asyncspec.types.request import Request
 from gateway.http.errors import logger
 from gateway.replicas import wire
@@ -36,7 +36,8 @@ class Relay:
     def end(self, error: Exception | None = None) -> None:
         """Whoever waits for the stream, or reads it, gets the error."""
         if self._stream:
-            self._stream.end(EngineError(str(error)) if error else None)
+            kind = UnavailableError if isinstance(error, UnavailableError | OverloadedError) else EngineError
+            self._stream.end(kind(str(error)) if error else None)
         elif error and not self.accepted.done():
             self.accepted.set_exception(error)
         self.task.cancel()
@@ -58,7 +59,7 @@ class Relay:
         """Offers the request until a replica has it. Returns that replica if it is lost before the reply ends."""
         deadline = asyncio.get_running_loop().time() + FAILOVER_SECONDS
         passed = lost[-1:]  # the replica just lost may still be listed as up
-        refusal: Exception = EngineError(NO_REPLICA)
+        refusal: Exception = UnavailableError(NO_REPLICA)
         while True:
             while link := choose((link for link in self._live() if link not in passed), self._affinity):
                 passed.append(link)

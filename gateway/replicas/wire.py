@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from asyncspec.engine.loading import EngineInfo
-from asyncspec.types.errors import EngineError, OverloadedError, RequestError
+from asyncspec.types.errors import EngineError, OverloadedError, RequestError, UnavailableError
 from asyncspec.types.events import Event, Stats
 from asyncspec.types.guide import GuideReport
 
@@ -52,12 +52,16 @@ class Failed(Struct, tag=True):
     def of(cls, error: RequestError | OverloadedError | EngineError) -> "Failed":
         if isinstance(error, RequestError):
             return cls("request", str(error), error.param)
+        if isinstance(error, UnavailableError):
+            return cls("unavailable", str(error))
         return cls("overloaded" if isinstance(error, OverloadedError) else "engine", str(error))
 
     def error(self) -> Exception:
         if self.kind == "request":
             return RequestError(self.message, self.param)
-        return OverloadedError(self.message) if self.kind == "overloaded" else EngineError(self.message)
+        return {"overloaded": OverloadedError, "unavailable": UnavailableError}.get(self.kind, EngineError)(
+            self.message
+        )
 
 
 Message = Report | Accepted | Progress | Failed

@@ -35,9 +35,9 @@ async def start_response(
     body.check()
     model = job.service.model_name(body.model)
     history = _history(body.previous_response_id, shared, private)
-    messages = await job.service.offload(lambda: msgspec.json.decode(history, type=list[Message]) + body.messages())
+    messages = await job.offload(lambda: msgspec.json.decode(history, type=list[Message]) + body.messages())
     prompt = await job.prepare_chat(body.translate(messages, job.service.config, job.service.defaults))
-    await job.submit(prompt.request)
+    await job.submit(prompt.request, priority=body.priority)
     response = _new_response(job, body, prompt, model)
     return ResponseRenderer(job, body, response, prompt, messages, shared if body.store else private)
 

@@ -7,6 +7,7 @@ import asyncio
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal
 
 import msgspec
@@ -32,7 +33,7 @@ class ClientEvent(Struct):
     response_id: str | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class LaneRequest:
     """A request in a lane. The first in each lane is running."""
 
@@ -59,6 +60,9 @@ class Connection:
                     await self._accept(await self._receive())
         except* WebSocketDisconnect:
             pass  # the task group has cancelled every lane
+        finally:
+            for request in chain(*self._lanes.values()):
+                self._service.buffers.release(request)
 
     async def _accept(self, data: str | bytes) -> None:
         lane = None
@@ -78,10 +82,15 @@ class Connection:
         sizes = [held.size for requests in self._lanes.values() for held in requests]
         if len(sizes) >= MAX_REQUESTS or sum(sizes) > config.max_body_bytes:
             raise ApiError(429, "This socket holds too many unfinished requests.", code="socket_queue_full")
+        if lane not in self._lanes and len(self._lanes) >= config.max_lanes:
+            message = f"A socket may have {config.max_lanes} busy lanes."
+            raise ApiError(429, message, param="stream_id", code="too_many_lanes")
+        refusals: list[ApiError] = []
+        self._service.buffers.add(request, request.size, refusals.append)
+        self._service.buffers.complete(request)
+        if refusals:
+            raise refusals[0]
         if lane not in self._lanes:
-            if len(self._lanes) >= config.max_lanes:
-                message = f"A socket may have {config.max_lanes} busy lanes."
-                raise ApiError(429, message, param="stream_id", code="too_many_lanes")
             self._lanes[lane] = deque()
             self._tasks.create_task(self._run_lane(lane))
         self._lanes[lane].append(request)
@@ -103,7 +112,7 @@ class Connection:
                 await self._respond(lane, requests[0])
             except ApiError as error:
                 await self._send_error(lane, error)
-            requests.popleft()
+            self._service.buffers.release(requests.popleft())
         del self._lanes[lane]
 
     async def _respond(self, lane: str | None, request: LaneRequest) -> None:

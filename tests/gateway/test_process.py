@@ -156,7 +156,7 @@ def test_a_second_signal_ends_the_requests_with_an_error(tiny_model):
         stream = process.client.chat.completions.create(model="", messages=HELLO, **options)
         process.terminate()
         process.popen.send_signal(signal.SIGINT)
-        with pytest.raises(openai.APIError, match="shut down"):
+        with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
         assert process.popen.wait(PATIENCE) == 0
 
