@@ -1,1 +1,1 @@
-"""Checks that a running asyncspec server holds up: a soak, a flood of connections, and ten-fold inputs."""
+"""Checks that a running asyncspec server holds up: a soak, a flood, greedy neighbours, and ten-fold inputs."""

@@ -10,7 +10,9 @@ import uvloop
 
 from asyncspec.types.errors import StartupError
 from loadtest.checks.flood import flood
+from loadtest.checks.greedy import GREEDY
 from loadtest.checks.monitor import Finding, ServerMonitor
+from loadtest.checks.neighbours import neighbours
 from loadtest.checks.scaling import scaling
 from loadtest.checks.soak import soak
 from loadtest.client import DEFAULT_URL, Server, open_session
@@ -23,6 +25,7 @@ Check = Callable[..., Awaitable[list[Finding]]]
 _CHECKS: dict[Check, dict[str, float]] = {
     soak: {"minutes": 20.0, "users": 28, "pause": 20.0},
     flood: {"connections": 1000, "seconds": 15.0},
+    neighbours: {"seconds": 30.0},
     scaling: {"prompt_tokens": 400, "properties": 20, "output_tokens": 100, "repeats": 3},
 }
 
@@ -31,7 +34,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = _parser()
     options = vars(parser.parse_args(argv))
     check, url = options.pop("check"), options.pop("url")
-    if not all(value > 0 for value in options.values()):
+    if not all(options[name] > 0 for name in _CHECKS[check]):
         parser.error("every number must be above 0")
     try:
         findings = uvloop.run(_run(check, url, options))
@@ -64,6 +67,8 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument(
                 f"--{name.replace('_', '-')}", type=type(value), default=value, help=f"default: {value:g}"
             )
+        if check is neighbours:
+            command.add_argument("--only", choices=["all", *GREEDY], default="all", help="default: %(default)s")
     return parser
 
 

@@ -3,15 +3,13 @@
 import asyncio
 import json
 import re
-import resource
 import time
 from collections import defaultdict
 from contextlib import closing
-from urllib.parse import urlsplit
 
 import numpy as np
 
-from loadtest.checks.monitor import Finding, ServerMonitor
+from loadtest.checks.monitor import Finding, ServerMonitor, allow_open_files
 from loadtest.workload import ask
 
 _PROMPTLY = 100  # milliseconds, at the 99th percentile
@@ -21,7 +19,7 @@ _SHORT_REQUEST = ask("Name three colours.", max_tokens=16, temperature=0)
 
 
 async def flood(monitor: ServerMonitor, connections: int, seconds: float) -> list[Finding]:
-    _allow_open_files(connections + 100)
+    allow_open_files(connections + 100)
     before = await monitor.chat(_SHORT_REQUEST)
     answers: dict[int, list[float]] = defaultdict(list)  # seconds until each response's head, by its status
     async with monitor.watch(0.5) as readings, asyncio.TaskGroup() as group:
@@ -49,23 +47,12 @@ async def flood(monitor: ServerMonitor, connections: int, seconds: float) -> lis
     ]
 
 
-def _allow_open_files(count: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, count), hard), hard))
-
-
 async def _keep_asking(monitor: ServerMonitor, delay: float, answers: dict[int, list[float]]) -> None:
     """On a bare socket: an HTTP client would share connections, and cost more than the refusals it is timing."""
-    url, body = urlsplit(monitor.server.route("/v1/chat/completions")), json.dumps(_LONG_REQUEST)
-    headers = {
-        "Host": url.netloc,
-        "Content-Type": "application/json",
-        "Content-Length": len(body),
-        **monitor.session.headers,
-    }
-    request = "\r\n".join([f"POST {url.path} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items()), "", body]).encode()
+    body = json.dumps(_LONG_REQUEST).encode()
+    request = monitor.head("/v1/chat/completions", len(body)) + body
     await asyncio.sleep(delay)
-    reader, writer = await asyncio.open_connection(url.hostname, url.port or 80)
+    reader, writer = await monitor.connect()
     with closing(writer):
         while True:
             started = time.perf_counter()

@@ -1,9 +1,11 @@
 """What the checks share: a view of the server through /metrics, and the form of a finding."""
 
 import asyncio
+import resource
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from urllib.parse import urlsplit
 
 import aiohttp
 from msgspec import Struct
@@ -44,6 +46,17 @@ class ServerMonitor(Struct, frozen=True):
         async with self.session.get(self.server.route(path), raise_for_status=True) as response:
             return await response.text()
 
+    async def connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        url = urlsplit(self.server.url)
+        return await asyncio.open_connection(url.hostname, url.port or 80)
+
+    def head(self, path: str, length: int) -> bytes:
+        """Of a POST request, for a bare socket."""
+        url = urlsplit(self.server.route(path))
+        own = {"Host": url.netloc, "Content-Type": "application/json", "Content-Length": length}
+        headers = [f"{name}: {value}" for name, value in {**own, **self.session.headers}.items()]
+        return "\r\n".join([f"POST {url.path} HTTP/1.1", *headers, "", ""]).encode()
+
     async def read(self) -> Reading:
         samples = [s for family in text_string_to_metric_families(await self.get("/metrics")) for s in family.samples]
         values = {sample.name.removeprefix("asyncspec:"): sample.value for sample in samples}
@@ -83,3 +96,8 @@ class ServerMonitor(Struct, frozen=True):
                 state = f"{now.running + now.waiting} requests and {now.cache_usage:.1%} of pages after {waited:.1f} s"
                 return Finding("Every page is free at the end", state, idle)
             await asyncio.sleep(0.1)
+
+
+def allow_open_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, count), hard), hard))
