@@ -8,7 +8,7 @@ from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.models.tokenizer import Tokenizer
 from tests.cores import open_rig
 from tests.hub import mock_hub
-from tests.models import SMOLLM, save_tiny_model, sentencepiece_tokenizer
+from tests.models import save_tiny_model, sentencepiece_tokenizer, smollm
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
@@ -42,7 +42,7 @@ def tiny_sentencepiece_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smollm_tokenizer():
-    return Tokenizer(Checkpoint(SMOLLM))
+    return Tokenizer(Checkpoint(smollm()))
 
 
 @pytest.fixture

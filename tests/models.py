@@ -1,11 +1,14 @@
 """Tiny random-weight checkpoints, with tokenizers trained on the spot."""
 
 import copy
+import functools
 import json
 
+from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM_COMMIT = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # tests hold figures that were measured on these weights
 
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|endoftext|>"]
 EOS_IDS = [1, 2]
@@ -21,6 +24,12 @@ CORPUS = [
     "How are you? I am fine, thank you. What is the answer? The answer is null, true or false: 0123456789.",
     "system user assistant arguments think tool_call",
 ]
+
+
+@functools.cache
+def smollm():
+    """Its folder."""
+    return snapshot_download(SMOLLM, revision=SMOLLM_COMMIT, allow_patterns=["*.json", "model.safetensors"])
 
 
 def byte_level_tokenizer():

@@ -16,7 +16,7 @@ from tests.chat.samples import (
     open_chat,
     prepare,
 )
-from tests.models import CHAT_TEMPLATE, SMOLLM
+from tests.models import CHAT_TEMPLATE, smollm
 
 TALK = [*HELLO, {"role": "assistant", "content": " é🦊語 "}, {"role": "user", "content": "{{ 1 + 1 }}\n"}]
 EVERY_TEMPLATE = [CHAT_TEMPLATE, TAGGED_TEMPLATE, LLAMA_TEMPLATE, ALTERNATING_TEMPLATE]
@@ -30,8 +30,8 @@ def oracle(folder, messages, **options):
 
 @pytest.mark.slow
 def test_a_real_models_prompt_equals_transformers():
-    expected = AutoTokenizer.from_pretrained(SMOLLM).apply_chat_template(TALK, add_generation_prompt=True)
-    assert prepare(Chat(ModelFiles(SMOLLM)), TALK).request.prompt == expected["input_ids"]
+    expected = AutoTokenizer.from_pretrained(smollm()).apply_chat_template(TALK, add_generation_prompt=True)
+    assert prepare(Chat(ModelFiles(smollm())), TALK).request.prompt == expected["input_ids"]
 
 
 @pytest.mark.parametrize("template", EVERY_TEMPLATE, ids=["plain", "tagged", "llama", "alternating"])

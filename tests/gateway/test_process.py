@@ -22,7 +22,7 @@ from gateway.commands.serve import serve
 from gateway.http.listener import bind
 from gateway.settings import GatewayConfig
 from tests.gateway.wire import CHAT, HELLO, chat, read_until, start_request
-from tests.models import SMOLLM
+from tests.models import SMOLLM, SMOLLM_COMMIT
 from tests.server import PATIENCE, wait_until
 
 # With n-gram speculation of 5 tokens, another server answered this with `{"a": 1` and no closing brace.
@@ -72,7 +72,8 @@ def started(model, *flags):
 
 @pytest.fixture(scope="module")
 def process():
-    with started(SMOLLM, "--speculative-model", "[ngram]", "--num-speculative-tokens", "5") as process:
+    speculation = ["--speculative-model", "[ngram]", "--num-speculative-tokens", "5"]
+    with started(SMOLLM, "--revision", SMOLLM_COMMIT, *speculation) as process:
         yield process
 
 

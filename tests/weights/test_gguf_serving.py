@@ -9,7 +9,7 @@ import pytest
 from asyncspec import LLM, SamplingParams, StartupError
 from asyncspec.models.files import open_checkpoint
 from tests.hub import NAME
-from tests.models import SMOLLM
+from tests.models import smollm
 from tests.server import running_server
 from tests.weights.gguf_files import tiny_llama, write_gguf
 
@@ -87,7 +87,7 @@ def test_a_tokenizer_of_another_model_is_refused(path, tiny_model, tmp_path):
     with pytest.raises(StartupError, match=r"is not that of .*other\.gguf: most of their tokens differ"):
         reply(path, tokenizer=tiny_model, speculative_model=other)
     with pytest.raises(StartupError, match=r"has 49152 tokens, and .*model\.gguf 448"):
-        reply(path, tokenizer=SMOLLM)
+        reply(path, tokenizer=smollm())
     with pytest.raises(StartupError, match="give the folder"):
         reply(path, tokenizer=Path(tiny_model, "tokenizer.json"))
 

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from asyncspec.runners.cpu.packed_cache import FOLDER_VARIABLE
-from tests.models import SMOLLM
+from tests.models import smollm
 from tests.runners.cpu.helpers import ARTICLE, copy_model, logprobs_of, mean_kl, native_runner, random_tokens
 
 TOKENS = random_tokens(10)
@@ -17,13 +17,13 @@ TOKENS = random_tokens(10)
 def test_a_trained_model_stays_close_to_its_exact_weights(smollm_tokenizer):
     tokens, size = smollm_tokenizer.encode(ARTICLE), smollm_tokenizer.vocab_size
 
-    assert mean_kl(*(logprobs_of(SMOLLM, tokens, size, quantization) for quantization in ("none", "int4"))) < 0.05
+    assert mean_kl(*(logprobs_of(smollm(), tokens, size, quantization) for quantization in ("none", "int4"))) < 0.05
 
 
 def test_a_model_is_nearly_as_large_as_its_q4_k_m_file():
     file_bytes = 105_454_112  # from llama.cpp's converter and llama-quantize
 
-    assert 0.97 * file_bytes < native_runner(SMOLLM, quantization="int4").info.weight_bytes <= file_bytes
+    assert 0.97 * file_bytes < native_runner(smollm(), quantization="int4").info.weight_bytes <= file_bytes
 
 
 @pytest.fixture

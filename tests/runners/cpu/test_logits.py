@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.models import SMOLLM, save_tiny_model
+from tests.models import save_tiny_model, smollm
 from tests.runners.cpu.helpers import (
     ARTICLE,
     copy_model,
@@ -50,10 +50,10 @@ def test_a_tied_head_that_was_saved_with_other_values_is_kept(tiny_model, tmp_pa
 
 def test_a_trained_model_agrees_with_transformers(smollm_tokenizer):
     tokens = smollm_tokenizer.encode(ARTICLE)
-    expected = log_softmax(reference_model(SMOLLM)(tokens))
+    expected = log_softmax(reference_model(smollm())(tokens))
 
-    np.testing.assert_allclose(logprobs_of(SMOLLM, tokens[:20], expected.shape[1]), expected[:20], atol=1e-3)
-    assert mean_kl(expected, logprobs_of(SMOLLM, tokens, expected.shape[1], "int8")) < 0.002
+    np.testing.assert_allclose(logprobs_of(smollm(), tokens[:20], expected.shape[1]), expected[:20], atol=1e-3)
+    assert mean_kl(expected, logprobs_of(smollm(), tokens, expected.shape[1], "int8")) < 0.002
 
 
 @pytest.mark.parametrize("dtypes", [[torch.bfloat16], [torch.float16], [torch.bfloat16, torch.float16, torch.float32]])
