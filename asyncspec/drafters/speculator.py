@@ -95,7 +95,7 @@ class Speculator:
                 report_failure(drafter)
 
     def _limit_of(self, choice: Choice) -> int:
-        off = choice.rules.request.params.speculation == "off"
+        off = choice.rules.request.params.speculation == "off" or (choice.group.has_slow_guide and not self.fixed)
         return 0 if off else min(self._limit, choice.rules.budget - choice.written - 1)
 
     def _start_cursors(self, choices: list[Choice], planner: Planner) -> None:

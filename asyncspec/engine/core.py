@@ -2,12 +2,15 @@
 
 import logging
 import time
+from collections.abc import Collection, Iterator
+from itertools import filterfalse
 
 from asyncspec.decoding.choice import Choice
 from asyncspec.drafters.draft import Draft
 from asyncspec.drafters.speculator import Speculator
 from asyncspec.engine.profiling import try_step
 from asyncspec.scheduling.costs import RunSize
+from asyncspec.scheduling.pacing import Pacer
 from asyncspec.scheduling.planner import Planner
 from asyncspec.scheduling.scheduler import Scheduler
 from asyncspec.scheduling.sequence import Sequence
@@ -27,6 +30,7 @@ class Core:
         self.runner = runner
         self.scheduler = scheduler
         self.speculator = speculator
+        self.pacer = Pacer()
         self.totals = Stats(pages_total=scheduler.pool.total)
 
     @property
@@ -43,28 +47,32 @@ class Core:
     def step(self) -> Outcomes:
         """Raises only if the runner cannot run any step."""
         started = time.perf_counter()
-        chunks = self.scheduler.schedule(on_preempt=self.speculator.forget)
+        chunks = self.pacer.select(self.scheduler.schedule(on_preempt=self.speculator.forget))
         drafts, planner = self._draft(chunks)
         plan = {choice: _run(choice, count, drafts.get(choice)) for choice, count in chunks.items()}
         try:
             self.runner.forward(list(plan.values()))
-            masks = [_masks(run, drafts.get(choice)) for choice, run in plan.items()]
-            picks = self.runner.pick(masks)
+            masks = {choice: _masks(plan[choice], drafts[choice]) for choice in self._paced(drafts, drafts)}
+            picks = self.runner.pick([masks.get(choice) or [None] * len(run.rows) for choice, run in plan.items()])
         except Exception as error:
             return self._fail(list(plan), error)
 
-        outcomes: Outcomes = {}
-        for (choice, run), picked in zip(plan.items(), picks, strict=True):
-            if draft := drafts.get(choice):
-                outcomes[choice] = self._commit(draft, picked)
-            else:
-                choice.score_prompt(picked.logprobs)
-                self.scheduler.advance(choice, run.start + len(run.tokens))
+        picked = dict(zip(plan, picks, strict=True))
+        outcomes = {choice: self._commit(drafts[choice], picked[choice]) for choice in self._paced(masks, drafts)}
+        for choice in filterfalse(outcomes.__contains__, plan):  # a part of a prompt, or a pick that the pacer left out
+            if choice not in drafts:
+                choice.score_prompt(picked[choice].logprobs)
+            self.scheduler.advance(choice, min(choice.computed + chunks[choice], len(choice.tokens) - 1))
 
         self.totals.steps += 1
+        self.pacer.end_step()
         sizes = [RunSize.of(run) for run in plan.values()]
-        self.scheduler.costs.observe(sizes, time.perf_counter() - started - planner.spent)
+        self.scheduler.costs.observe(sizes, time.perf_counter() - started - planner.spent - self.pacer.spent)
         return outcomes
+
+    def _paced(self, choices: Collection[Choice], drafts: dict[Choice, Draft]) -> Iterator[Choice]:
+        yield from (choice for choice in choices if not choice.rules.guide)
+        yield from self.pacer.timed({choice: len(drafts[choice].slots) for choice in choices if choice.rules.guide})
 
     def _draft(self, chunks: dict[Choice, int]) -> tuple[dict[Choice, Draft], Planner]:
         """A draft, perhaps empty, for each choice that picks a token in this step."""
@@ -148,5 +156,5 @@ def _run(choice: Choice, count: int, draft: Draft | None) -> Run:
     return Run(tokens, start, pages, [], Sampling(), window_pages=window_pages)
 
 
-def _masks(run: Run, draft: Draft | None) -> list[Mask | None]:
-    return [draft.mask(index) if draft and row.forced is None else None for index, row in enumerate(run.rows)]
+def _masks(run: Run, draft: Draft) -> list[Mask | None]:
+    return [draft.mask(index) if row.forced is None else None for index, row in enumerate(run.rows)]

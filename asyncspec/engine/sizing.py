@@ -15,6 +15,7 @@ from asyncspec.types.runner import RunnerInfo
 
 _IDLE_CACHE_BYTES = 256 << 20
 _IDLE_SHARE = 0.2  # of the weights' bytes, beside those: a larger model has larger pages
+_REQUEST_SHARE = 0.75  # of the idle pages
 
 
 class CacheSize(Struct, frozen=True):
@@ -62,14 +63,18 @@ def make_pools(config: EngineConfig, runners: list[RunnerInfo], size: CacheSize)
     """One for each runner, with a limit on how far the prefix cache may grow beyond what live sequences have needed.
 
     A page takes host memory only once it is written, and other programs need that memory too, so idle pages are
-    limited. There is no limit on a GPU, or where the user has set the cache's size.
+    limited. One request may hold nearly as many, or a whole context. Neither limit holds on a GPU, or where the user
+    has set the cache's size.
     """
     idle = size.pages
     if not (config.kv_cache_tokens or runners[0].on_gpu):
         room = _IDLE_CACHE_BYTES + int(_IDLE_SHARE * runners[0].weight_bytes)
         idle = room // sum(runner.page_bytes + runner.window_page_bytes for runner in runners)
+    request = size.pages if idle >= size.pages else max(int(_REQUEST_SHARE * idle), pages_for(size.max_model_len))
     return [
-        WindowPool(size.pages, idle, runner.window, window_pages) if runner.window else PagePool(size.pages, idle)
+        WindowPool(size.pages, idle, runner.window, window_pages, request)
+        if runner.window
+        else PagePool(size.pages, idle, request)
         for runner, window_pages in zip(runners, size.window_pages, strict=True)
     ]
 

@@ -15,8 +15,10 @@ from asyncspec.types.plan import PAGE_SIZE, pages_for
 class PagePool:
     windowed = False
 
-    def __init__(self, total: int, keep_idle: int | None = None) -> None:
+    def __init__(self, total: int, keep_idle: int | None = None, request_limit: int | None = None) -> None:
+        """`request_limit` is the most pages that one request may hold, or add to those that take memory."""
         self.total = total
+        self.request_limit = request_limit or total
         self._store = PageStore(total, keep_idle)
 
     @property
@@ -57,9 +59,15 @@ class PagePool:
             self._store.name(sequence.pages[index], page_digest(sequence, index))
 
     def _extend(self, sequence: Sequence, tokens: int) -> int:
-        for _ in range(min(pages_for(tokens) - len(sequence.pages), self._store.free)):
-            sequence.pages.append(self._store.take())
+        store = self._store
+        for _ in range(min(pages_for(tokens) - len(sequence.pages), store.free)):
+            touched = store.touched
+            sequence.pages.append(store.take(self._is_thrifty(sequence)))
+            sequence.group.fresh_pages += store.touched - touched
         return min(tokens, len(sequence.pages) * PAGE_SIZE)
+
+    def _is_thrifty(self, sequence: Sequence) -> bool:
+        return sequence.group.fresh_pages >= self.request_limit
 
     def _cached(self, sequence: Sequence) -> range:
         """The indices of the pages that the sequence fills next, as far as the cache has them."""

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 from asyncspec.scheduling.costs import CostModel, RunSize
 from asyncspec.scheduling.pages import PagePool, next_digest
 from asyncspec.scheduling.sequence import Sequence
-from asyncspec.scheduling.shares import Shares
+from asyncspec.scheduling.shares import Share, Shares
 
 S = TypeVar("S", bound=Sequence)
 
@@ -14,6 +14,7 @@ S = TypeVar("S", bound=Sequence)
 # that, and prompts get most of the time.
 _PREFILL_STRETCH = 4
 _MIN_PREFILL_ROWS = 16
+_STARTING_SHARE = 0.75  # of a request's limit on pages, above which no more of its sequences start
 _PROGRESS = 16  # tokens that a preempted request writes before it gives its last seat to a newcomer again
 
 
@@ -54,17 +55,27 @@ class Scheduler(Generic[S]):
         self.pool.shrink(sequence, len(sequence.tokens))
 
     def _make_room(self, on_preempt: Callable[[S], None]) -> None:
-        """Preempts sequences until the others have pages for their next token."""
+        """Preempts sequences until no request is over its limit, and the others have pages for their next token."""
+        if self.pool.used + len(self.running) > self.pool.request_limit < self.pool.total:
+            for share in self._shares.seated():
+                while share.exceeds(self.pool.request_limit):
+                    self._preempt(share.running[-1], on_preempt)
         for sequence in self.running[:]:
             while sequence not in self.waiting and not self.pool.reserve(sequence):
                 self._preempt(self._shares.last_to_keep_pages(), on_preempt)
 
     def _admit(self, on_preempt: Callable[[S], None]) -> None:
         """Until the next in line can get no seat or no pages, either free or from a request that holds more."""
-        while sequence := self._shares.next_to_start():
+        limit = _STARTING_SHARE * self.pool.request_limit if self.pool.request_limit < self.pool.total else None
+        at_limit: set[Share[S]] = set()
+        while sequence := self._shares.next_to_start(at_limit):
             if len(self.running) >= self._max_sequences and not self._shares.giving_way_to(sequence):
                 return
             self.pool.reuse(sequence)
+            if limit and self._shares.of(sequence).exceeds(limit, sequence):
+                self.pool.shrink(sequence, 0)
+                at_limit.add(self._shares.of(sequence))
+                continue
             while (full := len(self.running) >= self._max_sequences) or not self.pool.admits(sequence, self.running):
                 if not (giver := self._shares.giving_way_to(sequence, None if full else self.pool.total)):
                     self.pool.shrink(sequence, 0)

@@ -4,6 +4,8 @@ from collections.abc import Hashable
 
 from asyncspec.types.plan import pages_for
 
+_SLOW_GUIDE_SECONDS = 0.002
+
 
 class Group:
     """What all the sequences of one request have in common, whichever of its prompts they continue."""
@@ -11,6 +13,13 @@ class Group:
     def __init__(self, priority: int = 0, prediction: list[int] | None = None) -> None:
         self.priority = priority
         self.prediction = prediction or []
+        self.fresh_pages = 0  # that it was the first to use
+        self.guide_seconds = 0.0  # that its guide has recently taken for a row
+        self.guided_at = 0.0  # when that was last measured
+
+    @property
+    def has_slow_guide(self) -> bool:
+        return self.guide_seconds > _SLOW_GUIDE_SECONDS
 
 
 class Sequence:

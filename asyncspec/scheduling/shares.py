@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import count
 from operator import attrgetter
 from typing import Generic, TypeVar
@@ -27,7 +27,15 @@ class Share(Generic[S]):
 
     @property
     def pages(self) -> int:
-        return sum(len(sequence.pages) for sequence in self.running)
+        return len(set().union(*(sequence.pages for sequence in self.running)))
+
+    def exceeds(self, limit: float, *joining: S) -> bool:
+        """Whether it holds more pages, once these have theirs. A lone sequence may hold any number."""
+        sequences = [*self.running, *joining]
+        if len(sequences) < 2 or sum(pages_for(len(sequence.tokens)) for sequence in sequences) <= limit:
+            return False
+        missing = sum(pages_for(len(sequence.tokens)) - len(sequence.pages) for sequence in sequences)
+        return len(set().union(*(sequence.pages for sequence in sequences))) + missing > limit
 
 
 class Shares(Generic[S]):
@@ -68,9 +76,10 @@ class Shares(Generic[S]):
     def end_turn(self, sequence: S) -> None:
         self.of(sequence).turn = next(self._clock)
 
-    def next_to_start(self) -> S | None:
+    def next_to_start(self, passed: Container[Share[S]]) -> S | None:
         """Of the oldest request among those with the fewest seats."""
-        best = min(self._contenders(), key=lambda share: (share.priority, len(share.running)), default=None)
+        contenders = (share for share in self._contenders() if share not in passed)
+        best = min(contenders, key=lambda share: (share.priority, len(share.running)), default=None)
         return best.waiting[0] if best else None
 
     def giving_way_to(self, sequence: S, total_pages: int | None = None) -> S | None:
@@ -89,7 +98,7 @@ class Shares(Generic[S]):
         def holding(share: Share[S]) -> tuple[int, int, tuple[int, int]]:
             return share.priority, share.pages if total_pages else len(share.running), share.rank
 
-        giver = max(filter(gives_way, self._seated()), key=holding, default=None)
+        giver = max(filter(gives_way, self.seated()), key=holding, default=None)
         return giver.running[-1] if giver else None
 
     def last_to_keep_pages(self) -> S:
@@ -97,12 +106,12 @@ class Shares(Generic[S]):
 
         So the oldest request's first sequence always goes on, and every request becomes the oldest in time.
         """
-        seated = self._seated()
+        seated = self.seated()
         youngest = max(seated, key=_RANK)
         rivals = [share for share in seated if len(share.running) > 1 and share.priority == youngest.priority]
         return max([*rivals, youngest], key=lambda share: (share.pages, share.rank)).running[-1]
 
-    def _seated(self) -> list[Share[S]]:
+    def seated(self) -> list[Share[S]]:
         return list({self.of(sequence): None for sequence in self.running})
 
     def _contenders(self) -> Iterator[Share[S]]:

@@ -8,7 +8,7 @@ class PageStore:
         """A page takes memory once it is used. So beyond `keep_idle` idle pages, those are reused before fresh ones."""
         self.total = total
         self._keep_idle = total if keep_idle is None else keep_idle
-        self._touched = 0  # pages from this one up have never been used
+        self.touched = 0  # pages from this one up have never been used
         self._blank: list[int] = []
         self._holders: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # longest idle first
@@ -26,13 +26,13 @@ class PageStore:
     def free(self) -> int:
         return self.total - len(self._holders)
 
-    def take(self) -> int:
-        """A page to write to. One must be free."""
+    def take(self, thrifty: bool = False) -> int:
+        """A page to write to. One must be free. A thrifty taker gets a fresh one only if none is idle."""
         if self._blank:
             page = self._blank.pop()
-        elif self._touched < self.total and len(self._idle) <= self._keep_idle:
-            page = self._touched
-            self._touched += 1
+        elif self.touched < self.total and len(self._idle) <= (0 if thrifty else self._keep_idle):
+            page = self.touched
+            self.touched += 1
         else:
             page = self._evict()
             del self._by_digest[self._digest_of.pop(page)]

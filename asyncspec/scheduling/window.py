@@ -30,9 +30,11 @@ def least_idle(window: int) -> int:
 class WindowPool(PagePool):
     windowed = True
 
-    def __init__(self, total: int, keep_idle: int | None, window: int, window_total: int) -> None:
+    def __init__(
+        self, total: int, keep_idle: int | None, window: int, window_total: int, request_limit: int | None = None
+    ) -> None:
         """`window_total` must be at least the window's span, or else `total`, for a lone sequence to go on."""
-        super().__init__(total, keep_idle)
+        super().__init__(total, keep_idle, request_limit)
         self.window_store = _WindowStore(window_total, keep_idle, least_idle(window))
         self._span = window_span(window)
 
@@ -56,7 +58,7 @@ class WindowPool(PagePool):
         tokens = super().grow(sequence, tokens)
         held, store = sequence.window_pages, self.window_store
         for _ in range(min(pages_for(tokens) - sequence.passed - len(held), store.free)):
-            held.append(store.take())
+            held.append(store.take(self._is_thrifty(sequence)))
         return min(tokens, (sequence.passed + len(held)) * PAGE_SIZE)
 
     def shrink(self, sequence: Sequence, tokens: int) -> None:

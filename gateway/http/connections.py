@@ -9,11 +9,13 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from websockets.frames import CloseCode
 
+from gateway.http.buffers import FREE_BYTES
 from gateway.http.errors import ApiError
 from gateway.http.service import Service
 
 MAX_HEADER_BYTES = 64 * 1024
 MAX_PIPELINED = 64  # requests that wait behind another on one connection
+_DISCARD_RATE = 128 << 20  # bytes a second, which leaves the loop time for the replies
 
 
 def date_header() -> tuple[bytes, bytes]:
@@ -52,6 +54,8 @@ class _Http(_DropsStalledReader, HttpToolsProtocol):
     unserved: dict["_Http", None]  # the connections that have no whole request to answer, the longest so first
     _awaited: asyncio.TimerHandle | None = None  # None: not in the headers
     _header_bytes = 0
+    _in_body = False
+    _discarded_until = 0.0  # of all connections together
     _declined = b""  # the head of a request that asked for another protocol, without that wish
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -64,7 +68,13 @@ class _Http(_DropsStalledReader, HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         in_headers = self._awaited
         self._unset_keepalive_if_required()
-        self._parse(data)
+        if self._is_discarding:
+            self._discard_slowly(len(data))
+        elif len(data) > FREE_BYTES:  # it counts until its handler can take it: one turn of the loop reads every socket
+            self.service.buffers.add(self, len(data), self._refuse)
+            self.loop.call_soon(self.service.buffers.release, self)
+        if not self.transport.is_closing():
+            self._parse(data)
         # If the same headers are still being read, all of the data belongs to them.
         if in_headers and in_headers is self._awaited:
             self._header_bytes += len(data)
@@ -86,8 +96,10 @@ class _Http(_DropsStalledReader, HttpToolsProtocol):
             self._declined = b"\r\n".join([start, *kept, b"", b""])
         else:
             super().on_headers_complete()
+            self._in_body = self.cycle is not None
 
     def on_message_complete(self) -> None:
+        self._in_body = False
         if not self._declined:
             super().on_message_complete()
             if not (self.cycle and self.cycle.response_complete):
@@ -102,6 +114,21 @@ class _Http(_DropsStalledReader, HttpToolsProtocol):
         super().connection_lost(exc)
         _cancel(self._awaited)
         self.unserved.pop(self, None)
+
+    @property
+    def _is_discarding(self) -> bool:
+        """Whether the rest of a refused body is still coming. Closing instead could cost the client the refusal."""
+        return self._in_body and self.cycle.response_complete
+
+    def _discard_slowly(self, size: int) -> None:
+        shared, now = type(self), self.loop.time()
+        shared._discarded_until = max(now, shared._discarded_until) + size / _DISCARD_RATE
+        self.flow.pause_reading()
+        self.loop.call_at(shared._discarded_until, self._resume)
+
+    def _resume(self) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
 
     def _parse(self, data: bytes) -> None:
         """With an Upgrade header the parser takes the body for the new protocol, so it reads such a request again."""

@@ -25,7 +25,7 @@ Check = Callable[..., Awaitable[list[Finding]]]
 _CHECKS: dict[Check, dict[str, float]] = {
     soak: {"minutes": 20.0, "users": 28, "pause": 20.0},
     flood: {"connections": 1000, "seconds": 15.0},
-    neighbours: {"seconds": 30.0},
+    neighbours: {"seconds": 60.0},
     scaling: {"prompt_tokens": 400, "properties": 20, "output_tokens": 100, "repeats": 3},
 }
 

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from contextlib import closing, suppress
 from functools import partial
 
@@ -12,11 +12,11 @@ from msgspec import Struct
 from loadtest.checks.monitor import ServerMonitor
 from loadtest.workload import Body, ask
 
-Run = Callable[[ServerMonitor, set[int]], Awaitable[None]]  # it adds the statuses that it gets
+Run = Callable[[ServerMonitor, set[int]], Coroutine[None, None, None]]  # it adds the statuses that it gets
 
 _CHAT, _TEXT = "/v1/chat/completions", "/v1/completions"
 _STORY = "Tell a long story."
-_AMBIGUOUS = 'start: s\ns: s s | s s s | /[a-z ]/'  # every way to split a text is a parse
+_AMBIGUOUS = "start: s\ns: s s | s s s | /[a-z ]/"  # every way to split a text is a parse
 _UPLOAD_BYTES = 4_000_000
 
 
@@ -43,6 +43,7 @@ async def _unfinished_uploads(monitor: ServerMonitor, statuses: set[int]) -> Non
             for data in [head, *[piece] * 100]:
                 writer.write(data)
                 await writer.drain()
+                await asyncio.sleep(0)  # or the stream beside it would pause in this process, and not in the server
             statuses.update(map(int, (await reader.readline()).split()[1:2]))
 
     await asyncio.gather(*(upload() for _ in range(500)))

@@ -13,7 +13,7 @@ from loadtest.workload import ask
 _ANSWER_SECONDS = 3
 _PAUSE_SECONDS = 1
 _GROWTH = 400  # MB
-_PROBE_INTERVAL = 1  # seconds
+_PROBE_INTERVAL = 0.5  # seconds
 _STREAM = ask("Tell a long story.", max_tokens=512, ignore_eos=True) | STREAMING
 
 
@@ -28,23 +28,18 @@ async def neighbours(monitor: ServerMonitor, seconds: float, only: str) -> list[
 
 
 async def _beside(monitor: ServerMonitor, client: GreedyClient, seconds: float) -> list[Finding]:
-    """It lasts `seconds`, and the greedy client begins again whenever it has had its answer."""
+    """It lasts until the greedy client has had its answer, or for `seconds`."""
     statuses: set[int] = set()
     pauses, answers = [0.0], []
     streaming = asyncio.Event()
 
-    async def keep_asking() -> None:
-        while True:
-            await client.run(monitor, statuses)
-            await asyncio.sleep(_PROBE_INTERVAL)
-
     async with monitor.watch(0.1) as readings, asyncio.TaskGroup() as group:
         stream = group.create_task(_keep_streaming(monitor, streaming, pauses))
         await streaming.wait()
-        greedy = group.create_task(keep_asking())
+        greedy = group.create_task(client.run(monitor, statuses))
         end = time.monotonic() + seconds
-        while time.monotonic() < end:
-            await asyncio.sleep(_PROBE_INTERVAL)
+        while not answers or (time.monotonic() < end and not greedy.done()):
+            await asyncio.wait([greedy], timeout=_PROBE_INTERVAL)
             answers.append(await _probe(monitor, client.guided_probe))
         stream.cancel()
         greedy.cancel()

@@ -44,12 +44,13 @@ class BuildInput(Struct, frozen=True):
 class Lark(Struct, frozen=True):
     text: str
     signals: frozenset[Signal] | None = None  # those that it has, if it holds JSON that a reader follows
+    from_user: bool = False  # whether it holds a user's grammar, which may be ambiguous without bound
 
     def complete(self, vocabulary: Vocabulary) -> str:
         return self.text + (signal_rules(vocabulary.size) if self.signals else "")
 
-    def begin(self, vocabulary: Vocabulary, *, from_user: bool = False) -> Position:
-        first = first_position(self.complete(vocabulary), vocabulary, from_user=from_user)
+    def begin(self, vocabulary: Vocabulary) -> Position:
+        first = first_position(self.complete(vocabulary), vocabulary, from_user=self.from_user)
         return first if self.signals is None else JsonPosition(vocabulary, first, Reader(self.signals))
 
 
@@ -89,7 +90,7 @@ def build_artifacts(build_input: BuildInput) -> Artifacts:
     elif constraint.grammar is not None:
         grammar = _read_grammar(constraint.grammar)
         artifacts.fixed_characters["grammar"] = fixed_text.in_nodes(*grammar.rules.values())
-        artifacts.value_grammar = _checked(Lark(exact_lark(grammar)), "The grammar", "grammar")
+        artifacts.value_grammar = _checked(Lark(exact_lark(grammar), from_user=True), "The grammar", "grammar")
     elif constraint.structural_tag is not None:
         schemas += _build_tags(constraint, constraint.structural_tag, whitespace, artifacts)
 
@@ -122,7 +123,11 @@ def _build_tags(
     constraint: Constraint, tag: dict[str, Any] | str, whitespace: str, artifacts: Artifacts
 ) -> list[Prepared]:
     """Returns the schemas within it."""
-    builder, schemas = Builder(), list[Prepared]()
+    builder, schemas, grammars = Builder(), list[Prepared](), list[Grammar]()
+
+    def user_grammar(text: str) -> Grammar:
+        grammars.append(_read_grammar(text))
+        return grammars[-1]
 
     def json_rule(schema: Schema) -> str:
         subject = f"Schema {len(schemas) + 1} of {tags.PARAM}: "
@@ -131,12 +136,13 @@ def _build_tags(
         return JsonRules(schemas[-1], whitespace, builder).embedded()
 
     try:
-        grammar = tags.read_structural_tag(tag, json_rule, _read_grammar)
+        grammar = tags.read_structural_tag(tag, json_rule, user_grammar)
         text = exact_lark(grammar) + _JSON_RULES + builder.text()
     except RequestError as error:
         raise RequestError(str(error), tags.PARAM) from None
     artifacts.fixed_characters[tags.PARAM] = fixed_text.in_nodes(*grammar.rules.values())
-    artifacts.value_grammar = _checked(Lark(text, frozenset(builder.signals) or None), tags.PARAM, tags.PARAM)
+    written = Lark(text, frozenset(builder.signals) or None, from_user=bool(grammars))
+    artifacts.value_grammar = _checked(written, tags.PARAM, tags.PARAM)
     return schemas
 
 

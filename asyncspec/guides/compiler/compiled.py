@@ -77,7 +77,7 @@ class CompiledConstraint:
         if not grammar:
             return Unconstrained()
         in_tokens = vocabulary is self._vocabulary
-        value = grammar.begin(self._for_values if in_tokens else vocabulary, from_user=bool(self._constraint.grammar))
+        value = grammar.begin(self._for_values if in_tokens else vocabulary)
         if index and in_tokens:
             value = IndexPosition(self._for_values, index, value)
         return self._if_opened(vocabulary, self._frame.markers.answer, value, value)
