@@ -62,28 +62,29 @@ class Rig:
         cleanup.callback(self.compiler.close)
         self.loop = cleanup.enter_context(asyncio.Runner())
 
-    def core(self, drafters=None, *, pages=256, rows=512, sequences=64, speculation="fixed", guesses=5):
+    def core(self, drafters=None, *, pages=256, rows=512, sequences=64, speculation="fixed", guesses=5, **limits):
         """`drafters` take the place of the usual ones, but for a draft model."""
         config = EngineConfig(model="", speculation=speculation, num_speculative_tokens=guesses)
         usual = self.loaded.speculator.drafters
         speculator = Speculator(config, usual if drafters is None else [*drafters, *self.model_drafters])
-        scheduler = Scheduler(self.pool(pages), self.loaded.scheduler.costs, sequences, rows)
+        scheduler = Scheduler(self.pool(pages, **limits), self.loaded.scheduler.costs, sequences, rows)
         return Core(self.loaded.runner, scheduler, speculator)
 
-    def pool(self, pages):
+    def pool(self, pages, idle=None, request_limit=None):
         if window := self.info.runner.window:
-            return WindowPool(pages, None, window, min(pages, self.loaded.scheduler.pool.window_store.total))
-        return PagePool(pages)
+            window_pages = min(pages, self.loaded.scheduler.pool.window_store.total)
+            return WindowPool(pages, idle, window, window_pages, request_limit)
+        return PagePool(pages, idle, request_limit)
 
     def request(self, prompt="How are you?", prediction=(), cache_salt="", committed=(), **params):
         tokens = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         params = SamplingParams(**{"seed": 0, "max_tokens": 40} | params)
         return Request(tokens, params, list(prediction), cache_salt, list(committed))
 
-    def choices(self, request):
+    def choices(self, request, group=None):
         constraint = request.params.structured_outputs
         guide = constraint and self.loop.run(self.compiler.compile(constraint))
-        return make_choices(request, guide, self.tokenizer, self.info.max_model_len)
+        return make_choices(request, guide, self.tokenizer, self.info.max_model_len, group)
 
     def run(self, core, requests, stagger=0):
         """Every choice's reply, in order. With `stagger`, a choice arrives every so many steps."""
