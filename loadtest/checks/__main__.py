@@ -23,7 +23,7 @@ Check = Callable[..., Awaitable[list[Finding]]]
 
 # Each check's options, with their defaults.
 _CHECKS: dict[Check, dict[str, float]] = {
-    soak: {"minutes": 20.0, "users": 28, "pause": 20.0},
+    soak: {"minutes": 20.0, "users": 28, "pause": 20.0, "growth": 600.0},
     flood: {"connections": 1000, "seconds": 15.0},
     neighbours: {"seconds": 60.0},
     scaling: {"prompt_tokens": 400, "properties": 20, "output_tokens": 100, "repeats": 3},
@@ -67,6 +67,8 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument(
                 f"--{name.replace('_', '-')}", type=type(value), default=value, help=f"default: {value:g}"
             )
+        if check is soak:
+            command.add_argument("--default-cache", action="store_true", help="the server's is too large to preempt")
         if check is neighbours:
             command.add_argument("--only", choices=["all", *GREEDY], default="all", help="default: %(default)s")
     return parser

@@ -11,6 +11,7 @@ from loadtest.client import STREAMING
 from loadtest.workload import ask
 
 _ANSWER_SECONDS = 3
+_GIVE_UP_SECONDS = 30
 _PAUSE_SECONDS = 1
 _GROWTH = 400  # MB
 _PROBE_INTERVAL = 0.5  # seconds
@@ -55,13 +56,13 @@ async def _beside(monitor: ServerMonitor, client: GreedyClient, seconds: float) 
 
 
 async def _probe(monitor: ServerMonitor, guided: bool) -> float:
-    """Neither its prompt nor its regex is in a cache. One that takes ten times too long is given up."""
+    """Neither its prompt nor its regex is in a cache."""
     body = ask("Name a colour.", max_tokens=3, cache_salt=secrets.token_hex())
     if guided:
         body["guided_regex"] = f"[a-z]+|{secrets.token_hex(4)}"
     started = time.perf_counter()
     with suppress(TimeoutError):
-        await asyncio.wait_for(monitor.chat(body), 10 * _ANSWER_SECONDS)
+        await asyncio.wait_for(monitor.chat(body), _GIVE_UP_SECONDS)
     return time.perf_counter() - started
 
 

@@ -21,7 +21,9 @@ _READINGS = 240
 _MAX_GROWTH = 1.03  # of memory, between the second quarter of the run and the last; the first fills the caches
 
 
-async def soak(monitor: ServerMonitor, minutes: float, users: int, pause: float) -> list[Finding]:
+async def soak(
+    monitor: ServerMonitor, minutes: float, users: int, pause: float, growth: float, default_cache: bool
+) -> list[Finding]:
     seeded = [body | {"temperature": 1, "seed": seed} for seed, body in enumerate(read_workload(SAMPLE))]
     quiet = [(body, await monitor.chat(body | {"speculation": "off"})) for body in tqdm(seeded, "Quiet baseline")]
     same: list[bool] = []
@@ -34,15 +36,18 @@ async def soak(monitor: ServerMonitor, minutes: float, users: int, pause: float)
     first, last = readings[0], readings[-1]
     queued = statistics.mean(reading.waiting > 0 for reading in readings)
     preemptions, errors = last.preemptions - first.preemptions, last.server_errors - first.server_errors
+    preempts = Finding("The cache is small enough to preempt", f"{preemptions:,} preemptions", preemptions > 0)
+    peak = max(reading.memory for reading in readings)
     return [
         Finding(
             "Saturated", f"a queue in {queued:.0%} of readings; {last.tokens - first.tokens:,} tokens", queued > 0.5
         ),
-        Finding("The cache is small enough to preempt", f"{preemptions:,} preemptions", preemptions > 0),
+        *([] if default_cache else [preempts]),
         *findings,
         Finding("No 5xx", str(errors), errors == 0),
         Finding("Seeded replies equal their quiet baseline", f"{sum(same)} of {len(same)}", set(same) == {True}),
         _flat_memory(readings),
+        Finding(f"Growth under {growth:g} MB", f"{first.memory:.0f} to {peak:.0f} MB", peak - first.memory < growth),
         await monitor.await_idle(),
     ]
 

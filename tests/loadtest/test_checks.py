@@ -2,7 +2,7 @@
 
 import pytest
 
-from loadtest.checks import scaling
+from loadtest.checks import neighbours, scaling
 from loadtest.checks.__main__ import main
 from tests.server import running_server
 
@@ -36,7 +36,17 @@ def test_a_soak_that_never_preempts_proves_nothing_and_fails(check, long_context
     assert holds["Seeded replies equal their quiet baseline"]
     assert holds["No 5xx"]
     assert holds["Every page is free at the end"]
+    assert holds["Growth under 600 MB"]
     assert not holds["The cache is small enough to preempt"]
+
+
+@pytest.mark.parametrize(("limit", "passes"), [(1e9, True), (-1e9, False)])
+def test_neighbours_are_judged_beside_a_greedy_client(check, long_context_model, monkeypatch, limit, passes):
+    for name in ("_ANSWER_SECONDS", "_PAUSE_SECONDS", "_GROWTH"):
+        monkeypatch.setattr(neighbours, name, limit)
+    with running_server(long_context_model) as server:
+        holds = check("neighbours", server.url, "--only", "choices", "--seconds", "1")
+    assert [*holds.values()] == [True, passes, passes, passes, True]
 
 
 @pytest.mark.parametrize(("time_power", "memory_power"), [(1, 1), (2, 1), (1, 2)])
