@@ -5,6 +5,7 @@ from collections.abc import Callable
 from gateway.http.errors import ApiError
 
 FREE_BYTES = 16 * 1024  # of each request, so that a small one is never refused; the limit on connections bounds these
+REFUSAL = "refusal"  # in a scope's state: the error for a request whose body was dropped to make room
 
 Refuse = Callable[[ApiError], None]
 

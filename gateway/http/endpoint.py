@@ -5,9 +5,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Generic
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
+from gateway.http.buffers import REFUSAL
 from gateway.http.errors import CLIENT_LEFT, REQUEST_ID, ApiError, json_response
 from gateway.http.job import Job, admit
 from gateway.http.long_json import LongJson
@@ -52,26 +53,27 @@ class Endpoint(Generic[Body]):
 
 
 async def _read(request: Request, job: Job) -> bytes:
-    """The bytes count against the server's buffers until the job ends, since what is parsed from them lives as long."""
-    config, buffers = job.service.config, job.service.buffers
+    config = job.service.config
     too_large = ApiError(413, f"The request is larger than {config.max_body_bytes} bytes.", code="request_too_large")
     if int(request.headers.get("content-length", "").lstrip("0") or 0) > config.max_body_bytes:
         raise too_large
     chunks: list[bytes] = []
-    size = 0
+    size, more = 0, True
     try:
         async with job.unless_cut(), asyncio.timeout(config.stall_seconds):
-            async for chunk in request.stream():
-                chunks.append(chunk)
-                if (size := size + len(chunk)) > config.max_body_bytes:
+            while more:
+                message = await request.receive()
+                if message["type"] == "http.disconnect":
+                    raise ApiError(CLIENT_LEFT, "The client left.")
+                if refusal := getattr(request.state, REFUSAL, None):
+                    raise refusal
+                chunks.append(message.pop("body", b""))
+                if (size := size + len(chunks[-1])) > config.max_body_bytes:
                     raise too_large
-                buffers.add(job, len(chunk), job.cut)
-        buffers.complete(job)
+                more = message.get("more_body", False)
         return b"".join(chunks)
     except TimeoutError:
         raise ApiError(408, f"The request did not arrive within {config.stall_seconds:g} seconds.") from None
-    except ClientDisconnect:
-        raise ApiError(CLIENT_LEFT, "The client left.") from None
     finally:
         chunks.clear()  # an error's traceback would keep them until the next garbage collection
 

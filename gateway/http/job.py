@@ -143,7 +143,6 @@ class Job:
         return total
 
     def close(self) -> None:
-        self.service.buffers.release(self)
         for stream in self._streams:
             stream.close()
 

@@ -81,7 +81,7 @@ def _dated(app: ASGIApp) -> ASGIApp:
 
     async def dated_app(scope: Scope, receive: Receive, send: Send) -> None:
         def send_dated(message: Message) -> Awaitable[None]:
-            if message["type"] == "http.response.start":
+            if message["type"] in ("http.response.start", "websocket.accept"):
                 message = {**message, "headers": [date_header(), *message.get("headers", ())]}
             return send(message)
 

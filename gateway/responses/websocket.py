@@ -57,14 +57,16 @@ class Connection:
         try:
             async with self._tasks:
                 while True:
-                    await self._accept(await self._receive())
+                    if refusal := self._accept(await self._receive()):
+                        await self._send(*refusal)
         except* WebSocketDisconnect:
             pass  # the task group has cancelled every lane
         finally:
             for request in chain(*self._lanes.values()):
                 self._service.buffers.release(request)
 
-    async def _accept(self, data: str | bytes) -> None:
+    def _accept(self, data: str | bytes) -> tuple[str | None, WireEvent] | None:
+        """Returns any refusal with its lane, so that the message is not held while that waits to be sent."""
         lane = None
         try:
             document = parse_object(data, self._service.config.max_json_depth)
@@ -75,7 +77,8 @@ class Connection:
             else:
                 self._cancel(lane, event.response_id)
         except (ApiError, RequestError) as error:
-            await self._send_error(lane, as_api_error(error))
+            return lane, _error_event(as_api_error(error))
+        return None
 
     def _enqueue(self, lane: str | None, request: LaneRequest) -> None:
         config = self._service.config
@@ -89,7 +92,7 @@ class Connection:
         self._service.buffers.add(request, request.size, refusals.append)
         self._service.buffers.complete(request)
         if refusals:
-            raise refusals[0]
+            raise refusals.pop()
         if lane not in self._lanes:
             self._lanes[lane] = deque()
             self._tasks.create_task(self._run_lane(lane))
@@ -111,7 +114,7 @@ class Connection:
             try:
                 await self._respond(lane, requests[0])
             except ApiError as error:
-                await self._send_error(lane, error)
+                await self._send(lane, _error_event(error))
             self._service.buffers.release(requests.popleft())
         del self._lanes[lane]
 
@@ -133,15 +136,16 @@ class Connection:
             raise WebSocketDisconnect(message["code"])
         return message.get("text") or message.get("bytes") or ""
 
-    async def _send_error(self, lane: str | None, error: ApiError) -> None:
-        await self._send(lane, {"type": "error", "status": error.status, "error": error.detail})
-
     async def _send(self, lane: str | None, event: WireEvent) -> None:
         text = msgspec.json.encode(event if lane is None else event | {"stream_id": lane}).decode()
         try:
             await self._socket.send_text(text)
         except RuntimeError:  # how Starlette and uvicorn say that the socket has already closed
             raise WebSocketDisconnect from None
+
+
+def _error_event(error: ApiError) -> WireEvent:
+    return {"type": "error", "status": error.status, "error": error.detail}
 
 
 def _lane_of(document: dict[str, Any]) -> str | None:
