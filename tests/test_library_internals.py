@@ -11,14 +11,19 @@ import socket
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import Mock
 
+import httptools
+import pytest
 import uvicorn
 from gguf import GGUFReader
 from jsonschema import Draft202012Validator
 from llguidance import gbnf_to_lark as gbnf
 from outlines.types.dsl import CFG, JsonSchema, python_types_to_terms, to_regex
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+from uvicorn.server import ServerState
+from websockets.frames import Frame, Opcode
 
 
 def ray_source(module):
@@ -74,7 +79,7 @@ async def test_uvicorn_calls_the_methods_that_we_override():
 
         def on_headers_complete(self):
             calls.append("on_headers_complete")
-            self.send_400_response("refused")
+            self.transport.write(STATUS_LINE[400])
 
     class Server(uvicorn.Server):
         @contextmanager
@@ -94,6 +99,67 @@ async def test_uvicorn_calls_the_methods_that_we_override():
     config = uvicorn.Config(empty_reply, http=Http, ws=WebSocketsSansIOProtocol, lifespan="off", log_config=None)
     await asyncio.wait_for(Server(config).serve(sockets=[]), 60)
     assert calls == ["capture_signals", "on_message_begin", "on_headers_complete", b"400"]
+
+
+def connected(protocol_class, app):
+    config = uvicorn.Config(app, ws=WebSocketsSansIOProtocol, proxy_headers=False, log_config=None)
+    protocol = protocol_class(config=config, server_state=ServerState(), app_state={})
+    protocol.connection_made(Mock(**{"get_extra_info.return_value": None, "is_closing.return_value": False}))
+    return protocol
+
+
+def test_uvicorn_reads_http_with_the_steps_that_we_repeat():
+    source = inspect.getsource(HttpToolsProtocol)
+    for method in "_unset_keepalive_if_required", "parser.feed_data", "_should_upgrade", "handle_websocket_upgrade":
+        assert "data_received" in callers(source, f"self.{method}")
+    assert callers(source, "self._start_asgi_task") == ["on_headers_complete", "on_response_complete"]
+    assert re.findall(r"set_dangerous_leniencies\((.*)\)", source) == ["lenient_data_after_close=True"]
+
+
+async def test_uvicorn_queues_pipelined_requests_as_cycles_that_we_can_change():
+    http = connected(HttpToolsProtocol, empty_reply)
+    http.data_received(b"GET / HTTP/1.1\r\n\r\nPOST /last HTTP/1.1\r\nContent-Length: 9\r\n\r\nabc")
+    [(cycle, _)] = http.pipeline
+    assert cycle is http.cycle and http in http.connections and http.flow.read_paused
+    assert (http.url, http.headers, cycle.body) == (b"/last", [(b"content-length", b"9")], b"abc")
+    assert cycle.scope["state"] == {} and cycle.scope["state"] is not http.app_state
+    assert cycle.message_event.is_set() and not (cycle.response_started or cycle.disconnected)
+    cycle.keep_alive = False
+    while http.tasks:
+        await asyncio.wait(http.tasks)
+    assert cycle.response_complete and http.transport.close.called
+
+
+def test_httptools_stops_at_the_body_of_a_request_that_offers_an_upgrade():
+    head = b"POST / HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: h2c\r\nContent-Length: 3\r\n\r\n"
+    callbacks = Mock(["on_body", "on_message_complete"])
+    with pytest.raises(httptools.HttpParserUpgrade) as upgrade:
+        httptools.HttpRequestParser(callbacks).feed_data(head + b"abc")
+    assert upgrade.value.args == (len(head),)
+    assert callbacks.on_message_complete.called and not callbacks.on_body.called
+
+
+async def test_uvicorn_and_websockets_hold_a_message_where_we_count_it():
+    async def accept(scope, receive, send):
+        await receive()
+        await send({"type": "websocket.accept"})
+
+    websocket = connected(WebSocketsSansIOProtocol, accept)
+    websocket.data_received(
+        b"GET / HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
+        b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\n\r\n"
+    )
+    await asyncio.wait(websocket.tasks)
+    first, last = (Frame(kind, b"abc", kind is Opcode.CONT).serialize(mask=True) for kind in (Opcode.TEXT, Opcode.CONT))
+    websocket.data_received(first + last[:-1])
+    assert (websocket.frames, len(websocket.conn.reader.buffer), websocket.read_paused) == ([b"abc"], 2, False)
+    websocket.data_received(last[-1:] + first[:-1])
+    assert (websocket.frames, websocket.queue.qsize(), websocket.read_paused) == ([], 1, True)
+    assert (await websocket.receive())["text"] == "abcabc"
+    websocket.pause_writing()
+    websocket.conn.reader.discard()
+    assert not (websocket.conn.reader.buffer or websocket.writable.is_set() or websocket.close_sent)
+    websocket.connection_lost(None)
 
 
 def test_python_parses_a_regex_into_the_items_that_we_match():

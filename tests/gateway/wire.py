@@ -2,6 +2,9 @@
 
 import json
 import socket
+from http.client import parse_headers
+
+import httpx2
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "How are you?"}]
@@ -21,14 +24,37 @@ def connect(server):
     return socket.create_connection(("127.0.0.1", server.port), timeout=60)
 
 
+def post(body, path=CHAT, headers=""):
+    return f"POST {path} HTTP/1.1\r\nHost: localhost\r\n{headers}Content-Length: {len(body)}\r\n\r\n".encode() + body
+
+
+def send(server, data):
+    connection = connect(server)
+    connection.sendall(data)
+    return connection
+
+
 def start_request(server, path=CHAT, **fields):
     """Sends a whole request and reads nothing."""
-    body = json.dumps(fields).encode()
-    connection = connect(server)
-    connection.sendall(
-        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
-    )
-    return connection
+    return send(server, post(json.dumps(fields).encode(), path))
+
+
+def read_reply(connection):
+    """Reads no further than the reply's end, so that the next can follow."""
+
+    def read(size):
+        data = b""
+        while len(data) < size:
+            data += (received := connection.recv(size - len(data)))
+            assert received, f"closed after {data!r}"
+        return data
+
+    with connection.makefile("rb", buffering=0) as file:
+        status, headers = int(file.readline().split()[1]), parse_headers(file)
+        body = read(int(headers.get("content-length", 0)))
+        while "transfer-encoding" in headers and (chunk := read(int(file.readline(), 16) + 2)[:-2]):
+            body += chunk
+    return httpx2.Response(status, headers=headers.items(), content=body)
 
 
 def read_until(connection, marker):
@@ -38,6 +64,14 @@ def read_until(connection, marker):
         assert received, f"closed after {data!r}"
         data += received
     return data
+
+
+def last_event(socket):
+    """Of the next response on a WebSocket."""
+    ends = "response.completed", "response.incomplete", "response.failed", "error"
+    while (event := json.loads(socket.recv(60)))["type"] not in ends:
+        pass
+    return event
 
 
 def log_lines(caplog):
