@@ -15,6 +15,7 @@ import socket
 import struct
 import subprocess
 import sys
+import threading
 from contextlib import AbstractAsyncContextManager
 
 import msgspec
@@ -28,10 +29,13 @@ from asyncspec.types.errors import OverloadedError, RequestError, UnavailableErr
 logger = logging.getLogger(__name__)
 
 _NICENESS = 5  # running replies come first
-_SLOW_SECONDS = 0.25  # a child that runs longer than this gets _SLOW_NICENESS
+_SLOW_SECONDS = 0.25  # a child that runs longer than this gets _SLOW_NICENESS, unless it is on trial
 _SLOW_NICENESS = 10  # leaves it a tenth of a core that it shares with a busy thread
+_TRIAL_TOKENS = 50_000  # Outlines walks the vocabulary, so its trial is longer by one for every so many tokens
 _PID_BYTES = 4
 _SECONDS = "d"  # for struct
+
+_Child = tuple[socket.socket, int]  # a connection to it, and its process id
 
 
 class Limits(Struct, frozen=True):
@@ -68,7 +72,9 @@ class Sandbox:
         """
         limits, outcome = self._limits, None
         if self._slots.locked():
-            outcome = await self._attempt(self._trials, build_input, limits.trial_seconds)
+            tokens = len(build_input.outlines[0]) if build_input.outlines else 0
+            trial_seconds = min(limits.trial_seconds * (1 + tokens / _TRIAL_TOKENS), limits.cpu_seconds)
+            outcome = await self._attempt(self._trials, build_input, trial_seconds)
         if not (outcome := outcome or await self._attempt(self._slots, build_input, limits.cpu_seconds)):
             cost = f"{limits.cpu_seconds:g} s or {limits.memory_bytes >> 20} MiB"
             raise RequestError(f"The constraint is too complex: compiling it takes more than {cost}.")
@@ -109,7 +115,8 @@ class Sandbox:
             async with asyncio.timeout(seconds) as deadline, turn:
                 late = UnavailableError(f"The server is too busy to compile the constraint within {seconds:g} s.")
                 deadline.reschedule(asyncio.get_running_loop().time() + seconds)
-                reply = await self._exchange(struct.pack(_SECONDS, cpu_seconds) + msgspec.json.encode(build_input))
+                message = struct.pack(_SECONDS, cpu_seconds) + msgspec.json.encode(build_input)
+                reply = await self._exchange(message, seconds if turn is self._trials else _SLOW_SECONDS)
             return msgspec.msgpack.decode(reply, type=_Result), len(reply)
         except TimeoutError:
             raise late from None
@@ -118,14 +125,14 @@ class Sandbox:
                 raise UnavailableError("The engine has been shut down.") from None
             return None
 
-    async def _exchange(self, message: bytes) -> bytearray:
+    async def _exchange(self, message: bytes, slow_seconds: float) -> bytearray:
         loop = asyncio.get_running_loop()
         if not (child := await self._fork() or await self._fork()):
             raise UnavailableError("The process that compiles constraints has stopped.")
         connection, pid = child
         with connection:
             reply = bytearray()
-            demotion = loop.call_later(_SLOW_SECONDS, _lower_priority, pid)
+            demotion = loop.call_later(slow_seconds, _lower_priority, pid)
             try:
                 await loop.sock_sendall(connection, message)
                 connection.shutdown(socket.SHUT_WR)
@@ -139,8 +146,17 @@ class Sandbox:
                 demotion.cancel()
             return reply
 
-    async def _fork(self) -> tuple[socket.socket, int] | None:
-        """A connection to a new child, and its id. If there is none in time, the fork server is replaced."""
+    async def _fork(self) -> _Child | None:
+        """The asking outlives a cancellation, so that a hung fork server is noticed even if no client waits so long."""
+        asking = asyncio.create_task(self._ask_fork_server())
+        try:
+            return await asyncio.shield(asking)
+        except asyncio.CancelledError:
+            asking.add_done_callback(_dismiss)
+            raise
+
+    async def _ask_fork_server(self) -> _Child | None:
+        """If there is no child in time, the fork server is replaced."""
         asked = self._fork_server
         connection, theirs = socket.socketpair()
         with contextlib.ExitStack() as cleanup, contextlib.suppress(OSError):
@@ -156,9 +172,14 @@ class Sandbox:
             logger.warning("The process that compiles constraints has died or hung, and is replaced.")
             self._control.close()
             asked.kill()
-            asked.wait()
+            threading.Thread(target=asked.wait, daemon=True).start()  # one that is stuck in the kernel dies late
             self._start_fork_server()
         return None
+
+
+def _dismiss(asking: asyncio.Task[_Child | None]) -> None:
+    if not asking.cancelled() and (child := asking.result()):
+        child[0].close()  # so it exits
 
 
 def _lower_priority(pid: int) -> None:
