@@ -6,7 +6,7 @@ core, so there are no locks: the loop notes each change to a stream, and applies
 
 import asyncio
 import logging
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from contextlib import ExitStack
 from copy import copy
 from weakref import WeakValueDictionary
@@ -18,7 +18,7 @@ from asyncspec.decoding.rules import make_group
 from asyncspec.engine.core import Outcomes
 from asyncspec.engine.loading import load_core
 from asyncspec.engine.stream import Stream
-from asyncspec.engine.watchdog import Watchdog
+from asyncspec.engine.watchdog import DaemonThread, Watchdog
 from asyncspec.guides.compiler.cache import GuideCompiler
 from asyncspec.models.files import ModelFiles
 from asyncspec.scheduling.costs import RunSize
@@ -45,12 +45,14 @@ class Engine:
             self._guides = GuideCompiler(self.tokenizer, config.guided_decoding_backend)  # starts as the model loads
             cleanup.callback(self._guides.close)
             self._core, self.info = load_core(config, self.files, cleanup)
-            self._step_thread = cleanup.enter_context(ThreadPoolExecutor(1, "step"))
+            self._step_thread = DaemonThread("step", _ABORT_SECONDS)
+            cleanup.callback(self._step_thread.close)
             self._cleanup = cleanup.pop_all()
 
         self._choices: dict[Stream, list[Choice]] = {}  # of every request that has not ended
         self._streams: dict[Choice, Stream] = {}  # of every choice in the core
         self._groups: WeakValueDictionary[str, Group] = WeakValueDictionary()
+        self._groups_lock = threading.Lock()
         self._changed: dict[Stream, None] = {}  # an ordered set
         self._open = 0  # choices in `_choices`
         self._submitting = 0  # choices of requests that are not there yet
@@ -112,12 +114,13 @@ class Engine:
     async def close(self) -> None:
         """Ends every stream with an error, and frees the model."""
         self._stop(UnavailableError("The engine has been shut down."))
-        if self._driver:
-            await asyncio.wait([self._driver], timeout=_ABORT_SECONDS if self._watchdog.fired else None)
-        if self._driver is None or self._driver.done():
-            self._cleanup.close()
-        else:  # the hung step may yet use the model's memory
-            self._guides.close()
+        while self._driver and not self._driver.done():
+            aborted = self._watchdog.fired
+            await asyncio.wait([self._driver], timeout=_ABORT_SECONDS)
+            if aborted and self._driver.cancel():
+                self._cleanup.pop_all()  # the hung step may yet use the model's memory
+                self._guides.close()
+        self._cleanup.close()
 
     def _make_choices(self, request: Request, guide: CompiledGuide | None) -> list[Choice]:
         """Runs on neither the loop nor the step's thread, since a client decides its cost."""
@@ -127,7 +130,8 @@ class Engine:
             group = make_group(request, self.tokenizer)
             self._core.speculator.read(group)
             if request.group:
-                self._groups[request.group] = group
+                with self._groups_lock:  # when their replica is lost, a group's prompts all arrive at once
+                    group = self._groups.setdefault(request.group, group)
         request = replace(request, prediction=group.prediction)  # a replica gets a copy with each prompt
         return make_choices(request, guide, self.tokenizer, self.info.max_model_len, group)
 
@@ -143,7 +147,7 @@ class Engine:
             self._apply_changes()
             with self._watchdog:
                 while self._core.busy:
-                    self._deliver(await loop.run_in_executor(self._step_thread, self._take_steps, loop))
+                    self._deliver(await self._step_thread.run(lambda: self._take_steps(loop)))
                     self._apply_changes()
         except Exception as error:
             logger.exception("The engine cannot go on.")

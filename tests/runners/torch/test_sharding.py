@@ -1,5 +1,6 @@
 """Two gloo ranks. Starting one takes seconds, so each start serves for several checks."""
 
+import asyncio
 import os
 import re
 import shlex
@@ -14,9 +15,12 @@ import psutil
 import pytest
 import torch
 
+from asyncspec.engine.driver import Engine
 from asyncspec.llm import LLM
-from asyncspec.types.errors import StartupError
+from asyncspec.types.config import EngineConfig
+from asyncspec.types.errors import StartupError, UnavailableError
 from asyncspec.types.plan import Row, Run, Sampling
+from asyncspec.types.request import Request, SamplingParams
 from tests.cores import open_rig
 from tests.models import save_tiny_model
 from tests.runners.torch.driving import dense_logprobs, paged_logprobs, random_texts, step, varied_requests
@@ -110,6 +114,26 @@ class TestInOneProcess:
             rank.kill()
             assert "rank" in str(stepping.exception(60)).lower()
         assert not core.runner.healthy
+
+
+@pytest.mark.slow
+async def test_a_rank_that_hangs_fails_the_requests_and_leaves_nothing_running(model):
+    before = set(psutil.Process().children())
+    settings = {"threads": 1, "max_num_batched_tokens": 4, "hung_step_seconds": 0.2}
+    engine = Engine(EngineConfig(model=model, device="cpu", tensor_parallel_size=2, **settings))
+    try:
+        rank = rank_of(psutil.Process())
+        rank.suspend()
+        stream = await engine.submit(Request([5, 6, 7], SamplingParams()))
+        with pytest.raises(UnavailableError, match="hung"):
+            await asyncio.wait_for(anext(stream), 60)
+        assert not engine.healthy
+        wait_until(lambda: has_ended(rank))
+        await asyncio.wait_for(engine._driver, 60)
+    finally:
+        await engine.close()
+    assert set(psutil.Process().children()) <= before
+    assert not torch.distributed.is_initialized()
 
 
 @contextmanager
