@@ -34,6 +34,7 @@ from gateway.replicas.wire import SILENCE, Address
 from gateway.settings import GatewayConfig, settings_from
 
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
+_FAILED_CHECKS = 3  # in a row, after which Serve replaces a replica
 _UNLIMITED = 1 << 20  # requests at once, where Serve's default is 5; the gateway's own limits answer with 429
 
 
@@ -139,6 +140,7 @@ def _engines(config: EngineConfig, replicas: int) -> serve.Application:
         max_ongoing_requests=_UNLIMITED,
         max_constructor_retry_count=1,
         health_check_period_s=2,
+        health_check_timeout_s=SILENCE / _FAILED_CHECKS,  # while Serve lists a hung replica, no other can be found
         graceful_shutdown_wait_loop_s=0.1,
         ray_actor_options={"num_cpus": cpus_of(config), "num_gpus": _gpus_of(config)},
         logging_config=_QUIET,

@@ -29,6 +29,8 @@ class Link:
             reader, writer = await self._open()
             self._writers.add(writer)
             try:
+                if payload and not self.up:  # it fell silent meanwhile, so nothing would cut this connection off
+                    raise UnreachableError
                 writer.write(self.address.secret + wire.frame(payload))
                 yield reader, writer
             finally:
@@ -43,7 +45,8 @@ class Link:
             with suppress(*wire.GONE):
                 async with self.connect(b"", 0) as (reader, _):
                     while True:
-                        report = await asyncio.wait_for(wire.receive(reader), wire.SILENCE)
+                        async with asyncio.timeout(wire.SILENCE):  # Python 3.11's wait_for can swallow a cancellation
+                            report = await wire.receive(reader)
                         assert isinstance(report, Report)
                         self.up, self.report = True, report
         finally:

@@ -59,9 +59,8 @@ class Failed(Struct, tag=True):
     def error(self) -> Exception:
         if self.kind == "request":
             return RequestError(self.message, self.param)
-        return {"overloaded": OverloadedError, "unavailable": UnavailableError}.get(self.kind, EngineError)(
-            self.message
-        )
+        kinds = {"overloaded": OverloadedError, "unavailable": UnavailableError}
+        return kinds.get(self.kind, EngineError)(self.message)
 
 
 Message = Report | Accepted | Progress | Failed
