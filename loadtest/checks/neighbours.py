@@ -31,7 +31,8 @@ async def neighbours(monitor: ServerMonitor, seconds: float, only: str) -> list[
 async def _beside(monitor: ServerMonitor, client: GreedyClient, seconds: float) -> list[Finding]:
     """It lasts until the greedy client has had its answer, or for `seconds`."""
     statuses: set[int] = set()
-    pauses, answers = [0.0], []
+    answers: list[float] = []
+    pauses = [0.0]
     streaming = asyncio.Event()
 
     async with monitor.watch(0.1) as readings, asyncio.TaskGroup() as group:

@@ -59,6 +59,16 @@ def test_a_good_cheap_draft_model_pays(simulate, curve):
     assert simulate(curve, model=(0.1, 0.8)).throughput(1) > 2 * simulate(curve, speculation="off").throughput(1)
 
 
+def test_a_first_token_does_not_wait_for_the_draft_model_to_read_the_prompt(simulate):
+    simulation = simulate("gpu", model=(0.1, 0.9))
+    choice, before = simulation.add(prompt=400), simulation.small.seconds
+    while not choice.written:
+        simulation.core.step()
+    assert simulation.small.seconds == before
+    simulation.core.step()
+    assert choice.speculation.drafted["draft_model"]
+
+
 @pytest.mark.slow
 def test_a_draft_model_that_pays_only_for_a_whole_batch_is_run(simulate):
     assert simulate("gpu", model=(0.2, 0.8)).throughput(32, 96) > 1.4 * simulate("gpu", speculation="off").throughput(

@@ -42,8 +42,10 @@ class ModelDrafter(Drafter):
         drafts = [draft for draft in drafts if draft.choice in self._guesses]
         for draft in drafts:
             self._guesses[draft.choice].clear()
-        if not planner.fixed and planner.price(0) >= max([_PRESUMED_ACCURACY, *self._accuracy.values()]):
-            return
+        if not planner.fixed:
+            if planner.price(0) >= max([_PRESUMED_ACCURACY, *self._accuracy.values()]):
+                return
+            drafts = [draft for draft in drafts if draft.choice.written]  # a first token does not wait for the model
         for draft in drafts:
             self.model.rewind(draft.choice)
         while drafts:
