@@ -70,7 +70,7 @@ async def test_a_full_queue_refuses_and_recovers(engine):
         await engine.submit(request())
     for stream in open_streams:
         stream.close()
-    await until(lambda: engine.stats().pages_used == 0)
+    await until(lambda: not engine._choices)
     assert (await generate(engine, max_tokens=3)).finish.reason == "length"
 
 

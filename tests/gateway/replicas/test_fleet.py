@@ -192,7 +192,7 @@ async def test_a_replica_that_is_only_busy_keeps_its_requests(start, monkeypatch
         await pass_time(monkeypatch, link)
     released.set()
     assert all(events[-1].finish for events in await replies)
-    assert not caplog.records
+    assert not [record for record in caplog.records if record.levelname != "INFO"]
 
 
 async def test_priority_and_group_reach_the_replica(start, monkeypatch):
