@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import count
 from operator import attrgetter
 from typing import Generic, TypeVar
@@ -27,7 +27,7 @@ class Share(Generic[S]):
 
     @property
     def pages(self) -> int:
-        return len(set().union(*(sequence.pages for sequence in self.running)))
+        return _distinct_pages(self.running)
 
     def exceeds(self, limit: float, *joining: S) -> bool:
         """Whether it holds more pages, once these have theirs. A lone sequence may hold any number."""
@@ -35,7 +35,7 @@ class Share(Generic[S]):
         if len(sequences) < 2 or sum(pages_for(len(sequence.tokens)) for sequence in sequences) <= limit:
             return False
         missing = sum(pages_for(len(sequence.tokens)) - len(sequence.pages) for sequence in sequences)
-        return len(set().union(*(sequence.pages for sequence in sequences))) + missing > limit
+        return _distinct_pages(sequences) + missing > limit
 
 
 class Shares(Generic[S]):
@@ -138,3 +138,7 @@ class Shares(Generic[S]):
     def _stop(self, sequence: S) -> None:
         self.of(sequence).running.remove(sequence)
         self.running.remove(sequence)
+
+
+def _distinct_pages(sequences: Iterable[Sequence]) -> int:
+    return len(set().union(*(sequence.pages for sequence in sequences)))

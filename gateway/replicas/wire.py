@@ -43,6 +43,9 @@ class Progress(Struct, tag=True):
     event: Event
 
 
+_ERRORS = {"unavailable": UnavailableError, "overloaded": OverloadedError}
+
+
 class Failed(Struct, tag=True):
     kind: str
     message: str
@@ -52,15 +55,12 @@ class Failed(Struct, tag=True):
     def of(cls, error: RequestError | OverloadedError | EngineError) -> "Failed":
         if isinstance(error, RequestError):
             return cls("request", str(error), error.param)
-        if isinstance(error, UnavailableError):
-            return cls("unavailable", str(error))
-        return cls("overloaded" if isinstance(error, OverloadedError) else "engine", str(error))
+        return cls(next((name for name, kind in _ERRORS.items() if isinstance(error, kind)), "engine"), str(error))
 
     def error(self) -> Exception:
         if self.kind == "request":
             return RequestError(self.message, self.param)
-        kinds = {"overloaded": OverloadedError, "unavailable": UnavailableError}
-        return kinds.get(self.kind, EngineError)(self.message)
+        return _ERRORS.get(self.kind, EngineError)(self.message)
 
 
 Message = Report | Accepted | Progress | Failed
