@@ -121,10 +121,18 @@ def cluster(monkeypatch):
         yield popen.pid, popen.stdout.readline().strip()
 
 
+def unclaimed_port():
+    """A port that stays free until Serve binds it. Ray's workers take lower ones, and the system hands out higher."""
+    for port in range(20_000, 32_768):
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    pytest.fail("Every port is taken.")
+
+
 def test_serve_run_and_the_command_line_deploy_to_a_cluster(tiny_model, cluster, tmp_path):
     pid, address = cluster
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
+    port = unclaimed_port()
     arguments = {"model": tiny_model, "threads": 1, "served-model-names": ["tiny"]}
     arguments["override-generation-config"] = override = {"temperature": 0}
     application = {"name": "asyncspec", "import_path": "gateway.replicas.app:build", "args": arguments}
