@@ -39,7 +39,7 @@ def _predictions(runner: NativeRunner, texts: list[list[int]], top: int) -> Iter
     for tokens in texts:
         pages, rows = list(range(pages_for(len(tokens)))), [Row(0, token) for token in [*tokens[1:], 0]]
         runner.forward([Run(tokens, 0, pages, rows, Sampling(logprobs=top), window_pages=pages)])
-        (picks,) = runner.pick([[None] * len(rows)])
+        (picks,) = runner.pick([[None] * len(rows)])()
         yield [dict(logprob.top) for logprob in picks.logprobs]
 
 

@@ -39,7 +39,7 @@ def _seconds(runner: NativeRunner, plans: list[Plan], repeats: int = 1) -> float
         start = time.perf_counter()
         for plan in plans:
             runner.forward(plan)
-            runner.pick([[None] * len(run.rows) for run in plan])
+            runner.pick([[None] * len(run.rows) for run in plan])()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 

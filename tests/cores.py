@@ -86,7 +86,7 @@ class Rig:
         guide = constraint and self.loop.run(self.compiler.compile(constraint))
         return make_choices(request, guide, self.tokenizer, self.info.max_model_len, group)
 
-    def run(self, core, requests, stagger=0):
+    def run(self, core, requests, stagger=0, overlap=False):
         """Every choice's reply, in order. With `stagger`, a choice arrives every so many steps."""
         replies = {choice: Reply() for request in requests for choice in self.choices(request)}
         unsent, steps = list(replies), 0
@@ -95,7 +95,7 @@ class Rig:
                 core.add(unsent.pop(0))
                 if stagger:
                     break
-            for choice, outcome in core.step().items():
+            for choice, outcome in core.step(lambda: overlap).items():
                 if isinstance(outcome, Exception):
                     raise outcome
                 replies[choice].add(outcome)

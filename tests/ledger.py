@@ -9,6 +9,8 @@ from contextlib import ExitStack
 from functools import reduce
 from types import SimpleNamespace
 
+from msgspec.structs import replace
+
 from asyncspec.decoding.choice import make_choices
 from asyncspec.drafters.cursors import Guess
 from asyncspec.engine import loading
@@ -42,6 +44,7 @@ class LedgerRunner:
         self.accuracy, self.memory = accuracy, memory
         self.pages, self.window_pages = {}, {}  # (page, slot): (position, the state before it, the state after it)
         self.plans, self.faults = [], []
+        self.seats = {}
         self.now = 0.0
         self.serving = False  # the start-up profile makes up its contexts
 
@@ -54,7 +57,13 @@ class LedgerRunner:
     def close(self):
         pass
 
+    def recall(self, run):
+        kept = self.seats.get(run.seat, [])[: run.kept_pages]
+        self.seats[run.seat] = kept + run.pages
+        return replace(run, pages=kept + run.pages)
+
     def forward(self, plan):
+        plan = [self.recall(run) for run in plan]
         self.plans.append(plan)
         self.now += CURVES["gpu"](sum(len(run.tokens) for run in plan))
         try:
@@ -106,7 +115,7 @@ class LedgerRunner:
                 assert self.window_pages[window_place] == entry or not self.serving
 
     def pick(self, masks):
-        return [self.picks(run, states) for run, states in zip(self.plans[-1], self.states, strict=True)]
+        return [self.picks(run, states) for run, states in zip(self.plans[-1], self.states, strict=True)].copy
 
     def picks(self, run, states):
         tokens = []
@@ -134,7 +143,7 @@ class LedgerEngine:
         monkeypatch.setattr(time, "perf_counter", lambda: sum(runner.now for runner in runners))
         monkeypatch.setattr(loading, "load_runner", lambda *_, draft: runners[draft])
         monkeypatch.setattr(loading.ModelFiles, "of", lambda _: SimpleNamespace(checkpoint="", tokenizer=TOKENIZER))
-        monkeypatch.setattr(loading, "_default_drafters", lambda *_: [] if draft else [self.drafter])
+        monkeypatch.setattr(loading, "default_drafters", lambda *_: [] if draft else [self.drafter])
         settings = {"speculation": "fixed", "speculative_model": draft and "draft"} | settings
         self.core, self.info = loading.load_core(EngineConfig(model="ledger", **settings), files, ExitStack())
         self.pools = [self.core.scheduler.pool, *([self.core.speculator.drafters[-1].model.pool] if draft else [])]

@@ -60,7 +60,7 @@ class SimulatedRunner:
         self.clock.now += seconds
 
     def pick(self, masks):
-        return [self.picks(run) for run in self.plan]
+        return [self.picks(run) for run in self.plan].copy
 
     def picks(self, run):
         tokens = []
@@ -104,6 +104,7 @@ class Simulation:
         self.core = Core(self.runner, scheduler, Speculator(config, drafters))
         self.runner.curve = CURVES[curve]
         self.requests = 0
+        self.go_on = False
 
     def add(self, prompt=20, tokens=60):
         self.requests += 1
@@ -120,5 +121,5 @@ class Simulation:
             while unsent and live < clients:
                 self.add()
                 unsent, live = unsent - 1, live + 1
-            live -= sum(bool(event.finish) for event in self.core.step().values())
+            live -= sum(bool(event.finish) for event in self.core.step(lambda: self.go_on).values())
         return (self.core.totals.generation_tokens - before) / (self.now - started)

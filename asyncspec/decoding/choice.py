@@ -1,6 +1,5 @@
 """One reply as it is written: what its next pick may be, and the one function that commits a token to it."""
 
-from itertools import zip_longest
 from typing import Literal
 
 from msgspec.structs import replace
@@ -27,13 +26,13 @@ class Choice(Sequence):
         self.rules = rules
         self.index = index
         self.speculation = Speculation()
+        self.reported = False  # whether it has had an event
         self.finish_reason: Literal["stop", "length"] | None = None
         self.stop_reason: str | int | None = None
         self.prompt_logprobs = None if request.params.prompt_logprobs is None else rules.prompt_logprobs
         self._key = choice_key(rules.seed, index)
         self._detokenizer = Detokenizer(request.params.stop_strings)
-        may_be_cut = request.params.stop_strings or rules.stop_ids
-        self._trail = Trail(request.params.stop_strings) if rules.guide and may_be_cut else None
+        self._trail = Trail(request.params.stop_strings) if rules.guide and rules.has_stops else None
         self._steered: list[Steering] = []  # since the last event
         self._noted: set[Steering] = set()
         self._cut_by_budget = False
@@ -64,13 +63,7 @@ class Choice(Sequence):
 
     def row(self, slot: int, forced: int | None) -> Row:
         """The row that picks the token `slot` places ahead."""
-        return Row(row_key(self._key, self.written + slot), forced)
-
-    def history(self, draft: list[int]) -> tuple[list[int], list[int]]:
-        """The prompt and the output, if the penalties need them."""
-        if not self.rules.sampling.penalised:
-            return [], []
-        return self.rules.request.prompt, self.tokens[self.prompt_length :] + draft
+        return Row(row_key(self._key, len(self.tokens) - self.prompt_length + slot), forced)
 
     def score_prompt(self, logprobs: list[Logprob]) -> None:
         """Takes the logprobs of the prompt tokens that follow the computed ones."""
@@ -92,15 +85,21 @@ class Choice(Sequence):
         self._detokenizer.release(final=bool(self.finish_reason))
 
     def commit(self, tokens: list[int], guides: list[Guide]) -> None:
-        """Takes tokens one at a time, each picked at its own guide, until the reply finishes."""
-        for token, guide, ahead in zip_longest(tokens, guides[: len(tokens)], guides[1 : len(tokens)]):
-            ahead = ahead or (guide if token in self.rules.eos_ids else guide.after(token))
+        """Takes tokens one at a time, until the reply finishes. `guides` are the positions after all but the last."""
+        ahead = self.guide
+        for index, token in enumerate(tokens):
+            guide = ahead
+            if index + 1 < len(tokens):
+                ahead = guides[index]
+            elif token not in self.rules.eos_ids:
+                ahead = guide.after(token)
             if ahead.retry:  # the token is taken back, and this position is picked again
                 self._note(ahead.retry)
                 self._move(ahead.retry)
                 return
             self._take(token, guide)
-            self._note(ahead)
+            if ahead.steered:
+                self._note(ahead)
             if self.finish_reason:
                 return
         self._move(ahead)
@@ -112,7 +111,7 @@ class Choice(Sequence):
         """Reports the latest `len(sources)` tokens."""
         prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
         steered, self._steered = self._steered, []
-        cached = min(self.cached_tokens, self.prompt_length)
+        self.reported = True
         return Event(
             self.index,
             self.tokens[len(self.tokens) - len(sources) :],
@@ -121,9 +120,13 @@ class Choice(Sequence):
             rejected,
             None if self.rules.sampling.logprobs is None else logprobs[: len(sources)],
             prompt_logprobs,
-            self.finish_reason and Finish(self.finish_reason, self.stop_reason, self.written, cached, self.speculation),
+            self.finish_reason and self._finish(self.finish_reason),
             tuple(steered),
         )
+
+    def _finish(self, reason: Literal["stop", "length"]) -> Finish:
+        cached = min(self.cached_tokens, self.prompt_length)
+        return Finish(reason, self.stop_reason, self.written, cached, self.speculation)
 
     def _note(self, guide: Guide) -> None:
         for steering in guide.steered:
@@ -137,8 +140,13 @@ class Choice(Sequence):
 
     def _take(self, token: int, guide: Guide) -> None:
         self.tokens.append(token)
-        stopped, self.stop_reason = self._write(token, guide)
-        if stopped or self.written == self.rules.budget:
+        rules = self.rules
+        if rules.has_stops or token in rules.eos_ids:
+            stopped, self.stop_reason = self._write(token, guide)
+        else:
+            stopped = False
+            self._detokenizer.queued.append(rules.piece(token))
+        if stopped or len(self.tokens) - self.prompt_length == rules.budget:
             self.finish_reason = "stop" if stopped else "length"
 
     def _write(self, token: int, guide: Guide) -> tuple[bool, str | int | None]:

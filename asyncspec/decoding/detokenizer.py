@@ -10,6 +10,7 @@ class Detokenizer:
         self._initials = {stop[0] for stop in stops}
         self._longest = max(map(len, stops), default=0)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self.queued: list[bytes] = []  # pieces that are decoded only once text is asked for; not with stop strings
         self._released: list[str] = []
         self._held = ""
         self._newest = 0  # how many of the held characters the last piece added
@@ -25,6 +26,8 @@ class Detokenizer:
 
     def add(self, piece: bytes) -> str:
         """Returns the characters that the piece completes."""
+        if self.queued:
+            piece, self.queued = b"".join(self.queued) + piece, []
         text = self._decoder.decode(piece)
         self._held += text
         self._newest = len(text)
@@ -39,6 +42,8 @@ class Detokenizer:
 
     def text(self) -> str:
         """The whole reply."""
+        if self.queued:
+            self.add(b"")
         return "".join(self._released) + self._held
 
     def cut(self, end: int) -> None:
@@ -46,14 +51,17 @@ class Detokenizer:
 
     def release(self, *, final: bool) -> str:
         """The new text, but for a tail that may begin a stop string. A character left unfinished is dropped."""
-        held = self._held
-        end = len(held) if final else self._possible_stop()
-        text, self._held = held[:end], held[end:]
+        text, self._held = self._held, ""
+        if self.queued:
+            text += self._decoder.decode(b"".join(self.queued))
+            self.queued.clear()
+        if self._stops and not final:
+            end = self._possible_stop(text)
+            text, self._held = text[:end], text[end:]
         self._released.append(text)
         return text
 
-    def _possible_stop(self) -> int:
-        held = self._held
+    def _possible_stop(self, held: str) -> int:
         for start in range(max(0, len(held) - self._longest + 1), len(held)):
             if held[start] in self._initials and any(stop.startswith(held[start:]) for stop in self._stops):
                 return start

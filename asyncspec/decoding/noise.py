@@ -10,6 +10,8 @@ The engine hashes the first three into a row's 64-bit key. A runner finishes the
 Large noise comes from small `v`, where float32 is dense, so rare tokens keep their true frequency.
 """
 
+from functools import cache
+
 _BITS = 2**64 - 1
 
 
@@ -21,10 +23,13 @@ def _mix(x: int) -> int:
     return x ^ x >> 31
 
 
+_mix_position = cache(_mix)  # there are no more positions than the model's context has
+
+
 def choice_key(seed: int, choice: int) -> int:
     return _mix(_mix(seed) ^ choice)
 
 
 def row_key(choice_key: int, position: int) -> int:
     """`position` counts output tokens, from 0."""
-    return _mix(choice_key ^ _mix(position))
+    return choice_key ^ _mix_position(position)

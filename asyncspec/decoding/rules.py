@@ -91,11 +91,14 @@ class Rules:
         self.eos_ids = frozenset(tokenizer.eos_ids)
         self.stop_ids = frozenset(params.stop_token_ids or ())
         self.ends_at_eos = bool(guide) or not params.ignore_eos  # nothing can follow the end of a guided reply
+        self.has_stops = bool(params.stop_strings or self.stop_ids)
 
         self._pieces = tokenizer.pieces
         self._hidden = _hidden_tokens(request, tokenizer)
         self._no_stop_before = self.budget if guide and params.ignore_eos else params.min_tokens
         self._not_stops = ~mask_of(self.eos_ids | self.stop_ids, self.vocab_size) if self._no_stop_before else None
+        self.masked_until = len(request.prompt) + (self.budget if guide else self._no_stop_before)  # a position
+        self.drafts = params.speculation != "off" and self.budget > 1
 
     def piece(self, token: int) -> bytes:
         return b"" if token in self._hidden else self._pieces[token]

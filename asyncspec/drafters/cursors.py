@@ -89,6 +89,9 @@ class CursorSet:
         self._cursors = [(source, other) for source, other in self._cursors if other is not cursor]
 
 
+NO_CURSORS = CursorSet([])
+
+
 def report_failure(drafter: object) -> None:
     """Logs the exception that is being handled, once for each type of drafter and of exception.
 

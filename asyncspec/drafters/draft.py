@@ -4,8 +4,9 @@ from contextlib import suppress
 from itertools import takewhile
 
 from asyncspec.decoding.choice import Choice
+from asyncspec.decoding.rules import Unguided
 from asyncspec.drafters.calibration import Calibration, Forecast, Vote
-from asyncspec.drafters.cursors import CursorSet
+from asyncspec.drafters.cursors import NO_CURSORS, CursorSet
 from asyncspec.types.events import Source
 from asyncspec.types.guide import Guide
 from asyncspec.types.mask import Mask
@@ -30,14 +31,31 @@ class Slot:
         self.error: Exception | None = None  # from the guide, when asked for its mask
 
 
-class Draft:
+class Guesses:
+    """What a step verifies for one choice."""
+
+    def __init__(self, first: Slot) -> None:
+        self.tokens: list[int] = []
+        self.sources: list[Source] = []
+        self.guides: list[Guide] = []  # after each token
+        self.slots = [first]  # one more than tokens
+
+    def masks(self) -> list[Mask | None]:
+        return [None]
+
+    def picks_before_error(self, picks: list[int]) -> list[int]:
+        return picks
+
+
+NO_GUESSES = Guesses(Slot(Unguided(), None, NO_CURSORS, 1.0))  # shared by all choices that have no mask either
+
+
+class Draft(Guesses):
     def __init__(self, choice: Choice, limit: int, cursors: CursorSet, calibration: Calibration) -> None:
+        super().__init__(Slot(choice.guide, choice.forced, cursors, 1.0))
         self.choice = choice
         self.limit = limit
         self.context = len(choice.tokens)
-        self.tokens: list[int] = []
-        self.sources: list[Source] = []
-        self.slots = [Slot(choice.guide, choice.forced, cursors, 1.0)]  # one more than tokens
         self._calibration = calibration
 
     @property
@@ -105,13 +123,18 @@ class Draft:
             slot.chance = 0.0
             return False
         self.tokens.append(token)
+        self.guides.append(self.slots[-1].guide)
         self.sources.append(next((source for voted, _, source in slot.votes or () if voted == token), "forced"))
         return True
 
     def retract(self) -> None:
         self.slots.pop()
         self.tokens.pop()
+        self.guides.pop()
         self.sources.pop()
+
+    def masks(self) -> list[Mask | None]:
+        return [self.mask(index) if slot.forced is None else None for index, slot in enumerate(self.slots)]
 
     def mask(self, index: int) -> Mask | None:
         slot = self.slots[index]

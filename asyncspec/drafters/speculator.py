@@ -2,23 +2,24 @@
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import reduce
 
 from asyncspec.decoding.choice import Choice
 from asyncspec.decoding.rules import Category
 from asyncspec.drafters.calibration import Calibration
-from asyncspec.drafters.cursors import CursorSet, report_failure
-from asyncspec.drafters.draft import Draft
+from asyncspec.drafters.cursors import NO_CURSORS, CursorSet, report_failure
+from asyncspec.drafters.draft import NO_GUESSES, Draft, Guesses
 from asyncspec.drafters.drafter import Drafter
 from asyncspec.scheduling.planner import Planner
 from asyncspec.scheduling.sequence import Group
 from asyncspec.types.config import EngineConfig
 
-_NO_CURSORS = CursorSet([])
 _EXPLORE_EVERY = 64  # steps
 _PRICE_SPAN = 16  # steps that the price is averaged over, so that a brief dip does not start a whole batch's cursors
 _READ_IN_A_STEP = 16384  # tokens of context; the cursors of further choices start in later steps
 _RECENT = 256  # positions by which a category of reply is judged
+_STOP_SHARE = 0.5  # of their cost, below which running cursors stop; starting one again reads its reply again
 _TIME_OVER_LEARNING = 4  # only learning a token can be timed on its own; guessing and learning take this much longer
 
 
@@ -26,9 +27,10 @@ class Speculator:
     def __init__(self, config: EngineConfig, drafters: Sequence[Drafter]) -> None:
         self.drafters = drafters  # when several guess one token, the first gets the credit
         self.fixed = config.speculation == "fixed"
-        self._limit = 0 if config.speculation == "off" else config.num_speculative_tokens
+        self.off = config.speculation == "off"
+        self._limit = 0 if self.off else config.num_speculative_tokens
         self._cursors: dict[Choice, CursorSet] = {}  # after each choice's committed tokens
-        self._with_all_cursors: set[Choice] = set()  # only these show how well a category is guessed
+        self._with_all_cursors: dict[Choice, None] = {}  # only these show how well a category is guessed
         self._calibrations: dict[Category, Calibration] = defaultdict(Calibration)
         self._chances: dict[Category, deque[float]] = defaultdict(lambda: deque([0.5], _RECENT))  # of the best guess
         self._steps = 0
@@ -44,15 +46,19 @@ class Speculator:
                 report_failure(drafter)
 
     def draft(self, choices: list[Choice], planner: Planner) -> dict[Choice, Draft]:
-        """A draft, perhaps empty, for each choice."""
-        limits = {choice: self._limit_of(choice) for choice in choices}
-        self._start_cursors([choice for choice in choices if limits[choice]], planner)
+        """A draft, perhaps empty, for each choice that a cursor or a guide may have guesses for."""
+        choices = [
+            choice for choice in choices if choice.rules.drafts and (self.fixed or not choice.group.has_slow_guide)
+        ]
+        self._start_cursors(choices, planner)
         cursors, calibrations = self._cursors, self._calibrations
         drafts = {
-            choice: Draft(choice, limit, cursors.get(choice, _NO_CURSORS), calibrations[choice.rules.category])
-            for choice, limit in limits.items()
+            choice: Draft(choice, limit, cursors.get(choice, NO_CURSORS), calibrations[choice.rules.category])
+            for choice in choices
+            if (choice in cursors or choice.rules.guide)
+            and (limit := min(self._limit, choice.rules.budget - choice.written - 1))
         }
-        active = [draft for draft in drafts.values() if draft.limit and draft.may_grow]
+        active = [draft for draft in drafts.values() if draft.may_grow]
         for drafter in self.drafters if active else ():
             try:
                 drafter.prepare(active, planner)
@@ -66,10 +72,22 @@ class Speculator:
             planner.trim()
         return drafts
 
-    def learn(self, draft: Draft, committed: list[int]) -> None:
+    def without_guesses(self, choices: list[Choice], drafts: Mapping[Choice, Draft] = {}) -> dict[Choice, Guesses]:
+        """Each choice's draft, or else an empty one."""
+        return {
+            choice: drafts.get(choice)
+            or (NO_GUESSES if len(choice.tokens) >= choice.rules.masked_until else self._empty(choice))
+            for choice in choices
+        }
+
+    def follow(self, choice: Choice, committed: list[int]) -> CursorSet | None:
+        """Moves the choice's cursors on, as the next draft needs. Returns them as they were, for `learn`."""
+        if (cursors := self._cursors.get(choice)) is not None:
+            self._cursors[choice] = reduce(CursorSet.after, committed, cursors)
+        return cursors
+
+    def learn(self, choice: Choice, cursors: CursorSet, draft: Guesses, committed: list[int]) -> None:
         """Scores every guess whose position was reached, whether or not it was verified."""
-        if (cursors := self._cursors.get(draft.choice)) is None:
-            return
         for slot, token in zip(draft.slots, committed, strict=False):
             if slot.forecast:
                 slot.forecast.score(token)
@@ -78,25 +96,23 @@ class Speculator:
         for token in committed:
             cursors.learn(token)
             cursors = cursors.after(token)
-        self._cursors[draft.choice] = cursors
-        if draft.choice not in self._with_all_cursors:
+        if choice not in self._with_all_cursors or not draft.slots[0].cursors:
             return
-        self._chances[draft.choice.rules.category].extend(slot.chance for slot in draft.slots[: len(committed)])
+        self._chances[choice.rules.category].extend(slot.chance for slot in draft.slots[: len(committed)])
         seconds = _TIME_OVER_LEARNING * (time.perf_counter() - started) / max(1, len(committed))
         self._seconds += (min(seconds, 2 * self._seconds + 1e-6) - self._seconds) / 32  # a stall counts for little
 
     def forget(self, choice: Choice) -> None:
         self._cursors.pop(choice, None)
-        self._with_all_cursors.discard(choice)
+        self._with_all_cursors.pop(choice, None)
         for drafter in self.drafters:
             try:
                 drafter.forget(choice)
             except BaseException:
                 report_failure(drafter)
 
-    def _limit_of(self, choice: Choice) -> int:
-        off = choice.rules.request.params.speculation == "off" or (choice.group.has_slow_guide and not self.fixed)
-        return 0 if off else min(self._limit, choice.rules.budget - choice.written - 1)
+    def _empty(self, choice: Choice) -> Draft:
+        return Draft(choice, 0, NO_CURSORS, self._calibrations[choice.rules.category])
 
     def _start_cursors(self, choices: list[Choice], planner: Planner) -> None:
         """Under load few guesses are worth a row, and looking for them costs more than they bring.
@@ -108,21 +124,31 @@ class Speculator:
             return
         price = planner.price(choices[0].computed)
         self._price += (price - self._price) / _PRICE_SPAN
-        if not (choices := [choice for choice in choices if choice not in self._with_all_cursors]):
-            return
         price, cost = max(price, self._price), planner.rate * self._seconds
-        paying = {category for category, chances in self._chances.items() if _surplus(chances, price) > cost}
-        watched = {choice.rules.category for choice in self._with_all_cursors}
+        surpluses = {category: _surplus(chances, price) for category, chances in self._chances.items()}
+        paying = {category for category, surplus in surpluses.items() if surplus > cost}
+        watched = self._stop_cursors({category for category, gain in surpluses.items() if gain < _STOP_SHARE * cost})
+        choices = [choice for choice in choices if choice not in self._with_all_cursors]
         read = 0
         for choice in choices:
             category = choice.rules.category
             if read < _READ_IN_A_STEP and (self.fixed or category in paying or category not in watched):
                 read += len(choice.tokens)
                 self._cursors[choice] = _start(self.drafters, choice)
-                self._with_all_cursors.add(choice)
+                self._with_all_cursors[choice] = None
                 watched.add(category)
             elif choice not in self._cursors and (drafters := _expecting(self.drafters, choice, min(price, 1))):
                 self._cursors[choice] = _start(drafters, choice)
+
+    def _stop_cursors(self, losing: set[Category]) -> set[Category]:
+        """Leaves one choice of each losing category with all its cursors. Returns the categories that have any such."""
+        watched: set[Category] = set()
+        for choice in list(self._with_all_cursors):
+            category = choice.rules.category
+            if category in watched and category in losing and not self.fixed:
+                del self._with_all_cursors[choice], self._cursors[choice]
+            watched.add(category)
+        return watched
 
 
 def _expecting(drafters: Sequence[Drafter], choice: Choice, chance: float) -> list[Drafter]:

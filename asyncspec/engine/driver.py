@@ -162,11 +162,15 @@ class Engine:
     def _take_steps(self, loop: asyncio.AbstractEventLoop) -> Outcomes:
         """Steps on while the loop keeps up and has nothing to change, which spares each step two wake-ups."""
         while True:
-            outcomes = self._core.step()
+            outcomes = self._core.step(self._may_go_on)
             if self._changed or self._posted or not self._core.busy:
                 return outcomes
             self._posted = True
             loop.call_soon_threadsafe(self._deliver, outcomes)
+
+    def _may_go_on(self) -> bool:
+        """Whether the next step may be launched without the changes that are waiting. On a CPU, a step is too long."""
+        return self.info.runner.on_gpu or not self._changed
 
     def _apply_changes(self) -> None:
         """A paused request leaves the core like an ended one. The prefix cache makes its return cheap."""

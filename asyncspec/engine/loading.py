@@ -61,7 +61,7 @@ def load_core(config: EngineConfig, files: ModelFiles, cleanup: ExitStack) -> tu
         for runner, window_pages in zip(runners, size.window_pages, strict=True)
     ]
 
-    drafters = _default_drafters(config, tokenizer)
+    drafters = default_drafters(config, tokenizer)
     if runners[1:]:
         drafters.append(ModelDrafter(DraftModel(runners[1], pools[1], costs[1], max_rows)))
     scheduler = Scheduler[Choice](pools[0], costs[0], config.max_num_seqs, max_rows)
@@ -72,7 +72,7 @@ def load_core(config: EngineConfig, files: ModelFiles, cleanup: ExitStack) -> tu
     return Core(target, scheduler, Speculator(config, drafters)), info
 
 
-def _default_drafters(config: EngineConfig, tokenizer: Tokenizer) -> list[Drafter]:
+def default_drafters(config: EngineConfig, tokenizer: Tokenizer) -> list[Drafter]:
     token_bytes = TokenBytes(tokenizer.pieces)
     return [
         PredictionDrafter(token_bytes),

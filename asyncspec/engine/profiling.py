@@ -3,6 +3,8 @@
 import random
 import time
 
+from msgspec.structs import astuple
+
 from asyncspec.scheduling.costs import CostModel, RunSize
 from asyncspec.types.plan import PAGE_SIZE, Plan, Row, Run, Sampling, pages_for
 from asyncspec.types.runner import Runner
@@ -33,9 +35,9 @@ def measure_costs(runner: Runner, pages: int, window_pages: int, max_rows: int, 
     return CostModel([([RunSize.of(run) for run in plan], seconds) for plan, seconds in profile])
 
 
-def try_step(runner: Runner, pages: list[int], window_pages: list[int]) -> None:
-    """Raises if the runner cannot run even one token."""
-    _time(runner, [Run([0], 0, pages, [Row(0)], Sampling(), window_pages=window_pages)])
+def try_step(runner: Runner, run: Run) -> None:
+    """Raises if the runner cannot run even this."""
+    _time(runner, [run])
 
 
 def _steps(runner: Runner, pages: int, window_pages: int, max_rows: int) -> list[list[RunSize]]:
@@ -66,7 +68,7 @@ def _plan(sizes: list[RunSize], vocab_size: int, *, windowed: bool) -> Plan:
     """A context repeats page 0, which an earlier step has filled. A page that was never written may hold NaN."""
     plan = []
     seeded = random.Random(0)
-    for index, (rows, logits, context) in enumerate(sizes):
+    for index, (rows, logits, context) in enumerate(map(astuple, sizes)):
         each = pages_for(rows)
         first = index * each + bool(context)
         pages = [0] * pages_for(context) + list(range(first, first + each))
@@ -78,5 +80,5 @@ def _plan(sizes: list[RunSize], vocab_size: int, *, windowed: bool) -> Plan:
 def _time(runner: Runner, plan: Plan) -> float:
     started = time.perf_counter()
     runner.forward(plan)
-    runner.pick([[None] * len(run.rows) for run in plan])
+    runner.pick([[None] * len(run.rows) for run in plan])()
     return time.perf_counter() - started

@@ -4,14 +4,14 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from operator import mul
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from asyncspec.types.plan import Run
 
 
-class RunSize(NamedTuple):
+class RunSize(Struct, frozen=True, gc=False):
     """What the cost of one run depends on."""
 
     rows: int
@@ -20,8 +20,10 @@ class RunSize(NamedTuple):
 
     @classmethod
     def of(cls, run: Run) -> "RunSize":
-        logits = [row for row in run.rows if row.forced is None] if run.sampling.logprobs is None else run.rows
-        return cls(len(run.tokens), len(logits), run.start)
+        logits = len(run.rows)
+        for row in run.rows if run.sampling.logprobs is None else ():
+            logits -= row.forced is not None
+        return cls(len(run.tokens), logits, run.start)
 
 
 # The curve is linear between these row counts. Its form is otherwise free, since matrix products have steps and
@@ -104,10 +106,11 @@ class CostModel:
 def _features(sizes: Sequence[RunSize]) -> list[float]:
     """The rows that fall in each span of the curve; then runs, keys read, rows with logits, and query-key pairs."""
     total = keys = logit_rows = pairs = 0
-    for rows, logits, context in sizes:
+    for size in sizes:
+        rows, context = size.rows, size.context
         total += rows
         keys += context
-        logit_rows += logits
+        logit_rows += size.logits
         pairs += rows * (context + rows // 2)
     span = bisect_right(KNOTS, total) - 1
     ramps = [*_SPANS[:span], total - KNOTS[span], *[0] * (len(_SPANS) - span - 1)]

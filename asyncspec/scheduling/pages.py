@@ -20,6 +20,8 @@ class PagePool:
         self.total = total
         self.request_limit = request_limit or total
         self._store = PageStore(total, keep_idle)
+        self._seats = 0  # that have ever been in use at once
+        self._free_seats: list[int] = []
 
     @property
     def used(self) -> int:
@@ -48,6 +50,11 @@ class PagePool:
         while len(sequence.pages) > pages_for(tokens):
             self._store.drop(sequence.pages.pop())
         sequence.computed = min(sequence.computed, tokens)
+        sequence.kept_pages = min(sequence.kept_pages, len(sequence.pages))
+        sequence.kept_output = min(sequence.kept_output, max(0, tokens - sequence.prompt_length))
+        if not tokens and sequence.seat is not None:
+            self._free_seats.append(sequence.seat)
+            sequence.seat = None
 
     def reuse(self, sequence: Sequence) -> int:
         """Advances the sequence over cached pages. Returns how many tokens that saved."""
@@ -59,6 +66,9 @@ class PagePool:
             self._store.name(sequence.pages[index], page_digest(sequence, index))
 
     def _extend(self, sequence: Sequence, tokens: int) -> int:
+        if sequence.seat is None:
+            sequence.seat = self._free_seats.pop() if self._free_seats else self._seats
+            self._seats = max(self._seats, sequence.seat + 1)
         store = self._store
         for _ in range(min(pages_for(tokens) - len(sequence.pages), store.free)):
             touched = store.touched
@@ -84,6 +94,7 @@ class PagePool:
                 self._store.drop(sequence.pages[index])
             sequence.pages[index : index + 1] = [page]
             sequence.computed = (index + 1) * PAGE_SIZE
+            sequence.kept_pages = min(sequence.kept_pages, index)
         return sequence.computed - before
 
 

@@ -126,4 +126,8 @@ class Planner:
             if (rate := tokens / (seconds + curve(self._rows - dropped))) > best:
                 best, surplus = rate, dropped
         for _ in range(surplus):
-            self._taken.pop()[2].retract()
+            gain, row_seconds, chain = self._taken.pop()
+            chain.retract()
+            self._rows -= 1
+            self._tokens -= gain
+            self.seconds -= row_seconds + curve(self._rows + 1) - curve(self._rows)

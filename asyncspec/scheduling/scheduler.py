@@ -7,6 +7,7 @@ from asyncspec.scheduling.costs import CostModel, RunSize
 from asyncspec.scheduling.pages import PagePool, next_digest
 from asyncspec.scheduling.sequence import Sequence
 from asyncspec.scheduling.shares import Share, Shares
+from asyncspec.types.plan import PAGE_SIZE
 
 S = TypeVar("S", bound=Sequence)
 
@@ -50,9 +51,12 @@ class Scheduler(Generic[S]):
     def advance(self, sequence: S, computed: int) -> None:
         """Records that `computed` tokens are in the pages, and takes back those of a rejected draft."""
         since, sequence.computed = sequence.computed, computed
-        sequence.reached = max(sequence.reached, computed)
-        self.pool.publish(sequence, since)
-        self.pool.shrink(sequence, len(sequence.tokens))
+        if computed > sequence.reached:
+            sequence.reached = computed
+        if since // PAGE_SIZE != computed // PAGE_SIZE:
+            self.pool.publish(sequence, since)
+        if len(sequence.pages) * PAGE_SIZE >= len(sequence.tokens) + PAGE_SIZE:
+            self.pool.shrink(sequence, len(sequence.tokens))
 
     def _make_room(self, on_preempt: Callable[[S], None]) -> None:
         """Preempts sequences until no request is over its limit, and the others have pages for their next token."""

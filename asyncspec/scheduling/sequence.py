@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from asyncspec.types.plan import pages_for
+from asyncspec.types.plan import PAGE_SIZE, Row, Run, Sampling
 
 _SLOW_GUIDE_SECONDS = 0.002
 
@@ -36,6 +36,9 @@ class Sequence:
         self.reached = 0  # the most that `computed` has been
         self.cached_tokens = 0  # that were first reached through the prefix cache
         self.promised = 0  # the length that it may reach before it gives its request's last seat away again
+        self.seat: int | None = None  # where the runner remembers it, for as long as it has pages
+        self.kept_pages = 0  # how much of `pages`, and of its output, is right in the runner's memory
+        self.kept_output = 0
         # Only in a pool with a window:
         self.window_pages: list[int] = []  # beside `pages[passed:]`, as far as it is about to run
         self.passed = 0  # pages behind the window
@@ -64,7 +67,29 @@ class Sequence:
         """How many of the pending tokens may share one step."""
         return self.pending
 
-    def pages_to(self, end: int) -> tuple[list[int], list[int]]:
-        """The pages and the window pages of a run that ends before position `end`."""
-        count = pages_for(end)
-        return self.pages[:count], self.window_pages[: count - self.passed]
+    def run(self, tokens: list[int], rows: list[Row], sampling: Sampling) -> Run:
+        """The run of these tokens after the computed ones, which the runner must then be given."""
+        end = self.computed + len(tokens)
+        count = -(-end // PAGE_SIZE)
+        kept_pages, kept_output = self.kept_pages if self.kept_pages < count else count, 0
+        self.kept_pages = count
+        prompt: list[int] = []
+        output: list[int] = []
+        if rows and sampling.penalised:
+            kept_output, self.kept_output = self.kept_output, end - len(rows) + 1 - self.prompt_length
+            prompt = [] if kept_output else self.tokens[: self.prompt_length]
+            output = self.tokens[self.prompt_length + kept_output : self.prompt_length + self.kept_output]
+        pages, window_pages = self.pages[kept_pages:count], self.window_pages[: count - self.passed]
+        return Run(
+            tokens,
+            self.computed,
+            pages,
+            rows,
+            sampling,
+            prompt,
+            output,
+            window_pages,
+            self.seat,
+            kept_pages,
+            kept_output,
+        )

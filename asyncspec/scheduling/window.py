@@ -98,6 +98,7 @@ class WindowPool(PagePool):
         for index in range(since // PAGE_SIZE, sequence.computed // PAGE_SIZE):
             digest = page_digest(sequence, index)
             _merge(self._store, sequence.pages, index, digest)
+            sequence.kept_pages = min(sequence.kept_pages, index)
             _merge(self.window_store, sequence.window_pages, index - sequence.passed, digest)
         if since // PAGE_SIZE != sequence.computed // PAGE_SIZE:
             self._slide(sequence)

@@ -41,36 +41,44 @@ class Sampling(Struct, frozen=True):
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
-class Row(Struct, frozen=True):
+class Row(Struct, frozen=True, gc=False):
     """A position at which a token is picked."""
 
     key: int  # 64 bits that decide this position's noise
     forced: int | None = None  # the pick, if it is known; the row then needs logits only for logprobs
 
 
-class Run(Struct, frozen=True):
+class Run(Struct, frozen=True, gc=False):
     """Consecutive tokens of one sequence: a prefill chunk, a decode, or either followed by a draft.
 
     Each of the last `len(rows)` tokens picks its successor. The `len(rows) - 1` tokens that follow the first of
     them are the draft, and count as output for the penalties of later rows.
+
+    The runner remembers the pages, prompt and output of each seat, so that a run brings only what has changed.
     """
 
+    # For a runner that chains, ~i stands for the pick of run i of the previous plan, here and at the end of `output`.
     tokens: list[int]
     start: int  # the position of tokens[0]; earlier positions are already in the pages
-    pages: list[int]  # exactly those that hold positions 0 to start + len(tokens) - 1
+    pages: list[int]  # with the kept ones before them, exactly those that hold positions 0 to start + len(tokens) - 1
     rows: list[Row]
     sampling: Sampling
-    prompt: list[int] = []  # these two only if sampling.penalised
-    output: list[int] = []  # before the first row
+    prompt: list[
+        int
+    ] = []  # these two only if sampling.penalised and there are rows; this one only if no output is kept
+    output: list[int] = []  # after what is kept, and before the first row
     # Only for a runner with a window. These end where `pages` does, and reach back at least to the first position that
     # tokens[0] sees, which is start + 1 - window.
     window_pages: list[int] = []
+    seat: int | None = None  # a small number, which no other run of the plan has. None keeps nothing, and may clear any
+    kept_pages: int = 0  # how many of the seat's pages, and of its tokens of output, still hold
+    kept_output: int = 0
 
 
 Plan = list[Run]  # never empty; no two runs write to one page
 
 
-class Picks(Struct, frozen=True):
+class Picks(Struct, frozen=True, gc=False):
     """A run's picks, up to and including the first that differs from the draft."""
 
     tokens: list[int]

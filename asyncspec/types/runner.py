@@ -1,6 +1,6 @@
 """The boundary between the engine and a model: a plan goes in, token ids come out, and logits stay inside."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -22,6 +22,8 @@ class RunnerInfo(Struct, frozen=True):
     window_page_bytes: int = 0
     weight_bytes: int = 0
     reason: str = ""  # why the model is on the torch runner, as a clause
+    queues: bool = False  # `forward` returns at once
+    chains: bool = False  # so does `pick`, and the next `forward` may come before the picks are read
 
 
 class Runner(Protocol):
@@ -41,10 +43,13 @@ class Runner(Protocol):
         """Creates the pages of each kind, numbered from 0, and warms up. Called once, before any step."""
 
     def forward(self, plan: Plan) -> None:
-        """Starts the forward pass, which writes the runs' keys and values. It may return before that has ended."""
+        """Starts the forward pass, which writes the runs' keys and values."""
 
-    def pick(self, masks: Sequence[Sequence[Mask | None]]) -> list[Picks]:
-        """Finishes the step, given a mask or None for each row of each run. Masks span the tokenizer's vocabulary."""
+    def pick(self, masks: Sequence[Sequence[Mask | None]]) -> Callable[[], list[Picks]]:
+        """Ends the step, given a mask or None for each row of each run. Masks span the tokenizer's vocabulary.
+
+        Returns what waits for the picks, which must be called before the next `pick`.
+        """
 
     def abort(self, reason: str) -> None:
         """Makes a step that has hung raise, if it can. Another thread calls it, and no step follows."""

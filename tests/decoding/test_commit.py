@@ -54,7 +54,7 @@ def test_characters_arrive_whole(rig):
     [choice] = rig.choices(rig.request())
     texts = []
     for byte in "é🦊語".encode():
-        choice.commit([rig.tokenizer.pieces.index(bytes([byte]))], [choice.guide])
+        choice.commit([rig.tokenizer.pieces.index(bytes([byte]))], [])
         texts.append(choice.event(["sampled"], 0, []).text)
     assert texts == ["", "é", "", "", "", "🦊", "", "", "語"]
 

@@ -19,7 +19,7 @@ def write(rig, tokens, constraint, **params):
         patch.setattr(compiled, "check", lambda text: checked.append(text) or check(text))
         for token in tokens:
             if not choice.finish_reason:
-                choice.commit([token], [choice.guide])
+                choice.commit([token], [])
                 text += choice.event(["sampled"], 0, []).text
     return choice, text, checked
 

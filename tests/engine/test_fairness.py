@@ -157,7 +157,8 @@ def test_one_request_holds_and_touches_no_more_pages_than_its_limit(rig, greedy)
     while room.core.busy:
         room.step()
         assert (
-            len({page for choice in room.core.scheduler.running for page in choice.pages_to(choice.computed)[0]}) <= 32
+            len({page for choice in room.core.scheduler.running for page in choice.pages[: -(-choice.computed // 16)]})
+            <= 32
         )
     assert 24 < pool._store.touched <= 32 + 1
     room.finish()

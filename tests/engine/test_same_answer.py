@@ -87,7 +87,38 @@ def test_every_reply_equals_plain_decoding(rig, loaded_rig, asks, load, drafters
     baseline = rig.baseline(*requests)
     core = loaded_rig.core(DRAFTERS[drafters](rig, requests), **load)
     assert loaded_rig.run(core, requests, stagger) == baseline
-    assert loaded_rig.run(core, requests) == baseline  # now from the prefix cache and the shared suffixes
+    # Now from the prefix cache and the shared suffixes, and with each step launched before the last is reported.
+    assert loaded_rig.run(core, requests, overlap=True) == baseline
+
+
+class Chaining:
+    """Adds references to picks to the native runner, whose arithmetic leaves no room for near-ties."""
+
+    def __init__(self, runner):
+        self.runner, self.info, self.chained = runner, replace(runner.info, chains=True), 0
+
+    def forward(self, plan):
+        def resolved(tokens):
+            self.chained += min(tokens, default=0) < 0
+            return [token if token >= 0 else self.picks[~token].tokens[0] for token in tokens]
+
+        self.runner.forward([replace(run, tokens=resolved(run.tokens), output=resolved(run.output)) for run in plan])
+
+    def pick(self, masks):
+        self.picks = self.runner.pick(masks)()
+        return self.picks.copy
+
+
+@settings(max_examples=80)
+@given(st.lists(st.tuples(prompts, params), min_size=1, max_size=4), loads, st.lists(st.booleans()), st.integers(0, 3))
+def test_launching_ahead_changes_no_reply(rig, asks, load, drafting, stagger):
+    requests = [rig.request(prompt, **options) for prompt, options in asks]
+    requests += [rig.request(seed=1, max_tokens=70, ignore_eos=True, frequency_penalty=1.0, n=2)]
+    core = rig.core([Oracle(rig, requests, 0.7)], **load | {"speculation": "auto"})
+    core.runner, drafting = Chaining(core.runner), iter(drafting)
+    core._overlap.rests = lambda: not next(drafting, False)
+    assert rig.run(core, requests, stagger, overlap=True) == rig.baseline(*requests)
+    assert core.runner.chained or any(request.params.structured_outputs for request in requests)
 
 
 def test_a_right_drafter_commits_whole_drafts(rig):

@@ -22,7 +22,7 @@ import os, signal, threading
 from asyncspec.engine import core, driver
 from gateway.commands.cli import main
 
-def hang(_):
+def hang(*_):
     os.kill(os.getpid(), signal.SIGTERM)
     threading.Event().wait()
 
@@ -34,7 +34,7 @@ main()
 async def test_a_step_that_never_returns_fails_the_requests_and_the_health_check(tiny_model):
     engine = Engine(EngineConfig(model=tiny_model, threads=1, max_num_seqs=1, hung_step_seconds=0.5))
     released, step = threading.Event(), engine._core.step
-    engine._core.step = lambda: released.wait(PATIENCE) and step()
+    engine._core.step = lambda _: released.wait(PATIENCE) and step()
     try:
         for reply in asyncio.as_completed([first_event(engine), first_event(engine)], timeout=PATIENCE):
             with pytest.raises(UnavailableError, match=r"a step has hung for 0\.5 s"):
@@ -60,7 +60,7 @@ async def test_slow_steps_are_no_hang_however_long_they_take_together(tiny_model
             watchdog._timer.cancel()
             watchdog._tick()
 
-    engine._core.step = lambda: asyncio.run_coroutine_threadsafe(pass_half_the_limit(), loop).result() or step()
+    engine._core.step = lambda _: asyncio.run_coroutine_threadsafe(pass_half_the_limit(), loop).result() or step()
     try:
         assert len([event async for event in await engine.submit(REQUEST)]) == 30
         assert engine.healthy

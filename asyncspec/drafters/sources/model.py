@@ -25,7 +25,7 @@ class ModelDrafter(Drafter):
 
     def __init__(self, model: DraftModel) -> None:
         self.model = model
-        self._guesses: dict[Choice, dict[int, Guess]] = {}  # of this step, by position in the choice's tokens
+        self._guesses: dict[Choice, dict[int, Guess]] = {}  # by position in the choice's tokens
         self._accuracy: dict[Category, float] = defaultdict(lambda: _PRESUMED_ACCURACY)  # a recent mean
         self._reply_length = 64.0  # a recent mean, in tokens
         self._trial_seconds = 0.0  # saved up for the next trial
@@ -40,12 +40,14 @@ class ModelDrafter(Drafter):
         """In rounds: the other drafters' guesses while they are as good as the model's, then one pass of the model."""
         self._trial_seconds += _TRIAL_SHARE * planner.seconds
         drafts = [draft for draft in drafts if draft.choice in self._guesses]
-        for draft in drafts:
-            self._guesses[draft.choice].clear()
+        for draft in drafts:  # those at committed positions stay until they have been scored
+            guesses = self._guesses[draft.choice]
+            for position in [position for position in guesses if position >= draft.context]:
+                del guesses[position]
         if not planner.fixed:
             if planner.price(0) >= max([_PRESUMED_ACCURACY, *self._accuracy.values()]):
                 return
-            drafts = [draft for draft in drafts if draft.choice.written]  # a first token does not wait for the model
+            drafts = [draft for draft in drafts if draft.choice.reported]  # a first token does not wait for the model
         for draft in drafts:
             self.model.rewind(draft.choice)
         while drafts:
@@ -129,5 +131,5 @@ class ModelCursor(NamedTuple):
         return ModelCursor(self.drafter, self.category, self.guesses, self.position + 1)
 
     def learn(self, token: int) -> None:
-        if guess := self.guesses.get(self.position):
+        if guess := self.guesses.pop(self.position, None):
             self.drafter.score(self.category, guess.token == token)

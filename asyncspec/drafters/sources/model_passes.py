@@ -67,7 +67,9 @@ class DraftModel:
             return {}
 
         self.runner.forward(list(runs.values()))
-        all_picks = self.runner.pick([[draft.mask(len(draft.tokens)) for _ in run.rows] for draft, run in runs.items()])
+        all_picks = self.runner.pick(
+            [[draft.mask(len(draft.tokens)) for _ in run.rows] for draft, run in runs.items()]
+        )()
         guesses = {}
         for (draft, run), picks in zip(runs.items(), all_picks, strict=True):
             self._sequences[draft.choice].computed += len(run.tokens)
@@ -99,6 +101,7 @@ class DraftModel:
         choice = draft.choice
         if not (sequence := self._sequences.get(choice)):
             sequence = self._sequences[choice] = _DraftSequence(list(choice.tokens), choice.salt)
+            sequence.prompt_length = choice.prompt_length
             sequence.committed = self.pool.reuse(sequence)
         sequence.tokens += choice.tokens[len(sequence.tokens) :]
         sequence.tokens[draft.context :] = draft.tokens
@@ -109,6 +112,4 @@ class DraftModel:
             return None
         rows = [choice.row(len(draft.tokens), None)] if end == len(sequence.tokens) else []
         sampling = replace(choice.rules.sampling, logprobs=0)  # its own logprob is the best sign of a good guess
-        prompt, output = choice.history(draft.tokens)
-        pages, window_pages = sequence.pages_to(end)
-        return Run(sequence.tokens[start:end], start, pages, rows, sampling, prompt, output, window_pages)
+        return sequence.run(sequence.tokens[start:end], rows, sampling)

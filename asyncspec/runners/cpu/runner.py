@@ -60,6 +60,7 @@ class NativeRunner:
             weight_bytes=sum(matrix.size for matrix in self._native.matrices()),
             window=architecture.window,
             window_page_bytes=self._native.window_page_bytes(),
+            queues=True,
         )
         self._wants_logprobs: list[bool] = []  # of each run of the step
 
@@ -73,17 +74,18 @@ class NativeRunner:
             size = pages * self.info.page_bytes + window_pages * self.info.window_page_bytes
             raise StartupError(f"There is no room for a cache of {size:,} bytes.") from None
         self.forward([Run([0], 0, [0], [Row(key=0)], Sampling(), window_pages=[0] if self.info.window else [])])
-        self.pick([[None]])
+        self.pick([[None]])()
 
     def forward(self, plan: Plan) -> None:
         self._wants_logprobs = [run.sampling.logprobs is not None for run in plan]
         self._native.forward(plan)
 
-    def pick(self, masks: Sequence[Sequence[Mask | None]]) -> list[Picks]:
-        return [
+    def pick(self, masks: Sequence[Sequence[Mask | None]]) -> Callable[[], list[Picks]]:
+        found = [
             Picks([pick[0] for pick in picks], [Logprob(*pick) for pick in picks] if wants_logprobs else [])
             for picks, wants_logprobs in zip(self._native.pick(masks), self._wants_logprobs, strict=True)
         ]
+        return lambda: found
 
     def abort(self, reason: str) -> None:
         """A step waits for no other process."""

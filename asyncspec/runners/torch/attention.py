@@ -13,7 +13,7 @@ from msgspec import Struct
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from asyncspec.runners.torch.batch import Span
+from asyncspec.runners.torch.batch import Spans
 from asyncspec.types.plan import PAGE_SIZE
 
 IMPLEMENTATION = "asyncspec"
@@ -52,7 +52,7 @@ class Pages(Struct, frozen=True):
 
 
 class Backend(Protocol):
-    def plan(self, spans: list[Span]) -> None:
+    def plan(self, spans: Spans) -> None:
         """Prepares one step's metadata, for all layers."""
 
     def attend(self, layer: Layer, query: Tensor, pages: Pages, sinks: Tensor | None) -> Tensor:

@@ -1,60 +1,58 @@
 """A plan laid out as the model sees it: all runs end to end, as one sequence of batch size 1."""
 
-from typing import Any
+from collections.abc import Iterable
+from itertools import chain
 
 import numpy as np
-import torch
 from msgspec import Struct
-from numpy.typing import ArrayLike, DTypeLike
-from torch import Tensor
 
-from asyncspec.types.plan import PAGE_SIZE, Plan, Run, pages_for
-
-
-class Span(Struct, frozen=True):
-    """The queries at positions `start` to `start + length - 1` of one sequence, and the pages that they can see."""
-
-    start: int
-    length: int
-    pages: list[int]
+from asyncspec.runners.torch.tables import Changes, Ints, Table, ranges
+from asyncspec.types.plan import PAGE_SIZE, Plan, Run
 
 
 class Batch(Struct, frozen=True):
-    spans: list[Span]
-    tokens: list[int]
-    positions: list[int]
-    slots: list[int]  # where each token's key and value go: page * PAGE_SIZE + offset
-    scored: list[int]  # the indices of the tokens that need logits
+    """What every rank needs of a plan. The first three have an entry for each run."""
+
+    seats: Ints
+    starts: Ints
+    lengths: Ints
+    tokens: Ints  # ~i stands for the pick of scored row i of the previous batch
+    scored: Ints  # the indices of the tokens that need logits
+    pages: Changes
 
     @classmethod
     def of(cls, plan: Plan) -> "Batch":
-        batch = cls([], [], [], [], [])
-        for run in plan:
-            positions = range(run.start, run.start + len(run.tokens))
-            batch.spans.append(Span(run.start, len(run.tokens), run.pages))
-            batch.tokens.extend(run.tokens)
-            batch.positions.extend(positions)
-            batch.slots.extend(run.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in positions)
-            first_row = len(batch.tokens) - len(run.rows)
-            batch.scored.extend(first_row + row for row in scored_rows(run))
-        return batch
-
-    def padded(self, tokens: int, spans: int, scratch: int) -> "Batch":
-        """Padded to exactly `tokens` and `spans`. One added span holds the padding tokens; any others are empty."""
-        spare = tokens - len(self.tokens)
-        filler = [Span(0, spare, [scratch] * pages_for(spare))] if spare else []
-        empty = [Span(1, 0, [scratch])] * (spans - len(self.spans) - len(filler))
-        return Batch(
-            spans=self.spans + filler + empty,
-            tokens=self.tokens + [0] * spare,
-            positions=self.positions + [0] * spare,
-            slots=self.slots + [scratch * PAGE_SIZE + at % PAGE_SIZE for at in range(spare)],
-            scored=self.scored + [0] * (tokens - len(self.scored)),
+        seats = ints(index if run.seat is None else run.seat for index, run in enumerate(plan))
+        lengths, rows = ints(len(run.tokens) for run in plan), ints(len(run.rows) for run in plan)
+        scored = ranges(lengths.cumsum() - rows, rows)
+        needed = [row.forced is None or run.sampling.logprobs is not None for run in plan for row in run.rows]
+        return cls(
+            seats,
+            ints(run.start for run in plan),
+            lengths,
+            ints(chain.from_iterable([run.tokens for run in plan])),
+            scored if all(needed) else scored[needed],
+            Changes.of(seats, [run.kept_pages for run in plan], [run.pages for run in plan]),
         )
 
-    def inputs(self, device: torch.device) -> Tensor:
-        """Tokens, positions, slots and scored indices, end to end so that they take one upload."""
-        return upload(self.tokens + self.positions + self.slots + self.scored, np.int64, device)
+
+class Spans(Struct, frozen=True):
+    """Span `i` is the queries at `lengths[i]` positions from `starts[i]` on, of the sequence in `seats[i]`."""
+
+    seats: Ints
+    starts: Ints
+    lengths: Ints
+    pages: Table  # each seat's
+
+    @property
+    def page_counts(self) -> Ints:
+        return -(-(self.starts + self.lengths) // PAGE_SIZE)
+
+    def locate(self) -> tuple[Ints, Ints]:
+        """Each token's position, and where its key and value go: page * PAGE_SIZE + offset."""
+        positions = ranges(self.starts, self.lengths)
+        pages = self.pages.host[self.seats.repeat(self.lengths), positions // PAGE_SIZE].astype(np.int64)
+        return positions, pages * PAGE_SIZE + positions % PAGE_SIZE
 
 
 def scored_rows(run: Run) -> list[int]:
@@ -62,7 +60,5 @@ def scored_rows(run: Run) -> list[int]:
     return [index for index, row in enumerate(run.rows) if row.forced is None or run.sampling.logprobs is not None]
 
 
-def upload(values: ArrayLike | list[Any], dtype: DTypeLike, device: torch.device) -> Tensor:
-    """Copies to the device without waiting. That is safe: torch reuses pinned memory only after the copy ends."""
-    host = torch.from_numpy(np.asarray(values, dtype))
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+def ints(values: Iterable[int]) -> Ints:
+    return np.fromiter(values, np.int64)

@@ -3,7 +3,6 @@
 import os
 import shutil
 import sysconfig
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,9 @@ from msgspec import Struct
 from torch import Tensor
 
 from asyncspec.runners.torch.attention import Layer, Pages
-from asyncspec.runners.torch.batch import Span, upload
+from asyncspec.runners.torch.batch import Spans, ints
 from asyncspec.runners.torch.sdpa import SdpaBackend
+from asyncspec.runners.torch.tables import Changes, Ints, Table
 from asyncspec.types.plan import PAGE_SIZE
 
 _HEAD_SIZES = (64, 128, 192, 256)
@@ -36,16 +36,14 @@ class FlashInferBackend:
     ) -> None:
         """`pages` bounds the total length of a bucket's page lists."""
         self._dtype = dtype
-        self._device = workspace.device
         self._wrappers = {layer: _wrapper(workspace, bucket, pages) for layer in set(layers)}
 
-    def plan(self, spans: list[Span]) -> None:
+    def plan(self, spans: Spans) -> None:
         # FlashInfer reads these three on the host. It uploads them asynchronously, so a step must not reuse them.
-        query_bounds = _int32([0, *accumulate(span.length for span in spans)])
-        page_bounds = _int32([0, *accumulate(len(span.pages) for span in spans)])
-        last_page_lengths = _int32([(span.start + span.length - 1) % PAGE_SIZE + 1 for span in spans])
-        # Left on the host, this one would be copied with a wait for the GPU.
-        pages = upload([page for span in spans for page in span.pages], np.int32, self._device)
+        page_counts = spans.page_counts
+        query_bounds, page_bounds = (_int32(np.append(0, each.cumsum())) for each in (spans.lengths, page_counts))
+        last_page_lengths = _int32((spans.starts + spans.lengths - 1) % PAGE_SIZE + 1)
+        pages = spans.pages.gather(spans.seats, page_counts)
         for layer, wrapper in self._wrappers.items():
             wrapper.plan(
                 qo_indptr=query_bounds,
@@ -100,7 +98,8 @@ def why_unusable(layers: list[Layer], dtype: torch.dtype, device: torch.device) 
 
 def _agrees_with_sdpa(layer: Layer, dtype: torch.dtype, device: torch.device) -> bool:
     generator = torch.Generator(device).manual_seed(0)
-    spans = [Span(0, 20, [3, 1]), Span(17, 1, [0, 2]), Span(14, 4, [5, 4])]
+    spans = Spans(ints([0, 1, 2]), ints([0, 17, 14]), ints([20, 1, 4]), Table(device))
+    spans.pages.apply(Changes.of(spans.seats, [0, 0, 0], [[3, 1], [0, 2], [5, 4]]))
     cache_shape = (6, PAGE_SIZE, layer.kv_heads, layer.key_size)
     query, keys, values = (
         torch.randn(shape, generator=generator, dtype=dtype, device=device)
@@ -134,5 +133,5 @@ def _wrapper(workspace: Tensor, bucket: Bucket | None, pages: int) -> Any:
     )
 
 
-def _int32(values: list[int]) -> Tensor:
-    return torch.tensor(values, dtype=torch.int32)
+def _int32(values: Ints) -> Tensor:
+    return torch.from_numpy(values.astype(np.int32))

@@ -5,18 +5,20 @@ A bucket's spans are ragged and may be empty, so one graph serves every mix of d
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from msgspec import Struct
 from torch import Tensor
 
 from asyncspec.runners.torch.attention import Backend
-from asyncspec.runners.torch.batch import Batch
+from asyncspec.runners.torch.batch import Spans, ints
 from asyncspec.runners.torch.flashinfer import Bucket
+from asyncspec.runners.torch.tables import Ints, Table, upload
 
 _TOKEN_COUNTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
-# (backend, Batch.inputs, token count) -> logits
-Forward = Callable[[Backend, Tensor, int], Tensor]
+# (backend, tokens, positions, slots, scored) -> logits
+Forward = Callable[[Backend, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 def buckets_for(max_tokens: int, max_runs: int) -> list[Bucket]:
@@ -49,35 +51,49 @@ class GraphRecorder:
 class _Graph(Struct, frozen=True):
     bucket: Bucket
     backend: Backend
-    inputs: Tensor
+    inputs: Tensor  # [4, tokens]: the tensors that `Forward` takes
     replay: Callable[[], None]
 
 
 class Graphs:
-    def __init__(self, forward: Forward, backends: dict[Bucket, Backend], logits: Tensor, scratch: int) -> None:
-        """`logits` has a row for each token of the largest bucket. Padding writes to page `scratch`."""
+    def __init__(
+        self, forward: Forward, backends: dict[Bucket, Backend], logits: Tensor, pages: Table, spare: int
+    ) -> None:
+        """`logits` has a row for each token of the largest bucket. Padding writes to the pages of seat `spare`."""
         self._logits = logits
-        self._scratch = scratch
+        self._pages, self._spare = pages, spare
         recorder = GraphRecorder()
         largest_first = sorted(backends, key=lambda bucket: -bucket.tokens)  # so that the others reuse its memory
         self._graphs = [self._capture(recorder, forward, bucket, backends[bucket]) for bucket in largest_first][::-1]
 
-    def run(self, batch: Batch) -> Tensor | None:
+    def run(self, spans: Spans, tokens: Tensor, scored: Ints) -> Tensor | None:
         """The logits, good until the next run, or None if no bucket holds the batch."""
         for graph in self._graphs:
-            spare = graph.bucket.tokens - len(batch.tokens)
-            if spare >= 0 and len(batch.spans) + (spare > 0) <= graph.bucket.spans:
-                padded = batch.padded(graph.bucket.tokens, graph.bucket.spans, self._scratch)
-                graph.inputs.copy_(padded.inputs(graph.inputs.device))
-                graph.backend.plan(padded.spans)
+            spare = graph.bucket.tokens - len(tokens)
+            if spare >= 0 and len(spans.seats) + (spare > 0) <= graph.bucket.spans:
+                self._load(graph.bucket, graph.backend, graph.inputs, spans, scored)
+                graph.inputs[0, : len(tokens)] = tokens
                 graph.replay()
-                return self._logits[: len(batch.scored)]
+                return self._logits[: len(scored)]
         return None
 
+    def _load(self, bucket: Bucket, backend: Backend, inputs: Tensor, spans: Spans, scored: Ints) -> None:
+        """Pads to exactly the bucket's size. One added span holds the padding tokens; any others are empty."""
+        count, runs = spans.lengths.sum(), len(spans.seats)
+        seats, starts, lengths = np.array([[self._spare], [1], [0]]).repeat(bucket.spans, 1)
+        seats[:runs], starts[:runs], lengths[:runs] = spans.seats, spans.starts, spans.lengths
+        if count < bucket.tokens:
+            starts[runs], lengths[runs] = 0, bucket.tokens - count
+        padded = Spans(seats, starts, lengths, self._pages)
+        host = np.zeros(inputs.shape, np.int64)
+        positions, host[2] = padded.locate()
+        host[1, :count], host[3, : len(scored)] = positions[:count], scored
+        inputs.copy_(upload(host, np.int64, inputs.device))
+        backend.plan(padded)
+
     def _capture(self, recorder: GraphRecorder, forward: Forward, bucket: Bucket, backend: Backend) -> _Graph:
-        padding = Batch.of([]).padded(bucket.tokens, bucket.spans, self._scratch)
-        inputs = padding.inputs(self._logits.device)
-        backend.plan(padding.spans)
+        inputs, none = self._logits.new_zeros((4, bucket.tokens), dtype=torch.int64), ints([])
+        self._load(bucket, backend, inputs, Spans(none, none, none, self._pages), none)
         logits = self._logits[: bucket.tokens]
-        replay = recorder.record(lambda: logits.copy_(forward(backend, inputs, bucket.tokens)))
+        replay = recorder.record(lambda: logits.copy_(forward(backend, *inputs)))
         return _Graph(bucket, backend, inputs, replay)

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Pipe
 from typing import Any
@@ -96,11 +96,16 @@ class ShardedRunner:
         with self._on_all_ranks(batch, EngineError):
             self._runner.start(plan, batch)
 
-    def pick(self, masks: Sequence[Sequence[Mask | None]]) -> list[Picks]:
-        picks = self._runner.pick(masks)
-        if self._stop_reason:  # an aborted NCCL collective returns, with wrong sums
-            raise EngineError(self._stop_reason)
-        return picks
+    def pick(self, masks: Sequence[Sequence[Mask | None]]) -> Callable[[], list[Picks]]:
+        read = self._runner.pick(masks)
+
+        def checked() -> list[Picks]:
+            picks = read()
+            if self._stop_reason:  # an aborted NCCL collective returns, with wrong sums
+                raise EngineError(self._stop_reason)
+            return picks
+
+        return checked
 
     def abort(self, reason: str) -> None:
         self._stop(reason)

@@ -1,14 +1,16 @@
 """The sampler of types/plan.py, for all rows at once. It waits for the device only at the one transfer back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
-from asyncspec.runners.torch.batch import scored_rows, upload
+from asyncspec.runners.torch.batch import scored_rows
+from asyncspec.runners.torch.tables import upload
 from asyncspec.types.events import Logprob
 from asyncspec.types.mask import Mask
 from asyncspec.types.plan import Picks, Plan, Row, Run
@@ -31,8 +33,31 @@ class _ScoredRow(Struct, frozen=True):
         return self.run.rows[self.index]
 
 
-def pick(plan: Plan, logits: Tensor, masks: Sequence[Sequence[Mask | None]], vocab_size: int) -> list[Picks]:
-    """`logits` is [scored rows, ids]. Ids from `vocab_size` on take part in the softmax, but are never returned."""
+class Sampler:
+    def __init__(self, vocab_size: int, device: torch.device) -> None:
+        """Ids from `vocab_size` on take part in the softmax, but are never returned."""
+        self._vocab_size = vocab_size
+        self._histories: dict[int | None, tuple[list[int], list[int]]] = {}
+
+    def pick(
+        self, plan: Plan, logits: Tensor, masks: Sequence[Sequence[Mask | None]]
+    ) -> tuple[Tensor, Callable[[], list[Picks]]]:
+        """`logits` is [scored rows, ids]. Returns each row's pick on the device, and what waits for the picks."""
+        return _pick([self._recall(run) for run in plan], logits, masks, self._vocab_size)
+
+    def _recall(self, run: Run) -> Run:
+        if not (run.rows and run.sampling.penalised):
+            return run
+        if run.kept_output:
+            prompt, output = self._histories[run.seat]
+            run = replace(run, prompt=prompt, output=output[: run.kept_output] + run.output)
+        self._histories[run.seat] = run.prompt, run.output
+        return run
+
+
+def _pick(
+    plan: Plan, logits: Tensor, masks: Sequence[Sequence[Mask | None]], vocab_size: int
+) -> tuple[Tensor, Callable[[], list[Picks]]]:
     rows = [
         _ScoredRow(run, index, own[index]) for run, own in zip(plan, masks, strict=True) for index in scored_rows(run)
     ]
@@ -44,8 +69,13 @@ def pick(plan: Plan, logits: Tensor, masks: Sequence[Sequence[Mask | None]], voc
         _sample(rows[at : at + size], logits[at : at + size].float(), vocab_size, alternatives)
         for at in range(0, len(rows), size)
     ]
-    results = iter(torch.cat(chunks).cpu().numpy() if chunks else ())
-    return [_picks(run, {index: next(results) for index in scored_rows(run)}) for run in plan]
+    found = torch.cat(chunks) if chunks else logits.new_zeros((0, 1), dtype=torch.int32)
+
+    def read() -> list[Picks]:
+        results = iter(found.cpu().numpy())
+        return [_picks(run, {index: next(results) for index in scored_rows(run)}) for run in plan]
+
+    return found[:, 0], read
 
 
 def _picks(run: Run, results: dict[int, NDArray[np.int32]]) -> Picks:

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from asyncspec.runners.torch.attention import Layer, Pages
-from asyncspec.runners.torch.batch import Span, upload
+from asyncspec.runners.torch.batch import Spans
+from asyncspec.runners.torch.tables import upload
 from asyncspec.types.plan import PAGE_SIZE, pages_for
 
 # These two bound the memory of the gathered pages and of the scores.
@@ -19,11 +20,17 @@ _PIECE_QUERIES = 128
 _GROUP_PAIRS = 2**16  # query-key pairs in one group
 
 
+class _Span(Struct, frozen=True):
+    start: int
+    length: int
+    pages: NDArray[np.int32]
+
+
 class _Piece(Struct, frozen=True):
     """Part of a span, with at most `_PIECE_QUERIES` queries."""
 
     first: int  # the index of its first query in the batch
-    span: Span  # cut down to the pages in its window, with `start` counted from the first of them
+    span: _Span  # cut down to the pages in its window, with `start` counted from the first of them
 
 
 class _Group(Struct, frozen=True):
@@ -41,7 +48,7 @@ class SdpaBackend:
         self._device = device
         self._plans: dict[Layer, tuple[list[_Group], Tensor]] = {}
 
-    def plan(self, spans: list[Span]) -> None:
+    def plan(self, spans: Spans) -> None:
         self._plans = {layer: self._plan_layer(layer, spans) for layer in self._kinds}
 
     def attend(self, layer: Layer, query: Tensor, pages: Pages, sinks: Tensor | None) -> Tensor:
@@ -49,10 +56,10 @@ class SdpaBackend:
         outputs = [_attend_group(layer, group, query, pages, sinks) for group in groups]
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(0, order)
 
-    def _plan_layer(self, layer: Layer, spans: list[Span]) -> tuple[list[_Group], Tensor]:
+    def _plan_layer(self, layer: Layer, spans: Spans) -> tuple[list[_Group], Tensor]:
         """The groups, and where each query of the batch lands in their joined outputs."""
         groups = []
-        order = np.empty(sum(span.length for span in spans), np.int64)
+        order = np.empty(spans.lengths.sum(), np.int64)
         done = 0
         for pieces in _group_by_size(_pieces(spans, layer.window)):
             length = max(piece.span.length for piece in pieces)
@@ -77,19 +84,20 @@ class SdpaBackend:
         return _Group(upload(queries.ravel(), np.int64, self._device), upload(slots, np.int64, self._device), bias)
 
 
-def _slots(span: Span, width: int) -> NDArray[np.int64]:
+def _slots(span: _Span, width: int) -> NDArray[np.int64]:
     slots = (np.array(span.pages, np.int64)[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()
     return slots[np.minimum(np.arange(width), span.start + span.length - 1)]
 
 
-def _pieces(spans: list[Span], window: int | None) -> Iterator[_Piece]:
+def _pieces(spans: Spans, window: int | None) -> Iterator[_Piece]:
     first = 0
-    for span in spans:
+    for seat, start, length in zip(spans.seats.tolist(), spans.starts.tolist(), spans.lengths.tolist(), strict=True):
+        span = _Span(start, length, spans.pages.host[seat])
         for offset in range(0, span.length, _PIECE_QUERIES):
             start, length = span.start + offset, min(_PIECE_QUERIES, span.length - offset)
             skipped = max(0, start - window + 1) // PAGE_SIZE if window else 0
             pages = span.pages[skipped : pages_for(start + length)]
-            yield _Piece(first + offset, Span(start - skipped * PAGE_SIZE, length, pages))
+            yield _Piece(first + offset, _Span(start - skipped * PAGE_SIZE, length, pages))
         first += span.length
 
 

@@ -40,7 +40,7 @@ from gateway.replicas.replica import Replica
 async def main():
     replica = Replica(Engine(EngineConfig(model=sys.argv[1], threads=1, kv_cache_tokens=8192)))
     core, step = replica.engine._core, replica.engine._core.step
-    core.step = lambda: core.totals.steps == 20 and os.kill(os.getpid(), signal.SIGSTOP) or step()
+    core.step = lambda go_on: core.totals.steps == 20 and os.kill(os.getpid(), signal.SIGSTOP) or step(go_on)
     print(msgspec.json.encode(await replica.listen("127.0.0.1")).decode(), flush=True)
     await asyncio.to_thread(sys.stdin.read)
 

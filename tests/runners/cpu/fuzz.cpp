@@ -236,12 +236,13 @@ void record_baseline(Runner& runner, Sequence& sequence) {
   }
 }
 
-void expect_refusal_once_damaged(Runner& runner, Plan plan) {
+void expect_refusal_once_damaged(Runner& runner, Plan plan, const Masks& masks) {
   Run& run = plan[between(0, int(plan.size()) - 1)];
   const int outside = one_of({-1, 1000, std::numeric_limits<int>::max()});
   *one_of({&run.start, &run.pages.back(), &run.window_pages.back(), &run.tokens.front()}) = outside;
   try {
     runner.forward(plan);
+    runner.pick(masks);
   } catch (const std::invalid_argument&) {
     return;
   }
@@ -265,7 +266,7 @@ void expect_baseline_in_random_steps(Runner& runner, const std::vector<Sequence>
       expected.push_back(sequences[i].picks.data() + done[i] - rows);
     }
     if (plan.empty()) return;
-    expect_refusal_once_damaged(runner, plan);
+    expect_refusal_once_damaged(runner, plan, masks);
     runner.forward(plan);
     const auto picks = runner.pick(masks);
     for (size_t i = 0; i < plan.size(); ++i) {

@@ -33,7 +33,7 @@ def step(runner, plan, masks=None):
     if window := runner.info.window:
         plan = [replace(run, window_pages=run.pages[max(0, run.start + 1 - window) // PAGE_SIZE :]) for run in plan]
     runner.forward(plan)
-    return runner.pick(masks or [[None] * len(run.rows) for run in plan])
+    return runner.pick(masks or [[None] * len(run.rows) for run in plan])()
 
 
 def pages_for(length, pages=range(PAGES)):

@@ -106,6 +106,7 @@ def test_window_pages_must_cover_the_window(window_pages, cause, variants):
 
     with pytest.raises(ValueError, match=cause):
         runner.forward([replace(GOOD, start=51, pages=[0, 1, 2, 3], window_pages=window_pages)])
+        runner.pick([[None]])
 
 
 def test_weights_that_exceed_the_memory_are_refused_before_they_are_read(tiny_model, monkeypatch):

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from msgspec.structs import replace
 from transformers import AutoModelForCausalLM
 
 from asyncspec.models.checkpoint import Checkpoint
@@ -55,7 +56,7 @@ def paged_logprobs(runner, texts, chunks=(1, 1, 2, 5, 19)):
 
 def step(runner, plan):
     runner.forward(plan)
-    return runner.pick([[None] * len(run.rows) for run in plan])
+    return runner.pick([[None] * len(run.rows) for run in plan])()
 
 
 def dense_logprobs(folder, texts, **options):
@@ -102,7 +103,7 @@ def _random_sampling(chance, favourites):
 def assert_same_picks(runner, reference, plan, masks):
     def outcome(of):
         of.forward(plan)
-        picks = of.pick(masks)
+        picks = of.pick(masks)()
         entries = [entry for run in picks for entry in run.logprobs]
         values = [value for entry in entries for value in [entry.logprob, *(value for _, value in entry.top)]]
         return (
@@ -133,3 +134,16 @@ def assert_speculation_changes_nothing(rig, drafters=None):
     counts = core.totals.speculation
     assert 0 < sum(counts.accepted.values()) < sum(counts.drafted.values())
     return counts
+
+
+def assert_launching_ahead_changes_nothing(rig, monkeypatch):
+    """With batching, chunked prefill and preemption. Off a GPU too, the picks are passed on as tensors."""
+    runner, plans = rig.loaded.runner, []
+    requests = [*varied_requests(rig)[:2], rig.request(n=3, min_tokens=90, max_tokens=90, repetition_penalty=1.5)]
+    baseline, forward = rig.baseline(*requests), runner.forward
+    monkeypatch.setattr(runner, "info", replace(runner.info, queues=True, chains=True))
+    monkeypatch.setattr(runner, "forward", lambda plan: plans.append(plan) or forward(plan))
+    core = rig.core(speculation="off", pages=10, rows=24)
+    assert rig.run(core, requests, overlap=True) == baseline
+    assert core.scheduler.preemptions
+    assert sum(plan[0].tokens[0] < 0 for plan in plans) > len(plans) / 2

@@ -3,6 +3,7 @@
 import os
 import random
 import sysconfig
+from collections import namedtuple
 
 import pytest
 import torch
@@ -10,9 +11,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from asyncspec.runners.torch.attention import Layer, Pages
-from asyncspec.runners.torch.batch import Span
+from asyncspec.runners.torch.batch import Spans, ints
 from asyncspec.runners.torch.flashinfer import Bucket, FlashInferBackend, new_workspace, why_unusable
 from asyncspec.runners.torch.sdpa import SdpaBackend
+from asyncspec.runners.torch.tables import Changes, Table
 from asyncspec.types.plan import pages_for
 from tests.runners.torch.stand_ins import dense_attention
 
@@ -23,6 +25,16 @@ LAYERS = [
     Layer(2, 2, 64, 64, scale=0.3, window=17, softcap=2.0),
     Layer(4, 1, 64, 64, scale=0.125, window=1),
 ]
+
+
+Span = namedtuple("Span", "start length pages")
+
+
+def joined(spans):
+    starts, lengths, pages = zip(*spans, strict=True)
+    seats, table = ints(range(3 * len(spans), 0, -3)), Table(CPU)
+    table.apply(Changes.of(seats, [0] * len(spans), pages))
+    return Spans(seats, ints(starts), ints(lengths), table)
 
 
 def assert_dense(backend, layer, extents, dtype, tolerance):
@@ -38,7 +50,7 @@ def assert_dense(backend, layer, extents, dtype, tolerance):
     queries = [torch.randn(span.length, layer.heads, layer.key_size, dtype=dtype) for span in spans]
     sinks = torch.randn(layer.heads) if layer.sinks else None
 
-    backend.plan(spans)
+    backend.plan(joined(spans))
     found = backend.attend(layer, torch.cat(queries), pages, sinks)
 
     for span, query, output in zip(spans, queries, found.split([span.length for span in spans]), strict=True):
@@ -73,9 +85,9 @@ def test_the_workspace_holds_a_large_bucket_of_many_kv_heads(gpu_stand_ins):
     layer, bucket = Layer(32, 32, 128, 128, scale=1.0), Bucket(512, 65)
     workspace = new_workspace([layer], [bucket], CPU)
     spans = [Span(0, 8, [0])] * 64 + [Span(1, 0, [0])]
-    FlashInferBackend([layer], torch.float16, workspace, bucket, 65).plan(spans)
+    FlashInferBackend([layer], torch.float16, workspace, bucket, 65).plan(joined(spans))
     with pytest.raises(AssertionError):
-        FlashInferBackend([layer], torch.float16, workspace[: 128 * 2**20], bucket, 65).plan(spans)
+        FlashInferBackend([layer], torch.float16, workspace[: 128 * 2**20], bucket, 65).plan(joined(spans))
 
 
 def test_flashinfer_can_find_the_ninja_of_an_environment_that_was_not_activated(gpu_stand_ins, monkeypatch, tmp_path):

@@ -41,7 +41,7 @@ def test_the_noise_is_the_documented_hash():
 
 def pick(logits, key=0, **sampling):
     run = Run([0], 0, [0], [Row(key)], Sampling(**sampling))
-    return sampler.pick([run], torch.tensor([logits]), [[None]], len(logits))[0]
+    return sampler.Sampler(len(logits), torch.device("cpu")).pick([run], torch.tensor([logits]), [[None]])[1]()[0]
 
 
 def test_the_lower_id_wins_a_tie():

@@ -11,12 +11,21 @@ from asyncspec.types.errors import RequestError
 from asyncspec.types.request import SamplingParams
 from tests.cores import Oracle, open_rig
 from tests.models import save_tiny_model
-from tests.runners.torch.driving import GEMMA, assert_speculation_changes_nothing
+from tests.runners.torch.driving import (
+    GEMMA,
+    assert_launching_ahead_changes_nothing,
+    assert_speculation_changes_nothing,
+)
 
 
 def test_speculation_gives_the_tokens_of_plain_decoding(tmp_path):
     with open_rig(save_tiny_model(tmp_path, "gemma2", **GEMMA), runner="torch", device="cpu") as rig:
         assert_speculation_changes_nothing(rig, lambda requests: [Oracle(rig, requests, accuracy=0.7)])
+
+
+def test_launching_ahead_gives_the_tokens_of_plain_decoding(tiny_model, monkeypatch):
+    with open_rig(tiny_model, runner="torch", device="cpu") as rig:
+        assert_launching_ahead_changes_nothing(rig, monkeypatch)
 
 
 @pytest.mark.parametrize("max_rows", [8, 512])

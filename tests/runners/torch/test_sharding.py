@@ -23,7 +23,14 @@ from asyncspec.types.plan import Row, Run, Sampling
 from asyncspec.types.request import Request, SamplingParams
 from tests.cores import open_rig
 from tests.models import save_tiny_model
-from tests.runners.torch.driving import dense_logprobs, paged_logprobs, random_texts, step, varied_requests
+from tests.runners.torch.driving import (
+    assert_launching_ahead_changes_nothing,
+    dense_logprobs,
+    paged_logprobs,
+    random_texts,
+    step,
+    varied_requests,
+)
 from tests.server import wait_until
 
 VLLM_COMMAND = """serve --model MODEL --served-model-name "" --guided-decoding-backend outlines
@@ -80,6 +87,9 @@ class TestInOneProcess:
             assert rig.run(core, requests) == single.baseline(*requests)
             assert 2 * rig.info.runner.page_bytes == single.info.runner.page_bytes
         assert core.totals.speculation.drafted["draft_model"]
+
+    def test_the_other_rank_gets_the_picks_of_a_step_that_is_still_unread(self, rig, monkeypatch):
+        assert_launching_ahead_changes_nothing(rig, monkeypatch)
 
     def test_bad_input_leaves_the_ranks_in_step(self, rig, model):
         runner = rig.loaded.runner

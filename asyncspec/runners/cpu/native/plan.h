@@ -35,6 +35,9 @@ struct Run {
   std::vector<int> prompt;
   std::vector<int> output;
   std::vector<int> window_pages;
+  std::optional<int> seat;
+  size_t kept_pages = 0;
+  size_t kept_output = 0;
 
   size_t token_of(size_t row) const { return tokens.size() - rows.size() + row; }
   bool needs_logits(size_t row) const { return !rows[row].forced || sampling.logprobs; }

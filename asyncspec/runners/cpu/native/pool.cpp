@@ -91,6 +91,24 @@ void Pool::run(int count, const void* task, Call call) {
   while (!spin_until(kCallerSpins, [&] { return unfinished_ == 0; })) continue;
 }
 
+void Pool::start(Errand& errand) {
+  Errand* none = nullptr;
+  errand.offered = !helpers_.empty() && errand_.compare_exchange_strong(none, &errand);
+  if (errand.offered) announce();
+}
+
+void Pool::finish(Errand& errand) {
+  Errand* own = &errand;
+  if (!errand.offered || errand_.compare_exchange_strong(own, nullptr)) return errand.work();
+  for (uint64_t seen = 0;;) {
+    if (!spin_until(kHelperSpins, [&] { return jobs_ != seen || errand.done; })) continue;
+    std::lock_guard lock(substitute_);
+    if (errand.done) return;
+    seen = jobs_;
+    drain(1);
+  }
+}
+
 void Pool::announce() {
   ++jobs_;
   if (sleepers_ == 0) return;
@@ -119,6 +137,11 @@ void Pool::serve(int thread) {
       --sleepers_;
     }
     seen = jobs_;
+    if (Errand* errand = thread == 1 && errand_ ? errand_.exchange(nullptr) : nullptr) {
+      errand->work();
+      std::lock_guard lock(substitute_);
+      errand->done = true;
+    }
     drain(thread);
   }
 }

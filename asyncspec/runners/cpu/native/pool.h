@@ -3,6 +3,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -37,6 +38,20 @@ class Pool {
         [](const void* erased, int index, int thread) { (*static_cast<const Task*>(erased))(index, thread); });
   }
 
+  // Work that runs jobs of its own, and that the caller need not wait for.
+  struct Errand {
+    std::packaged_task<void()> work;
+    bool offered = false;
+    std::atomic<bool> done = false;
+  };
+
+  // Offers the errand to the first helper, and returns at once. `finish` must follow.
+  void start(Errand& errand);
+
+  // Takes that helper's place until the errand is done, so that no more threads run than the pool has. If the helper
+  // has not begun, or there is none, the calling thread does the errand.
+  void finish(Errand& errand);
+
  private:
   using Call = void (*)(const void* task, int index, int thread);
 
@@ -61,6 +76,8 @@ class Pool {
   Call call_ = nullptr;
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<uint64_t> jobs_{0};
+  std::atomic<Errand*> errand_{nullptr};  // on offer
+  std::mutex substitute_;                 // held by a thread while it works in the first helper's place
   std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
   std::mutex sleep_;

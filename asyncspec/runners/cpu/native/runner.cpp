@@ -57,14 +57,44 @@ Runner::Runner(Architecture arch, Dtype cache_dtype, int tokenizer_size, const K
 }
 
 void Runner::forward(Plan plan) {
-  plan_.clear();
-  model.forward(plan);
-  plan_ = std::move(plan);
+  abandon();
+  pass_.emplace().work = std::packaged_task<void()>([this, plan = std::move(plan)]() mutable {
+    for (Run& run : plan_) {
+      if (run.seat) seats_[*run.seat] = std::move(run);
+    }
+    plan_ = std::move(plan);
+    for (Run& run : plan_) recall(run);
+    model.forward(plan_);
+  });
+  model.pool->start(*pass_);
+}
+
+void Runner::abandon() {
+  if (pass_) model.pool->finish(*pass_);
+  pass_.reset();
+}
+
+// Completes a run with what its seat keeps.
+void Runner::recall(Run& run) {
+  Run last = run.seat ? std::exchange(seats_[*run.seat], {}) : Run{};
+  const auto complete = [](std::vector<int>& added, std::vector<int>& old, size_t kept) {
+    if (kept > old.size()) throw std::invalid_argument("A run keeps more than its seat has.");
+    old.resize(kept);
+    old.insert(old.end(), added.begin(), added.end());
+    added = std::move(old);
+  };
+  complete(run.pages, last.pages, run.kept_pages);
+  if (run.rows.empty()) run.kept_output = last.output.size();
+  complete(run.output, last.output, run.kept_output);
+  if (run.kept_output) run.prompt = std::move(last.prompt);
 }
 
 std::vector<std::vector<Pick>> Runner::pick(const Masks& masks) {
-  const Plan plan = std::exchange(plan_, {});
-  if (plan.empty()) throw std::invalid_argument("Each pick needs a forward pass before it.");
+  if (!pass_) throw std::invalid_argument("Each pick needs a forward pass before it.");
+  std::future<void> outcome = pass_->work.get_future();
+  abandon();
+  outcome.get();
+  const Plan& plan = plan_;
   const auto fits = [](const Run& run, const auto& masks) { return run.rows.size() == masks.size(); };
   if (!std::equal(plan.begin(), plan.end(), masks.begin(), masks.end(), fits)) {
     throw std::invalid_argument("Each row of each run needs a mask or None.");

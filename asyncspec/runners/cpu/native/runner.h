@@ -1,5 +1,6 @@
 #pragma once
 
+#include <unordered_map>
 #include <vector>
 
 #include "model.h"
@@ -12,7 +13,13 @@ class Runner {
  public:
   Runner(Architecture arch, Dtype cache_dtype, int tokenizer_size, const Kernels& kernels, std::shared_ptr<Pool> pool);
 
+  ~Runner() { abandon(); }
+
+  // Returns at once. If the plan is bad, `pick` throws.
   void forward(Plan plan);
+
+  // Waits for a forward pass that will get no `pick`.
+  void abandon();
 
   // Each mask has at least `mask_words()` words.
   std::vector<std::vector<Pick>> pick(const Masks& masks);
@@ -32,11 +39,14 @@ class Runner {
   };
   struct Cursor;
 
+  void recall(Run& run);
   void run_wave(const std::vector<PendingRow>& wave);
   std::vector<int> blocks_for(const std::vector<PendingRow>& wave) const;
 
   int vocab_size_;  // tokens that both the model and the tokenizer know
-  Plan plan_;       // empty unless a forward pass awaits its picks
+  Plan plan_;
+  std::optional<Pool::Errand> pass_;    // while a forward pass awaits its picks
+  std::unordered_map<int, Run> seats_;  // each one's last run, in full
   Rows logits_;
   std::vector<Sampler> samplers_;  // one for each thread
 };

@@ -42,6 +42,9 @@ Run to_run(nb::handle object) {
   read(object, "window_pages", run.window_pages);
   read(object, "prompt", run.prompt);
   read(object, "output", run.output);
+  read(object, "seat", run.seat);
+  read(object, "kept_pages", run.kept_pages);
+  read(object, "kept_output", run.kept_output);
   run.sampling = to_sampling(object.attr("sampling"));
   for (nb::handle source : object.attr("rows")) {
     Row& row = run.rows.emplace_back();
@@ -79,6 +82,7 @@ nb::list matrices(Runner& runner) {
 }
 
 void allocate(Runner& runner, int pages, int window_pages) {
+  runner.abandon();
   runner.model.cache.allocate(pages);
   runner.model.window_cache.allocate(window_pages);
 }
