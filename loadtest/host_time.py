@@ -15,7 +15,7 @@ from typing import Any
 from asyncspec.decoding.choice import make_choices
 from asyncspec.drafters.speculator import Speculator
 from asyncspec.engine.core import Core
-from asyncspec.engine.loading import default_drafters
+from asyncspec.engine.loading import calm_collector, default_drafters
 from asyncspec.engine.profiling import measure_costs
 from asyncspec.models.files import ModelFiles
 from asyncspec.models.tokenizer import Tokenizer
@@ -77,7 +77,8 @@ def measure(
     tokenizer: Tokenizer, config: EngineConfig, context: int, sampling: dict[str, Any], rounds: int, chains: bool = True
 ) -> tuple[float, float]:
     """A step's seconds, and its time over the yardstick's. Both are medians of the rounds."""
-    runner, count, tokens = FreeRunner(tokenizer, chains), config.max_num_seqs, 1 << 16
+    runner, count, tokens = FreeRunner(tokenizer, chains), config.max_sequences, 1 << 16
+    calm_collector(count)
     pool = PagePool(count * pages_for(context + tokens))
     costs = measure_costs(runner, pool.total, 0, _ROWS, tokenizer.vocab_size)
     core = Core(runner, Scheduler(pool, costs, count, _ROWS), Speculator(config, default_drafters(config, tokenizer)))

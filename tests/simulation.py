@@ -91,7 +91,7 @@ class Simulation:
         self.now = 0.0
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
         config = EngineConfig(model="simulated", **settings)
-        rows = config.max_num_batched_tokens
+        rows = config.max_rows
         self.runner = SimulatedRunner(self, at_start or CURVES[curve])
         self.drafter = SimulatedDrafter(accuracy)
         drafters = [self.drafter]
@@ -100,7 +100,7 @@ class Simulation:
             costs = measure_costs(self.small, PAGES, 0, rows, VOCAB)
             drafters.append(ModelDrafter(DraftModel(self.small, PagePool(PAGES), costs, rows)))
         costs = measure_costs(self.runner, PAGES, 0, rows, VOCAB)
-        scheduler = Scheduler(PagePool(PAGES), costs, config.max_num_seqs, rows)
+        scheduler = Scheduler(PagePool(PAGES), costs, config.max_sequences, rows)
         self.core = Core(self.runner, scheduler, Speculator(config, drafters))
         self.runner.curve = CURVES[curve]
         self.requests = 0

@@ -59,9 +59,7 @@ class Engine:
         self._posted = False  # a step's outcomes are on their way from the step thread to the loop
         self._driver: asyncio.Task[None] | None = None
         self._stopped: EngineError | None = None
-        longest = self._core.scheduler.costs.seconds(
-            [RunSize(config.max_num_batched_tokens, 1, self.info.max_model_len)]
-        )
+        longest = self._core.scheduler.costs.seconds([RunSize(self.info.max_rows, 1, self.info.max_model_len)])
         self._watchdog = Watchdog(config.hung_step_seconds or _HUNG_SECONDS + _HUNG_FACTOR * longest, self._give_up)
 
     @property
@@ -73,7 +71,7 @@ class Engine:
         if not self.healthy:
             raise UnavailableError(str(self._stopped or "The engine has stopped, since it has lost part of its model."))
         queue = self.config.max_waiting_requests
-        if queue is not None and self._open + self._submitting >= self.config.max_num_seqs + queue:
+        if queue is not None and self._open + self._submitting >= self.info.max_sequences + queue:
             raise OverloadedError("The queue is full.")
 
     async def submit(self, request: Request) -> Stream:

@@ -1,5 +1,6 @@
 """Loads the models, sizes the cache, and puts the core together."""
 
+import gc
 from contextlib import ExitStack
 from typing import get_args
 
@@ -17,15 +18,17 @@ from asyncspec.drafters.sources.suffix import SuffixDrafter
 from asyncspec.drafters.speculator import Speculator
 from asyncspec.engine.core import Core
 from asyncspec.engine.profiling import measure_costs
-from asyncspec.engine.sizing import make_pools, size_cache
+from asyncspec.engine.sizing import make_pools, size_cache, size_steps
 from asyncspec.models.files import ModelFiles
 from asyncspec.models.tokenizer import Tokenizer
-from asyncspec.runners.load import load_runner
+from asyncspec.runners.load import gpu_bytes, load_runner
 from asyncspec.scheduling.scheduler import Scheduler
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.events import Source
 from asyncspec.types.plan import PAGE_SIZE
 from asyncspec.types.runner import RunnerInfo
+
+_OBJECTS_FOR_A_SEQUENCE = 32
 
 
 class EngineInfo(Struct, frozen=True):
@@ -33,11 +36,15 @@ class EngineInfo(Struct, frozen=True):
     runner: RunnerInfo
     max_model_len: int
     cache_tokens: int
+    max_sequences: int  # these two are of one step
+    max_rows: int
     drafters: list[Source]  # empty with speculation off
 
 
 def load_core(config: EngineConfig, files: ModelFiles, cleanup: ExitStack) -> tuple[Core, EngineInfo]:
     """`cleanup` gets the closing of each runner."""
+    config = size_steps(config, gpu_bytes(config))
+    calm_collector(config.max_sequences)
     checkpoint, tokenizer = files.checkpoint, files.tokenizer
     speculating = config.speculation != "off"
     checkpoints = [checkpoint]
@@ -53,7 +60,7 @@ def load_core(config: EngineConfig, files: ModelFiles, cleanup: ExitStack) -> tu
     target, infos = runners[0], [runner.info for runner in runners]
     size = size_cache(config, infos, target.cache_bytes())
     pools = make_pools(config, infos, size)
-    max_rows = config.max_num_batched_tokens
+    max_rows = config.max_rows
     for runner, window_pages in zip(runners, size.window_pages, strict=True):
         runner.allocate(size.pages, window_pages)
     costs = [
@@ -64,12 +71,25 @@ def load_core(config: EngineConfig, files: ModelFiles, cleanup: ExitStack) -> tu
     drafters = default_drafters(config, tokenizer)
     if runners[1:]:
         drafters.append(ModelDrafter(DraftModel(runners[1], pools[1], costs[1], max_rows)))
-    scheduler = Scheduler[Choice](pools[0], costs[0], config.max_num_seqs, max_rows)
+    scheduler = Scheduler[Choice](pools[0], costs[0], config.max_sequences, max_rows)
 
     in_use = {"forced", *(drafter.source for drafter in drafters)} if speculating else set()
     sources = [source for source in get_args(Source) if source in in_use]
-    info = EngineInfo(config.model, target.info, size.max_model_len, size.pages * PAGE_SIZE, sources)
+    cache_tokens = size.pages * PAGE_SIZE
+    info = EngineInfo(
+        config.model, target.info, size.max_model_len, cache_tokens, config.max_sequences, max_rows, sources
+    )
     return Core(target, scheduler, Speculator(config, drafters)), info
+
+
+def calm_collector(sequences: int) -> None:
+    """Raises the garbage collector's first threshold above the objects that steps create and free.
+
+    Below that, every few steps set off a full collection, which walks every token of every sequence.
+    """
+    first, *others = gc.get_threshold()
+    if first:  # 0 means that the program has turned collection off
+        gc.set_threshold(max(first, _OBJECTS_FOR_A_SEQUENCE * sequences), *others)
 
 
 def default_drafters(config: EngineConfig, tokenizer: Tokenizer) -> list[Drafter]:

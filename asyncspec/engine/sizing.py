@@ -1,10 +1,11 @@
-"""Divides the memory for the cache among the runners, and between pages and window pages."""
+"""Sizes steps by the device, and divides the cache's memory among the runners and between the kinds of page."""
 
 import sys
 from bisect import bisect_right
 from collections.abc import Callable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from asyncspec.scheduling.pages import PagePool
 from asyncspec.scheduling.window import WindowPool, least_idle, window_span
@@ -16,12 +17,25 @@ from asyncspec.types.runner import RunnerInfo
 _IDLE_CACHE_BYTES = 256 << 20
 _IDLE_SHARE = 0.2  # of the weights' bytes, beside those: a larger model has larger pages
 _REQUEST_SHARE = 0.75  # of the idle pages
+_GPU_STEPS = ((56 << 30, 1024, 8192), (16 << 30, 256, 2048))  # from so many bytes on: sequences, rows
 
 
 class CacheSize(Struct, frozen=True):
     pages: int  # which every runner gets
     window_pages: list[int]  # for each runner
     max_model_len: int  # one such sequence always fits
+
+
+def size_steps(config: EngineConfig, gpu_bytes: int) -> EngineConfig:
+    """Fills in the limits that were not given. A GPU with little memory keeps a CPU's."""
+    for least, sequences, rows in _GPU_STEPS:
+        if gpu_bytes * config.gpu_memory_utilization >= least:
+            return replace(
+                config,
+                max_num_seqs=config.max_num_seqs or sequences,
+                max_num_batched_tokens=config.max_num_batched_tokens or rows,
+            )
+    return config
 
 
 def size_cache(config: EngineConfig, runners: list[RunnerInfo], memory: int) -> CacheSize:
@@ -43,7 +57,7 @@ def size_cache(config: EngineConfig, runners: list[RunnerInfo], memory: int) -> 
         # pages get half of it, or what a given max_model_len takes.
         even = _most(lambda pages: cache_bytes(pages, pages), memory)
         pages = max(even, affordable // 2, pages_for(config.max_model_len or 0))
-        pages = min(pages, affordable, 2 * config.max_num_seqs * pages_for(wanted))
+        pages = min(pages, affordable, 2 * config.max_sequences * pages_for(wanted))
     elif (pages := pages_for(config.kv_cache_tokens)) > affordable:
         raise StartupError(
             f"There is memory for a cache of {max(0, affordable) * PAGE_SIZE} tokens, "
@@ -84,8 +98,8 @@ def _window_pages(config: EngineConfig, runner: RunnerInfo, pages: int, spare: i
     if not runner.window:
         return 0
     span = window_span(runner.window)
-    useful = 2 * config.max_num_seqs * span + least_idle(runner.window)
-    return min(pages, span + pages_for(config.max_num_batched_tokens) + min(spare, useful))
+    useful = 2 * config.max_sequences * span + least_idle(runner.window)
+    return min(pages, span + pages_for(config.max_rows) + min(spare, useful))
 
 
 def _most(cache_bytes: Callable[[int], int], memory: int) -> int:

@@ -24,7 +24,7 @@ def load_runner(checkpoint: Checkpoint, config: EngineConfig, vocab_size: int, *
     sharded = ranks > 1 and not draft  # a draft model is small, and its heads may not divide
     if sharded:
         _check_sharding(checkpoint, config)
-    cuda = config.runner != "native" and config.device != "cpu" and _has_gpu()
+    cuda = _uses_gpu(config)
     if config.device == "cuda" and not cuda:
         raise StartupError("Device cuda was asked for, but torch finds no NVIDIA GPU.")
 
@@ -50,6 +50,17 @@ def load_runner(checkpoint: Checkpoint, config: EngineConfig, vocab_size: int, *
     runner = (ShardedRunner if sharded else TorchRunner)(checkpoint, config, vocab_size, device)
     runner.info = replace(runner.info, reason=reason)
     return runner
+
+
+def gpu_bytes(config: EngineConfig) -> int:
+    """The memory of the GPU that the model will run on, or 0."""
+    if not _uses_gpu(config):
+        return 0
+
+    import torch
+
+    memory: int = torch.cuda.get_device_properties().total_memory
+    return memory
 
 
 def _check_sharding(checkpoint: Checkpoint, config: EngineConfig) -> None:
@@ -81,6 +92,10 @@ def _load_native(checkpoint: Checkpoint, config: EngineConfig, vocab_size: int) 
     if config.dtype != "auto":
         logger.warning("dtype is a setting of the torch runner; the native one follows quantization instead.")
     return runner
+
+
+def _uses_gpu(config: EngineConfig) -> bool:
+    return config.runner != "native" and config.device != "cpu" and _has_gpu()
 
 
 def _has_gpu() -> bool:

@@ -7,6 +7,8 @@ from msgspec import Struct
 from asyncspec.types.constraint import Backend
 from asyncspec.types.errors import StartupError
 
+CPU_SEQUENCES, CPU_ROWS = 64, 512  # in a step, by default
+
 _COUNTS = (
     "threads",
     "tensor_parallel_size",
@@ -39,8 +41,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     tensor_parallel_size: int = 1  # ranks that share the model; `threads` is then for each
 
     max_model_len: int | None = None  # None: the model's own, or what the cache holds
-    max_num_seqs: int = 64
-    max_num_batched_tokens: int = 512
+    max_num_seqs: int | None = None  # for these two, None: by the device
+    max_num_batched_tokens: int | None = None
     max_waiting_requests: int | None = 256  # None: no limit
     kv_cache_tokens: int | None = None  # None: from the memory available
     scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
@@ -53,6 +55,14 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     ngram_prompt_lookup_max: int = 4
 
     guided_decoding_backend: Backend = "auto"
+
+    @property
+    def max_sequences(self) -> int:
+        return self.max_num_seqs or CPU_SEQUENCES
+
+    @property
+    def max_rows(self) -> int:
+        return self.max_num_batched_tokens or CPU_ROWS
 
     def __post_init__(self) -> None:
         for name in _COUNTS:

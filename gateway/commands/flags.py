@@ -7,7 +7,7 @@ from msgspec import NODEFAULT
 from msgspec.structs import fields
 
 from asyncspec.engine.options import NOT_NEEDED
-from asyncspec.types.config import EngineConfig
+from asyncspec.types.config import CPU_ROWS, CPU_SEQUENCES, EngineConfig
 from gateway.settings import GatewayConfig
 
 HELP = {
@@ -44,8 +44,8 @@ HELP = {
     },
     "capacity": {
         "max_model_len": "tokens of prompt and reply together (default: the model's own, or what the cache holds)",
-        "max_num_seqs": "sequences that run at once",
-        "max_num_batched_tokens": "tokens in one step",
+        "max_num_seqs": f"sequences that run at once; a large GPU takes more (default: {CPU_SEQUENCES})",
+        "max_num_batched_tokens": f"tokens in one step; a large GPU takes more (default: {CPU_ROWS})",
         "max_waiting_requests": "requests that may queue before the next gets 429",
         "kv_cache_tokens": "the size of the cache (default: from the memory available)",
         "scheduling_policy": "with priority, requests with a lower priority field go first",

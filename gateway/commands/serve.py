@@ -100,6 +100,7 @@ def _summary(service: Service, files: ModelFiles, listener: socket.socket) -> st
         "Runner": f"{info.runner.name} ({info.runner.hardware}){reason}",
         "Precision": info.runner.precision,
         "Cache": f"{info.cache_tokens:,} tokens, up to {info.max_model_len:,} a request",
+        "Step": f"up to {info.max_sequences:,} sequences and {info.max_rows:,} tokens",
         "Drafters": ", ".join(drafters) or "none",
         **service.chat.summary,
         **_sampling_rows(service, files.checkpoint),

@@ -75,7 +75,7 @@ class Service:
     async def offload(self, work: Callable[[], Result]) -> Result:
         """Runs work on another thread, since a client decides its cost. Cancelling drops work that has not begun."""
         limit = self.engine.config.max_waiting_requests
-        if limit is not None and self._offloaded >= limit + self.engine.config.max_num_seqs:
+        if limit is not None and self._offloaded >= limit + self.engine.info.max_sequences:
             raise OverloadedError("Too many prompts are waiting to be tokenized.")
         self._offloaded += 1
         try:

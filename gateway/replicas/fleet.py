@@ -52,7 +52,7 @@ class Fleet:
         if not (replicas := len(self.live())):
             raise UnavailableError(NO_REPLICA)
         queue, choices = self.config.max_waiting_requests, sum(relay.choices for relay in self._relays)
-        if queue is not None and choices >= replicas * (self.config.max_num_seqs + queue):
+        if queue is not None and choices >= replicas * (self.info.max_sequences + queue):
             raise OverloadedError("The queue is full.")
 
     async def submit(self, request: Request) -> Stream:

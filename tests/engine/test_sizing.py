@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from asyncspec.engine.sizing import size_cache
+from asyncspec.engine.sizing import size_cache, size_steps
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
 from asyncspec.types.plan import PAGE_SIZE, pages_for
@@ -18,6 +18,23 @@ def runner(full, sliding=0, window=None):
 
 def size(runners, memory, **settings):
     return size_cache(EngineConfig(model="model", **settings), runners, memory)
+
+
+@pytest.mark.parametrize(
+    ("gpu_gib", "settings", "limits"),
+    [
+        (0, {}, (64, 512)),
+        (15, {}, (64, 512)),
+        (22, {}, (256, 2048)),
+        (79, {}, (1024, 8192)),
+        (79, {"gpu_memory_utilization": 0.3}, (256, 2048)),
+        (79, {"max_num_seqs": 64}, (64, 8192)),
+        (79, {"max_num_batched_tokens": 512}, (1024, 512)),
+    ],
+)
+def test_the_device_sizes_the_limits_that_were_not_given(gpu_gib, settings, limits):
+    config = size_steps(EngineConfig(model="model", **settings), gpu_gib * GIB)
+    assert (config.max_sequences, config.max_rows) == limits
 
 
 def test_without_a_window_pages_take_all_the_memory_that_they_can_use():

@@ -84,6 +84,7 @@ def test_start_up_prints_a_summary(process):
     assert re.fullmatch(r"native \(\w+, 1 thread.*\)", summary["Runner"])
     assert re.fullmatch(r"[\d,]+ tokens, up to 8,192 a request", summary["Cache"])
     assert "suffix" in summary["Drafters"]
+    assert summary["Step"] == "up to 64 sequences and 512 tokens"
 
 
 @pytest.mark.slow

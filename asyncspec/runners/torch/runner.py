@@ -62,7 +62,7 @@ class TorchRunner:
 
         self._dtype: torch.dtype = self._model.dtype
         self._embeddings: int = self._model.config.get_text_config().vocab_size
-        self._buckets = buckets_for(config.max_num_batched_tokens, config.max_num_seqs)
+        self._buckets = buckets_for(config.max_rows, config.max_sequences)
         self._workspace: Tensor | None = None  # None unless attention uses FlashInfer
         self._backend = self._choose_backend()
         self.attention = "SDPA" if self._workspace is None else "FlashInfer"
@@ -212,7 +212,7 @@ class TorchRunner:
     def _gpu_cache_bytes(self) -> int:
         torch.cuda.reset_peak_memory_stats()
         self._create_pages(0)
-        self._warm_up(self._config.max_num_batched_tokens)
+        self._warm_up(self._config.max_rows)
         step = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
