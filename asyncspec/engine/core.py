@@ -4,14 +4,11 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 
-from msgspec import Struct
-
 from asyncspec.decoding.choice import Choice
-from asyncspec.drafters.cursors import CursorSet
 from asyncspec.drafters.draft import NO_GUESSES, Guesses
 from asyncspec.drafters.speculator import Speculator
 from asyncspec.engine.profiling import try_step
-from asyncspec.engine.step import Step, run_of
+from asyncspec.engine.step import Commit, Step, run_of
 from asyncspec.scheduling.costs import RunSize
 from asyncspec.scheduling.overlap import Overlap, Timing
 from asyncspec.scheduling.pacing import Pacer
@@ -19,24 +16,13 @@ from asyncspec.scheduling.planner import Planner
 from asyncspec.scheduling.scheduler import Scheduler
 from asyncspec.scheduling.sequence import Sequence
 from asyncspec.types.errors import GuideError
-from asyncspec.types.events import Event, Source, Stats
+from asyncspec.types.events import Event, Stats
 from asyncspec.types.plan import Picks, Row, Sampling
 from asyncspec.types.runner import Runner
 
 logger = logging.getLogger(__name__)
 
 Outcomes = dict[Choice, Event | Exception]  # an exception ends its choice
-
-
-class _Commit(Struct, gc=False):
-    """What remains to be reported and learnt."""
-
-    draft: Guesses
-    picks: Picks
-    picked: int  # how many of the picks were offered to the choice
-    tokens: list[int]  # that it took
-    accepted: int
-    cursors: CursorSet | None  # before the tokens
 
 
 class Core:
@@ -155,7 +141,7 @@ class Core:
             {choice: len(draft.slots) for choice, draft in drafts.items() if choice.rules.guide}
         )
 
-    def _commit_all(self, step: Step, all_picks: list[Picks]) -> dict[Choice, _Commit | Exception]:
+    def _commit_all(self, step: Step, all_picks: list[Picks]) -> dict[Choice, Commit | Exception]:
         picks, drafts = dict(zip(step.plan, all_picks, strict=True)), step.drafts
         commits = {choice: self._commit(choice, drafts[choice], picks[choice], step) for choice in self._paced(drafts)}
         for choice, count in () if step.passed or len(commits) == len(step.plan) else step.chunks.items():
@@ -169,7 +155,7 @@ class Core:
         self._overlap.observe(step.timing, [RunSize.of(run) for run in step.plan.values()], self.pacer.spent)
         return commits
 
-    def _commit(self, choice: Choice, draft: Guesses, picks: Picks, step: Step) -> _Commit | Exception:
+    def _commit(self, choice: Choice, draft: Guesses, picks: Picks, step: Step) -> Commit | Exception:
         """The picks end at the first that differs from the draft, so all of them are the target's own."""
         before = len(choice.tokens)
         try:
@@ -187,32 +173,18 @@ class Core:
             self.scheduler.advance(choice, min(before + accepted, len(choice.tokens) - 1))
         if choice.finish_reason:
             self._unseat(choice)
-        return _Commit(draft, picks, len(picked), tokens, accepted, self.speculator.follow(choice, tokens))
+        return Commit(draft, picks, len(picked), tokens, accepted, self.speculator.follow(choice, tokens))
 
-    def _report(self, choice: Choice, commit: _Commit | Exception) -> Event | Exception:
+    def _report(self, choice: Choice, commit: Commit | Exception) -> Event | Exception:
         """All that the next launch need not wait for: counting, learning and detokenizing."""
         if isinstance(commit, Exception):
             return commit
-        draft, tokens, accepted, totals = commit.draft, commit.tokens, commit.accepted, self.totals
-        totals.generation_tokens += len(tokens)
-        if not choice.reported and choice.index == 0 and choice.written == len(tokens):
-            totals.prompt_tokens += choice.prompt_length
-            totals.prefix_cache_queries += choice.prompt_length
-            totals.prefix_cache_hits += min(choice.cached_tokens, choice.prompt_length)
-        if draft.tokens:
-            choice.speculation.record(draft.sources, accepted)
-            totals.speculation.record(draft.sources, accepted)
+        commit.count(choice, self.totals)
         if commit.cursors is not None:
-            self.speculator.learn(choice, commit.cursors, draft, tokens)
+            self.speculator.learn(choice, commit.cursors, commit.draft, commit.tokens)
         if choice.finish_reason:
             self.speculator.forget(choice)
-
-        sources: list[Source] = draft.sources[:accepted]
-        for slot in draft.slots[accepted : commit.picked]:
-            sources.append("sampled" if slot.forced is None else "forced")
-        if len(sources) != len(tokens):  # the reply ended early, or with an EOS that needed no row
-            sources = [*sources, "forced"][: len(tokens)]
-        return choice.event(sources, len(draft.tokens) - accepted, commit.picks.logprobs)
+        return commit.event(choice)
 
     def _unseat(self, choice: Choice) -> None:
         self.scheduler.remove(choice)

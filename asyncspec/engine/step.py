@@ -1,4 +1,4 @@
-"""One step between its launch and its commit: what each choice runs, and what it waits for."""
+"""A step's records: what each choice runs and waits for, and what it has committed until that is reported."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,10 +6,12 @@ from contextlib import contextmanager
 from msgspec import Struct
 
 from asyncspec.decoding.choice import Choice
+from asyncspec.drafters.cursors import CursorSet
 from asyncspec.drafters.draft import Guesses
 from asyncspec.scheduling.overlap import Timing
 from asyncspec.scheduling.scheduler import Scheduler
-from asyncspec.types.plan import Row, Run, Sampling
+from asyncspec.types.events import Event, Source, Stats
+from asyncspec.types.plan import Picks, Row, Run, Sampling
 
 
 class Step(Struct):
@@ -37,6 +39,36 @@ class Step(Struct):
         yield
         for choice in self.drafts:
             choice.tokens.pop()
+
+
+class Commit(Struct, gc=False):
+    """What one choice took from a step."""
+
+    draft: Guesses
+    picks: Picks
+    picked: int  # how many of the picks were offered to the choice
+    tokens: list[int]  # that it took
+    accepted: int
+    cursors: CursorSet | None  # before the tokens
+
+    def count(self, choice: Choice, totals: Stats) -> None:
+        totals.generation_tokens += len(self.tokens)
+        if not choice.reported and choice.index == 0 and choice.written == len(self.tokens):
+            totals.prompt_tokens += choice.prompt_length
+            totals.prefix_cache_queries += choice.prompt_length
+            totals.prefix_cache_hits += min(choice.cached_tokens, choice.prompt_length)
+        if self.draft.tokens:
+            choice.speculation.record(self.draft.sources, self.accepted)
+            totals.speculation.record(self.draft.sources, self.accepted)
+
+    def event(self, choice: Choice) -> Event:
+        draft, accepted = self.draft, self.accepted
+        sources: list[Source] = draft.sources[:accepted]
+        for slot in draft.slots[accepted : self.picked]:
+            sources.append("sampled" if slot.forced is None else "forced")
+        if len(sources) != len(self.tokens):  # the reply ended early, or with an EOS that needed no row
+            sources = [*sources, "forced"][: len(self.tokens)]
+        return choice.event(sources, len(draft.tokens) - accepted, self.picks.logprobs)
 
 
 def run_of(choice: Choice, count: int, draft: Guesses | None) -> Run:

@@ -63,9 +63,8 @@ class Run(Struct, frozen=True, gc=False):
     pages: list[int]  # with the kept ones before them, exactly those that hold positions 0 to start + len(tokens) - 1
     rows: list[Row]
     sampling: Sampling
-    prompt: list[
-        int
-    ] = []  # these two only if sampling.penalised and there are rows; this one only if no output is kept
+    # These two only if sampling.penalised and there are rows.
+    prompt: list[int] = []  # only if no output is kept
     output: list[int] = []  # after what is kept, and before the first row
     # Only for a runner with a window. These end where `pages` does, and reach back at least to the first position that
     # tokens[0] sees, which is start + 1 - window.
