@@ -13,8 +13,8 @@ import tokenizers
 from asyncspec.models.architecture import Architecture
 from asyncspec.models.families.registry import read_architecture
 from asyncspec.models.quantized.methods import converter
-from asyncspec.models.safetensors import open_tensors
-from asyncspec.models.tensor import Tensors
+from asyncspec.models.safetensors import open_files, open_tensors
+from asyncspec.models.tensor import FLOAT_BYTES, Tensors
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
 
@@ -55,6 +55,11 @@ class Checkpoint:
         return self.config | self._object_in(self.config, "text_config", "config.json")
 
     @property
+    def quantization(self) -> Any:
+        """The quantization_config, unchecked, or None."""
+        return self.config.get("quantization_config") or self.text_config.get("quantization_config")
+
+    @property
     def revision(self) -> str | None:
         """The commit, or None for a folder."""
         return self._hub.revision if self._hub else None
@@ -86,9 +91,16 @@ class Checkpoint:
     def open_weights(self, config: EngineConfig) -> Iterator[tuple[Architecture, Tensors]]:
         """Raises UnsupportedError if the kernels cannot take the model."""
         architecture = read_architecture(self.config, config)
-        convert = converter(self.config.get("quantization_config") or self.text_config.get("quantization_config"))
-        with open_tensors(self.weight_files(), architecture, convert, self.name) as tensors:
+        with open_tensors(self.weight_files(), architecture, converter(self.quantization), self.name) as tensors:
             yield architecture, tensors
+
+    def quantized_tensors(self) -> dict[str, str] | None:
+        """The type of each matrix that the files do not hold as plain floats. None if they are not safetensors."""
+        if not self.quantization:
+            return {}
+        with open_files(self.weight_files(), self.name) as found:
+            types = {name: str(tensor.dtype) for name, tensor in found.items() if len(tensor.shape) > 1}
+        return {name: kind for name, kind in types.items() if kind not in FLOAT_BYTES} if found else None
 
     def weight_files(self) -> list[Path]:
         """The safetensors files, fetched. There are none if the weights have another format."""

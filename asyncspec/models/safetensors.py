@@ -36,6 +36,20 @@ def open_tensors(
     """The tensor of each of the architecture's weights, by name. `convert` joins the parts of quantized ones."""
     if not paths:
         raise UnsupportedError("its kernels read safetensors files, and the model has none")
+    with open_files(paths, owner) as stored:
+        found = {short_name(name): tensor for name, tensor in stored.items()}
+        try:
+            convert(found)
+        except ValueError as error:
+            raise StartupError(f"{owner} cannot be loaded: {error}.") from None
+        if architecture.tied:
+            _tie(found, architecture.embedding.weight.name, architecture.head.weight.name)
+        yield _select(found, architecture, owner)
+
+
+@contextmanager
+def open_files(paths: list[Path], owner: str) -> Iterator[Tensors]:
+    """Every tensor, under the name that its file gives it."""
     with ExitStack() as stack:
         stack.callback(recent.cache_clear)
         found: Tensors = {}
@@ -44,13 +58,12 @@ def open_tensors(
                 found |= _read_header(stack.enter_context(path.open("rb")))
             except (OSError, ValueError, msgspec.DecodeError) as error:
                 raise StartupError(f"{path.name} of {owner} cannot be loaded: {error}.") from None
-        try:
-            convert(found)
-        except ValueError as error:
-            raise StartupError(f"{owner} cannot be loaded: {error}.") from None
-        if architecture.tied:
-            _tie(found, architecture.embedding.weight.name, architecture.head.weight.name)
-        yield _select(found, architecture, owner)
+        yield found
+
+
+def short_name(name: str) -> str:
+    """Without the prefixes in which checkpoints of one model differ."""
+    return _WRAPPERS.sub("", name)
 
 
 def _read_header(file: BinaryIO) -> Tensors:
@@ -72,7 +85,7 @@ def _read_header(file: BinaryIO) -> Tensors:
         if data_start + end > size:
             raise ValueError(f"it is truncated before the end of {name}")
         read = rows_in_file(file, data_start + begin, (end - begin) // (math.prod(entry.shape[:-1]) or 1))
-        tensors[_WRAPPERS.sub("", name)] = Tensor(entry.shape, entry.dtype, read)
+        tensors[name] = Tensor(entry.shape, entry.dtype, read)
     return tensors
 
 

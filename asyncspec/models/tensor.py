@@ -31,10 +31,7 @@ class Tensor(Struct, frozen=True, eq=False):
         return math.prod(self.shape[:-1])
 
     def floats(self, first: int, count: int) -> NDArray[np.float32]:
-        rows = self.read(first, count)
-        if self.dtype == "BF16":
-            return (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-        return rows.view(np.float16 if self.dtype == "F16" else np.float32).astype(np.float32)
+        return floats(self.read(first, count), self.dtype)
 
     def swapped(self) -> "Tensor":
         """With the last two axes exchanged."""
@@ -52,6 +49,12 @@ class Tensor(Struct, frozen=True, eq=False):
 
 
 Tensors = dict[str, Tensor]
+
+
+def floats(data: Bytes, dtype: str | Encoding) -> NDArray[np.float32]:
+    if dtype == "BF16":
+        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return data.view(np.float16 if dtype == "F16" else np.float32).astype(np.float32)
 
 
 @functools.lru_cache(maxsize=6)  # a matrix is packed from up to three weights, and their scales

@@ -18,7 +18,7 @@ from asyncspec.models.gguf.model import PART, GgufModel
 from asyncspec.models.gguf.names import renamed
 from asyncspec.models.gguf.vocabulary import Vocabulary
 from asyncspec.models.gguf.weights import open_tensors
-from asyncspec.models.tensor import Tensors
+from asyncspec.models.tensor import FLOAT_BYTES, Tensors
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError, UnsupportedError
 
@@ -77,6 +77,10 @@ class GgufCheckpoint(Checkpoint):
         architecture = self._architecture(config)
         with open_tensors(self._model, architecture) as tensors:
             yield architecture, tensors
+
+    def quantized_tensors(self) -> dict[str, str]:
+        types = {name: entry.type.name for name, entry in self._model.entries.items()}
+        return {name: kind for name, kind in types.items() if kind not in FLOAT_BYTES}
 
     def corrections(self, config: EngineConfig) -> dict[str, Any]:
         """transformers reads only some keys, and so loses the scaling of RoPE, among others."""

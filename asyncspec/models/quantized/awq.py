@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from asyncspec.models.quantized.parts import Integers, Levels, Parts, Settings, grouped, modules_with, unpack, words
+from asyncspec.models.quantized.parts import Integers, Levels, Parts, Settings, grouped, modules_with, words
 from asyncspec.models.tensor import Bytes, Tensor, Tensors
 
 
@@ -39,4 +39,6 @@ def _weight(parts: Parts) -> Tensor:
 
 
 def _by_output(packed: Integers) -> Bytes:
-    return unpack(packed, 4).reshape(len(packed), -1, 2, 4).transpose(1, 3, 2, 0).reshape(-1, len(packed))
+    columns = np.ascontiguousarray(packed.T)  # far quicker than transposing the levels, which are eight times as many
+    levels = [(columns >> shift).astype(np.uint8) & 15 for shift in (0, 16, 4, 20, 8, 24, 12, 28)]
+    return np.stack(levels, 1).reshape(-1, len(packed))

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncspec.models.encoding import CHUNK, Encoding, Field, Layout, Stored, in_turn
-from asyncspec.models.tensor import FLOAT_BYTES, Bytes, Tensor, Tensors, recent
+from asyncspec.models.tensor import FLOAT_BYTES, Bytes, Tensor, Tensors, floats, recent
 from asyncspec.types.errors import UnsupportedError
 
 Settings = dict[str, Any]  # a quantization_config
@@ -77,7 +77,7 @@ def grouped(
     def read(first: int, count: int) -> Bytes:
         outputs, (levels, zeros) = slice(first, first + count), recent(load)
         blocks = np.zeros((count, len(group_of_block), size + 5), np.uint8)
-        blocks[..., :size] = (levels(outputs)[:, order] if shuffled else levels(outputs)).reshape(count, -1, size)
+        blocks[..., :size] = (levels(outputs).take(order, 1) if shuffled else levels(outputs)).reshape(count, -1, size)
         numbers = scales.read(first, count).reshape(count, scales.shape[1], -1)
         blocks[..., size : size + numbers.shape[2]] = numbers[:, group_of_block]
         if zeros is not None:
@@ -86,6 +86,16 @@ def grouped(
 
     encoding = _encoding(f"{name} {bits}-bit", bits, size, scales.dtype, symmetric)
     return Tensor((scales.shape[0], len(groups)), encoding, read, tuple(order.tolist()) if shuffled else ())
+
+
+def ungrouped(tensor: Tensor) -> tuple[Bytes, NDArray[np.float32], Bytes]:
+    """The levels, scales and zeros of a whole result of `grouped`, each [output][block][level, or 1]."""
+    assert isinstance(tensor.dtype, Encoding)
+    size, layout = tensor.dtype.size, tensor.dtype.layout
+    blocks = tensor.read(0, tensor.rows).reshape(tensor.rows, -1, tensor.dtype.bytes)
+    numbers = np.ascontiguousarray(blocks[..., size : size + FLOAT_BYTES[layout.scale.type]])
+    zeros = blocks[..., -1:] if layout.zeros else np.full_like(blocks[..., -1:], 1 << layout.bits - 1)
+    return blocks[..., :size], floats(numbers, layout.scale.type), zeros
 
 
 def _encoding(name: str, bits: int, size: int, scale_type: Any, symmetric: bool) -> Encoding:
