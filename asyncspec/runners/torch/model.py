@@ -10,7 +10,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from asyncspec.models.checkpoint import Checkpoint
-from asyncspec.runners.torch import sharding, transformers_internals
+from asyncspec.runners.torch import quantization, reading, sharding, transformers_internals
 from asyncspec.runners.torch.attention import IMPLEMENTATION
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError, UnsupportedError
@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 _SERVED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _STATEFUL_LAYERS = {"linear_attention", "hybrid", "hybrid_sliding", "conv"}
+_SCALES = ("scales", "weight_scale", "weight_scale_inv")
 NO_INTERFACE = "its code does not use transformers' attention interface"
 
 
@@ -48,6 +49,7 @@ def fetch_model(checkpoint: Checkpoint, config: EngineConfig, ranks: int) -> Any
     hf_config = AutoConfig.from_pretrained(checkpoint.source, trust_remote_code=config.trust_remote_code, **options)
     hf_config.update({name: value for name, value in corrections.items() if hasattr(hf_config, name)})
     _check_architecture(hf_config, ranks)
+    quantization.check_packages(checkpoint, hf_config, config)
     checkpoint.fetch_for_transformers()
     return hf_config
 
@@ -58,22 +60,22 @@ def load_model(checkpoint: Checkpoint, config: EngineConfig, device: torch.devic
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     hf_config = fetch_model(checkpoint, config, ranks)
     max_positions = _configure_context(hf_config.get_text_config(), config.max_model_len)
-    fp8 = _configure_quantization(hf_config, device)
+    fp8, ours, packs = quantization.choose_route(checkpoint, hf_config, config, device, ranks)
 
     unsharded = nullcontext({"device_map": device if device.type == "cuda" else None})
     with sharding.load_options(hf_config, ranks, device, fp8) if ranks > 1 else unsharded as placement:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            checkpoint.source,
-            config=hf_config,
-            dtype=_dtype(config, torch.bfloat16 if fp8 else hf_config.dtype, device),
-            attn_implementation=IMPLEMENTATION,
-            output_loading_info=True,
-            trust_remote_code=config.trust_remote_code,
-            **checkpoint.source_options | placement,
+        options = placement | {
+            "dtype": _dtype(config, torch.bfloat16 if fp8 or packs else hf_config.dtype, device),
+            "attn_implementation": IMPLEMENTATION,
+            "output_loading_info": True,
+            "trust_remote_code": config.trust_remote_code,
+        }
+        loaded: Any = reading.load(checkpoint, hf_config, options, device if packs else None) if ours else None
+        loaded = loaded or AutoModelForCausalLM.from_pretrained(
+            checkpoint.source, config=hf_config, **checkpoint.source_options | options
         )
     model, report = loaded
-    if report["missing_keys"]:  # transformers would fill them with random numbers
-        raise StartupError(f"{checkpoint.name} lacks the weight {min(report['missing_keys'])}.")
+    _check_report(checkpoint, model, report)
     if fp8:
         transformers_internals.keep_weights_compressed(model)
     sharding.unwrap_shards(model)
@@ -116,28 +118,14 @@ def _configure_context(text_config: Any, wanted: int | None) -> int:
     return limit
 
 
-def _configure_quantization(hf_config: Any, device: torch.device) -> bool:
-    """Returns whether the weights stay FP8. By default transformers would silently widen them at the first step."""
-    settings = getattr(hf_config, "quantization_config", None) or {}
-    if settings.get("quant_method") != "compressed-tensors":
-        return False
-    schemes = [group.get("weights") or {} for group in settings.get("config_groups", {}).values()]
-    row_scaled_fp8 = all(
-        (scheme.get("type"), scheme.get("num_bits")) == ("float", 8) and scheme.get("strategy") in ("channel", "tensor")
-        for scheme in schemes
-    )
-    keep = row_scaled_fp8 and has_fp8_kernels(device)
-    settings.update(use_optimized_inference=keep, dequantize=not keep, kv_cache_scheme=None)
-    if not keep:
-        logger.warning(
-            "The quantized weights are widened to full size in memory. Only FP8 with a scale for each channel or "
-            "tensor stays 8-bit, and only on a GPU of compute capability 8.9 or later."
-        )
-    return keep
-
-
-def has_fp8_kernels(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+def _check_report(checkpoint: Checkpoint, model: Any, report: dict[str, Any]) -> None:
+    if report["missing_keys"]:  # transformers would fill them with random numbers
+        raise StartupError(f"{checkpoint.name} lacks the weight {min(report['missing_keys'])}.")
+    modules = dict(model.named_modules())
+    for name in sorted(report["unexpected_keys"]):
+        owner, _, part = name.rpartition(".")
+        if part in _SCALES and owner in modules and checkpoint.quantized_tensors():  # its answers would be wrong
+            raise UnsupportedError(f"its quantization is not implemented, so {name} would be ignored")
 
 
 def _dtype(config: EngineConfig, preferred: torch.dtype | None, device: torch.device) -> Any:

@@ -19,6 +19,7 @@ from asyncspec.runners.torch.batch import Batch, Spans
 from asyncspec.runners.torch.graphs import Graphs, buckets_for
 from asyncspec.runners.torch.layers import find_layers
 from asyncspec.runners.torch.model import explaining_failure, load_model
+from asyncspec.runners.torch.precision import describe_weights
 from asyncspec.runners.torch.sampler import Sampler
 from asyncspec.runners.torch.sdpa import SdpaBackend
 from asyncspec.runners.torch.tables import Changes, Table, upload
@@ -56,6 +57,7 @@ class TorchRunner:
         torch.set_num_threads(config.threads or available_cores())
         with explaining_failure(checkpoint):
             self._model, max_positions = load_model(checkpoint, config, self._device, ranks)
+            precision, weight_bytes = describe_weights(self._model, checkpoint)
             with torch.inference_mode():
                 optimize_modules(self._model)
                 self._layers = find_layers(self._model)
@@ -78,9 +80,9 @@ class TorchRunner:
         self.info = RunnerInfo(
             name="torch",
             hardware=self._hardware(),
-            precision=str(self._dtype).removeprefix("torch."),
+            precision=precision,
             max_positions=max_positions,
-            weight_bytes=sum(weight.nbytes for weight in self._model.parameters()),
+            weight_bytes=weight_bytes,
             page_bytes=PAGE_SIZE * token_size * self._dtype.itemsize,
             on_gpu=on_gpu,
             queues=on_gpu,

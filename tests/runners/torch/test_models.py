@@ -1,7 +1,5 @@
 """Model families against transformers' own forward pass, and the refusals."""
 
-import json
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -9,7 +7,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from asyncspec.runners.torch import ranks
 from asyncspec.types.errors import StartupError
 from asyncspec.types.plan import Row, Run, Sampling
 from tests.models import save_tiny_model
@@ -143,57 +140,3 @@ def test_a_step_with_nan_logits_fails_and_leaves_its_pages_usable(tmp_path):
     with pytest.raises(ValueError, match="not numbers"):
         step(runner, [Run([99] * 8, 0, [0], [Row(0)], Sampling())])
     assert step(runner, valid) == before
-
-
-@pytest.fixture(scope="module")
-def fp8_pair(tmp_path_factory):
-    """A compressed-tensors checkpoint, and a float32 one that holds the very same values."""
-    quantized, plain = (save_tiny_model(tmp_path_factory.mktemp(name)) for name in ("fp8", "plain"))
-    rounded = {}
-
-    def quantize(weights):
-        for name in [name for name in weights if name.endswith("proj.weight")]:
-            scale = weights[name].abs().amax(1, keepdim=True) / 448
-            weights[name], weights[f"{name}_scale"] = (weights[name] / scale).to(torch.float8_e4m3fn), scale
-            rounded[name] = weights[name].float() * scale
-
-    rewrite_weights(quantized, quantize)
-    rewrite_weights(plain, lambda weights: weights.update(rounded))
-    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
-    group = {
-        "targets": ["Linear"],
-        "weights": fp8 | {"strategy": "channel", "dynamic": False},
-        "input_activations": fp8 | {"strategy": "token", "dynamic": True},
-    }
-    settings = {
-        "quant_method": "compressed-tensors",
-        "format": "float-quantized",
-        "quantization_status": "compressed",
-        "ignore": ["lm_head"],
-        "config_groups": {"group_0": group},
-    }
-    path = Path(quantized, "config.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": settings}))
-    return quantized, plain
-
-
-def test_fp8_is_widened_on_the_cpu_with_a_warning(fp8_pair, caplog):
-    assert_equals_transformers(start(fp8_pair[0]), fp8_pair[1], random_texts())
-    assert "widened to full size" in caplog.text
-
-
-@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_fp8_stays_8_bit_where_there_are_kernels_for_it(fp8_pair, monkeypatch, size):
-    """torch's CPU form of the scaled product stands in for the GPU's. Activations are 8-bit too, hence the error."""
-    monkeypatch.setattr("asyncspec.runners.torch.model.has_fp8_kernels", lambda device: True)
-    monkeypatch.setattr(torch.xpu, "is_available", lambda: True)  # the check of transformers that is least entangled
-    likewise = (
-        "import torch, asyncspec.runners.torch.model as m; m.has_fp8_kernels = torch.xpu.is_available = lambda *_: 1"
-    )
-    monkeypatch.setattr(ranks, "_PROGRAM", f"{likewise}; {ranks._PROGRAM}")
-    with closing(start(fp8_pair[0], tensor_parallel_size=size)) as runner:
-        texts = random_texts()
-        assert (paged_logprobs(runner, texts) - dense_logprobs(fp8_pair[1], texts)).abs().mean() < 0.3
-        model = getattr(runner, "_local", runner)._model
-        weight = model.model.layers[0].mlp.up_proj.weight
-        assert (weight.dtype, len(weight)) == (torch.float8_e4m3fn, 160 // size)
