@@ -17,10 +17,10 @@ test-fast: .venv/flashinfer
 test-install:
 	PYTHON=$(PYTHON) tests/install/run.sh
 
-test-gpu: setup
+test-gpu: .venv/quantizers
 	$(BIN)/pip install --quiet --editable '.[cuda]'
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
-	$(BIN)/pytest tests/runners/torch/test_gpu.py
+	$(BIN)/pytest tests/runners/torch/test_gpu*.py
 	$(BIN)/python -m loadtest.gpu_speed
 
 lint: setup

@@ -1,6 +1,6 @@
 """What we rely on in libraries beyond their public interfaces. Run these before raising a cap in pyproject.toml.
 
-Those of torch and transformers are in runners/torch/test_internals.py, and in the FP8 tests of test_models.py there.
+Those of torch and transformers are in runners/torch/test_internals.py, and in test_weights.py there.
 """
 
 import ast

@@ -34,7 +34,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     runner: Literal["auto", "native", "torch"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"  # of the torch runner
-    quantization: Literal["int8", "int4", "none"] = "int8"  # of the native runner
+    quantization: Literal["int8", "int4", "none"] = "int8"  # of the native runner; torch heeds only "none"
     threads: int | None = None  # None: the cores this process may use
     gpu_memory_utilization: float = 0.9
     enforce_eager: bool = False
