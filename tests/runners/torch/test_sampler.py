@@ -1,31 +1,119 @@
-"""The torch sampler against the native one, and against the written definition of the noise."""
+"""Both torch samplers against the native one, and against the written definition of the noise."""
 
 import math
 import random
 
 import pytest
 import torch
+from msgspec.structs import replace
 
-from asyncspec.models.checkpoint import Checkpoint
-from asyncspec.runners.cpu.runner import NativeRunner
-from asyncspec.runners.torch import sampler
-from asyncspec.types.config import EngineConfig
+from asyncspec.runners.torch.batch import scored_rows
+from asyncspec.types.mask import mask_of
 from asyncspec.types.plan import Row, Run, Sampling
-from tests.runners.torch.driving import PAGES, VOCAB, assert_same_picks, random_step, start
-
-KEYS = [0, 1, 2**31, 2**63 + 12345, 2**64 - 1]
-
-
-def test_the_torch_sampler_picks_the_native_samplers_tokens(tiny_model, monkeypatch):
-    monkeypatch.setattr(sampler, "_CHUNK_LOGITS", 448 * 7)
-    native = NativeRunner(Checkpoint(tiny_model), EngineConfig(model=tiny_model, quantization="none", threads=1), VOCAB)
-    native.allocate(PAGES)
-    runner, chance = start(tiny_model), random.Random(0)
-    for _ in range(150):
-        assert_same_picks(runner, native, *random_step(chance))
+from tests.runners.torch.interpreter import interpreting, take_steps
+from tests.runners.torch.sampling import KINDS, NAN_TOKEN, VOCAB, Oracle, assert_same, random_steps
 
 
-def test_the_noise_is_the_documented_hash():
+@pytest.fixture(scope="module")
+def oracle(tmp_path_factory):
+    return Oracle(tmp_path_factory.mktemp("oracle"))
+
+
+@pytest.fixture(scope="module", params=["plain", "triton"])
+def take(request):
+    if request.param == "plain":
+        yield take_steps
+        return
+    pytest.importorskip("triton")
+    with interpreting() as process:
+        yield lambda *arguments: process.submit(take_steps, *arguments).result()
+
+
+def unmasked(plan):
+    return [[None] * len(run.rows) for run in plan]
+
+
+def assert_native(take, oracle, plan, masks=None):
+    masks = masks or unmasked(plan)
+    ((_, picks),) = take(VOCAB, [(plan, oracle.logits(plan), masks)])
+    assert_same(picks, oracle.picks(plan, masks))
+
+
+def pick(take, logits, keys=(0,), **sampling):
+    plan = [Run([0], 0, [0], [Row(key)], Sampling(**sampling)) for key in keys]
+    return take(len(logits), [(plan, torch.tensor([logits] * len(plan)), unmasked(plan))])[0][1]
+
+
+def test_random_steps_give_the_native_samplers_picks(take, oracle):
+    steps = list(random_steps(oracle, seed=0, count=60))
+    for (plan, _, masks), (tokens, picks) in zip(steps, take(VOCAB, steps), strict=True):
+        assert_same(picks, oracle.picks(plan, masks))
+        rows = [(run, index) for run, own in enumerate(plan) for index in scored_rows(own)]
+        for (run, index), token in zip(rows, tokens, strict=True):
+            assert picks[run].tokens[index : index + 1] in ([], [token])
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        {"top_p": 0.4},
+        {"top_k": 7},
+        {"min_p": 0.3},
+        {"top_k": 3, "top_p": 0.6},
+        {"top_k": 30, "top_p": 0.5, "min_p": 0.05},
+        {"top_k": 4000, "top_p": 0.3},
+    ],
+    ids=str,
+)
+def test_truncation_keeps_what_the_native_sampler_keeps(take, oracle, cut):
+    chance, sampling = random.Random(0), Sampling(temperature=1.3, **cut)
+    plan = [Run([kind], 0, [kind], [Row(chance.getrandbits(64))], sampling) for kind in range(KINDS // 2)]
+    assert_native(take, oracle, plan)
+
+
+def test_penalties_follow_the_changes_to_each_seat_and_count_the_draft(take, oracle):
+    """Every row has the same logits, so it picks the likeliest token that has been penalised least."""
+    best = oracle.table[3, :VOCAB].argsort(descending=True, stable=True)[:8].tolist()
+    strong = Sampling(frequency_penalty=2.0, presence_penalty=0.5, repetition_penalty=1.2)
+    only = [mask_of([3], VOCAB)]
+
+    def run(seat, sampling=strong, forced=None, **changes):
+        return Run([3], 0, [seat], [Row(0, forced)], sampling, seat=seat, **changes)
+
+    plans = [
+        [run(0, prompt=best[:1], output=best[1:3]), run(1, prompt=[], output=best[:1])],
+        [run(1, forced=5, kept_output=1, output=best[1:5])],  # a step without logits
+        [run(1, kept_output=5), run(0, kept_output=2, output=best[3:5] * 2), run(2, prompt=best[:4])],
+        [run(0, kept_output=1), run(1, Sampling())],
+        [run(3, prompt=best[1:2]), run(0, kept_output=1, output=best[:1] + best[2:3])],  # in the line that 1 gave up
+    ]
+    steps = [(plan, oracle.logits(plan), unmasked(plan)) for plan in plans]
+    drafted = replace(run(4, replace(strong, logit_bias={3: 15.0})), tokens=[3] * 12, rows=[Row(0)] * 12)
+    steps.append(([drafted], oracle.logits([drafted]), [only + [None] * 11]))
+    for (plan, _, masks), (_, picks) in zip(steps, take(VOCAB, steps), strict=True):
+        assert_same(picks, oracle.picks(plan, masks))
+    assert 1 < len(picks[0].tokens) < 12
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=1.0, top_k=5, top_p=0.9, logprobs=2)])
+def test_a_row_with_no_possible_token_is_an_error_only_if_it_is_reached(take, oracle, sampling):
+    def step(first, second, mask=None):
+        plan = [Run([1, second], 0, [0], [Row(1), Row(2)], sampling)]
+        logits = oracle.logits(plan)
+        if second == 3:
+            logits[1, 5000] = torch.nan
+        return take(VOCAB, [(plan, logits, [[mask_of([first], VOCAB), mask]])])[0]
+
+    for second, mask in (NAN_TOKEN, None), (3, None), (2, mask_of([], VOCAB)):
+        tokens, (picks,) = step(7, second, mask)
+        assert (tokens, picks.tokens) == ([7, -1], [7])
+        with pytest.raises(ValueError, match="No token is possible"):
+            step(second, second, mask)
+
+
+def test_the_noise_is_the_documented_hash(take):
+    """Each token's logit cancels its noise, but for a lead that only noise exact to that much lets win."""
+
     def mix(x):
         x = (x ^ x >> 16) * 0x7FEB352D % 2**32
         x = (x ^ x >> 15) * 0x846CA68B % 2**32
@@ -33,23 +121,35 @@ def test_the_noise_is_the_documented_hash():
 
     def noise(key, token):
         hashed = mix((mix(token ^ key % 2**32) + (key >> 32)) % 2**32)
-        return -math.log(-math.log1p(-(hashed + 0.5) / 2**32))
+        uniform = (torch.tensor(hashed, dtype=torch.float32) + 0.5).item() / 2**32
+        return -math.log(-math.log1p(-uniform))
 
-    expected = torch.tensor([[noise(key, token) for token in range(500)] for key in KEYS])
-    torch.testing.assert_close(sampler.gumbel(KEYS, 500, torch.device("cpu")), expected, atol=1e-4, rtol=0)
+    for key in 0, 1, 2**31, 2**63 + 12345, 2**64 - 1:  # with key 0, token 0 has the largest noise there is
+        logits = [-noise(key, token) for token in range(1500)]
+        for leader in logits.index(min(logits)), logits.index(max(logits)):
+            led = [logit + 1e-5 * (token == leader) for token, logit in enumerate(logits)]
+            assert pick(take, led, [key], temperature=1.0)[0].tokens == [leader]
 
 
-def pick(logits, key=0, **sampling):
-    run = Run([0], 0, [0], [Row(key)], Sampling(**sampling))
-    return sampler.Sampler(len(logits), torch.device("cpu")).pick([run], torch.tensor([logits]), [[None]])[1]()[0]
-
-
-def test_the_lower_id_wins_a_tie():
-    picks = pick([-1.0, 2.0, -0.0, 2.0, 0.0, -1.0, -3.0], logprobs=20)
+def test_the_lower_id_wins_a_tie_and_an_impossible_token_is_no_alternative(take):
+    (picks,) = pick(take, [-1.0, 2.0, -0.0, 2.0, 0.0, -math.inf, -1.0, -3.0], logprobs=20)
     assert picks.tokens == [1]
-    assert [token for token, _ in picks.logprobs[0].top] == [1, 3, 2, 4, 0, 5, 6]
+    assert [token for token, _ in picks.logprobs[0].top] == [1, 3, 2, 4, 0, 6, 7]
 
 
 @pytest.mark.parametrize("cut", [{"top_k": 1}, {"top_p": 0.0}, {"top_p": 0.2}, {"min_p": 1.0}])
-def test_tokens_that_tie_with_a_kept_one_are_kept(cut):
-    assert {pick([1.9, 2.0, 1.9, 2.0], key, temperature=1.0, **cut).tokens[0] for key in range(40)} == {1, 3}
+def test_tokens_that_tie_with_a_kept_one_are_kept(take, cut):
+    assert {picks.tokens[0] for picks in pick(take, [1.9, 2.0, 1.9, 2.0], range(12), temperature=1.0, **cut)} == {1, 3}
+
+
+@pytest.mark.parametrize(("top_p", "kept"), [(0.59, {0}), (0.6, {0, 1})])
+def test_top_p_is_a_share_of_the_top_k_and_their_ties(take, top_p, kept):
+    """The first token has 0.5945 of the mass of the first four."""
+    logits = [3.0, 2.0, 1.15, 1.15, 1.1499, 1.1499, 1.0]
+    assert {picks.tokens[0] for picks in pick(take, logits, range(8), temperature=1.0, top_k=3, top_p=top_p)} == kept
+
+
+def test_logits_whose_columns_are_apart_give_the_same_picks(take, oracle):
+    plan = [Run([kind], 0, [kind], [Row(kind)], Sampling(temperature=1.0, logprobs=1)) for kind in range(3)]
+    ((_, picks),) = take(VOCAB, [(plan, oracle.logits(plan).T.contiguous().T, unmasked(plan))])
+    assert_same(picks, oracle.picks(plan, unmasked(plan)))

@@ -1,0 +1,65 @@
+"""What the device returns, and the picks that it means.
+
+The results are int32 [scored rows, words]. A row has its pick, or -1 if no token is possible, and whether that differs
+from the draft. With logprobs there follow pairs of a token and its logprob's bits: the pick, and then the alternatives.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asyncspec.runners.torch.sampler.inputs import Inputs, Words
+from asyncspec.runners.torch.tables import ranges
+from asyncspec.types.events import Logprob
+from asyncspec.types.plan import Picks
+
+
+def new_results(inputs: Inputs) -> Tensor:
+    pairs = 1 + int(inputs.rows["logprobs"].max(initial=-1))
+    return inputs.words.new_empty((len(inputs.rows), 2 + 2 * pairs))
+
+
+def download(results: Tensor) -> Callable[[], Words]:
+    """Starts the copy to the host. What it returns waits for the device's work up to here, and for none after it."""
+    if not results.is_cuda:
+        return lambda: results.numpy()
+    host = torch.empty(results.shape, dtype=results.dtype, pin_memory=True).copy_(results, non_blocking=True)
+    copied = torch.cuda.current_stream(results.device).record_event()
+
+    def wait() -> Words:
+        copied.synchronize()
+        return host.numpy()
+
+    return wait
+
+
+def read_picks(inputs: Inputs, results: Words) -> list[Picks]:
+    rows, run_rows = inputs.all_rows, inputs.run_rows
+    tokens, differs = rows["forced"].copy(), rows["forced"] != rows["guess"]
+    tokens[inputs.scored], differs[inputs.scored] = results[:, 0], results[:, 1]
+    firsts = run_rows.cumsum() - run_rows
+    stops = np.append(differs.nonzero()[0], len(rows))
+    lengths = np.minimum(stops[stops.searchsorted(firsts)] + 1 - firsts, run_rows)
+    reached = ranges(firsts, lengths)
+    if (tokens[reached] < 0).any():
+        raise ValueError("No token is possible: a mask is empty, or the model's logits are not numbers.")
+
+    flat, bounds = tokens.tolist(), zip(firsts.tolist(), (firsts + lengths).tolist(), strict=True)
+    picks = [Picks(flat[first:end], []) for first, end in bounds]
+    if len(reported := reached[rows["logprobs"][reached] >= 0]):
+        entries = _logprobs(results[inputs.scored.searchsorted(reported), 2:], rows["logprobs"][reported])
+        for run, entry in zip((firsts.searchsorted(reported, "right") - 1).tolist(), entries, strict=True):
+            picks[run].logprobs.append(entry)
+    return picks
+
+
+def _logprobs(pairs: Words, wanted: Words) -> list[Logprob]:
+    """An alternative with token -1 stands for a logit of minus infinity, which is not reported."""
+    tokens, values = pairs[:, ::2], pairs[:, 1::2].view(np.float32)
+    ends = 1 + ((tokens[:, 1:] >= 0) & (np.arange(tokens.shape[1] - 1) < wanted[:, None])).sum(1)
+    return [
+        Logprob(ids[0], logprobs[0], [*zip(ids[1:end], logprobs[1:end], strict=True)])
+        for ids, logprobs, end in zip(tokens.tolist(), values.tolist(), ends.tolist(), strict=True)
+    ]
