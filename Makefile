@@ -31,9 +31,10 @@ lint: setup
 
 setup: .venv/installed
 
+# The CUDA build of this torch brings this Triton. Beside a CPU build, the tests check our kernels with it.
 .venv/installed: pyproject.toml $(KERNELS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
+	$(BIN)/pip install --quiet torch==2.13.0 'triton==3.7.1; sys_platform == "linux"' --editable '.[dev]'
 	touch $@
 
 # The tests check our calls against FlashInfer's signatures. Its dependencies would bring a CUDA build of torch.

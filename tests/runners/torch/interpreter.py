@@ -8,7 +8,6 @@ import os
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import torch
 
@@ -23,10 +22,10 @@ def interpreting():
 
 def take_steps(vocab_size, steps):
     """For each (plan, logits, masks), the tokens on the device and the picks."""
-    with patch.object(sampler, "_CHUNK_LOGITS", CHUNK_ROWS * vocab_size):
-        under_test = sampler.Sampler(vocab_size, torch.device("cpu"))
-        assert (under_test._sample is sampler.plain.sample) != ("TRITON_INTERPRET" in os.environ)
-        return [(tokens.tolist(), read()) for tokens, read in (under_test.pick(*step) for step in steps)]
+    under_test = sampler.Sampler(vocab_size, torch.device("cpu"))
+    under_test._chunk = CHUNK_ROWS * vocab_size
+    assert (under_test._sample is sampler.plain.sample) != ("TRITON_INTERPRET" in os.environ)
+    return [(tokens.tolist(), read()) for tokens, read in (under_test.pick(*step) for step in steps)]
 
 
 def _interpret():

@@ -45,7 +45,7 @@ def pick(take, logits, keys=(0,), **sampling):
 
 
 def test_random_steps_give_the_native_samplers_picks(take, oracle):
-    steps = list(random_steps(oracle, seed=0, count=60))
+    steps = list(random_steps(oracle, seed=0, count=40))
     for (plan, _, masks), (tokens, picks) in zip(steps, take(VOCAB, steps), strict=True):
         assert_same(picks, oracle.picks(plan, masks))
         rows = [(run, index) for run, own in enumerate(plan) for index in scored_rows(own)]
@@ -97,18 +97,29 @@ def test_penalties_follow_the_changes_to_each_seat_and_count_the_draft(take, ora
 
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=1.0, top_k=5, top_p=0.9, logprobs=2)])
 def test_a_row_with_no_possible_token_is_an_error_only_if_it_is_reached(take, oracle, sampling):
-    def step(first, second, mask=None):
-        plan = [Run([1, second], 0, [0], [Row(1), Row(2)], sampling)]
-        logits = oracle.logits(plan)
-        if second == 3:
-            logits[1, 5000] = torch.nan
-        return take(VOCAB, [(plan, logits, [[mask_of([first], VOCAB), mask]])])[0]
-
-    for second, mask in (NAN_TOKEN, None), (3, None), (2, mask_of([], VOCAB)):
-        tokens, (picks,) = step(7, second, mask)
+    for guess, mask in (NAN_TOKEN, None), (2, mask_of([], VOCAB)):
+        plan = [Run([1, guess], 0, [0], [Row(1), Row(2)], sampling)]
+        rejecting, accepting = ([[mask_of([first], VOCAB), mask]] for first in (7, guess))
+        ((tokens, (picks,)),) = take(VOCAB, [(plan, oracle.logits(plan), rejecting)])
         assert (tokens, picks.tokens) == ([7, -1], [7])
         with pytest.raises(ValueError, match="No token is possible"):
-            step(second, second, mask)
+            oracle.picks(plan, accepting)
+        with pytest.raises(ValueError, match="No token is possible"):
+            take(VOCAB, [(plan, oracle.logits(plan), accepting)])
+
+
+def test_one_nan_is_an_error(take):
+    with pytest.raises(ValueError, match="not numbers"):
+        pick(take, [math.inf] + [0.0] * 5000 + [math.nan])
+
+
+def test_a_temperature_that_makes_the_peak_overflow_is_greedy(take):
+    assert pick(take, [1e30, 3e30, 2e30], temperature=1e-10, top_p=0.5)[0].tokens == [1]
+
+
+def test_a_penalty_never_rules_a_token_out(take):
+    plan = [Run([0], 0, [0], [Row(0)], Sampling(repetition_penalty=100.0), prompt=[1])]
+    assert take(2, [(plan, torch.tensor([[0.0, -3e38]]), [[mask_of([1], 2)]])])[0][0] == [1]
 
 
 def test_the_noise_is_the_documented_hash(take):

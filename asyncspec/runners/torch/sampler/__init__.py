@@ -7,27 +7,28 @@ import torch
 from torch import Tensor
 
 from asyncspec.runners.torch.sampler import plain
-from asyncspec.runners.torch.sampler.inputs import Inputs, Seats
+from asyncspec.runners.torch.sampler.inputs import Seats
 from asyncspec.runners.torch.sampler.results import download, new_results, read_picks
 from asyncspec.types.mask import Mask
 from asyncspec.types.plan import Picks, Plan, Row, Run, Sampling
 
 logger = logging.getLogger(__name__)
 
-_CHUNK_LOGITS = 2**25  # logits sampled at a time, to bound the memory of temporaries
+# Logits sampled at a time, to bound the memory of temporaries. The kernels need 4 bytes each, and plain torch dozens.
+_TRITON_CHUNK, _PLAIN_CHUNK = 2**25, 2**24
 
 
 class Sampler:
     def __init__(self, vocab_size: int, device: torch.device) -> None:
         """Ids from `vocab_size` on take part in the softmax, but are never returned."""
         self._seats = Seats(vocab_size, device)
-        self._sample: Callable[[Inputs, Tensor, slice, Tensor], None] = plain.sample
+        self._sample, self._chunk = plain.sample, _PLAIN_CHUNK
         if _wants_triton(device):
             try:
                 self._start_triton(vocab_size, device)
             except Exception as error:  # Triton fails in many ways: no package, C compiler, Python.h or libcuda
                 logger.warning("Sampling uses plain torch, which is slower, because Triton failed: %r", error)
-                self._sample = plain.sample
+                self._sample, self._chunk = plain.sample, _PLAIN_CHUNK
 
     @torch.inference_mode()
     def pick(
@@ -38,7 +39,7 @@ class Sampler:
         if len(logits) != len(inputs.rows) or logits.shape[1] < inputs.vocab_size:
             raise ValueError("The logits must have a row for each scored row, and span the vocabulary.")
         results = new_results(inputs)
-        size = max(1, _CHUNK_LOGITS // inputs.vocab_size)
+        size = max(1, self._chunk // logits.shape[1])
         for first in range(0, len(logits), size):
             self._sample(inputs, logits, slice(first, min(first + size, len(logits))), results)
         wait = download(results)
@@ -48,7 +49,7 @@ class Sampler:
         """Each kernel has one variant, so any pick compiles all that serving needs."""
         from asyncspec.runners.torch.sampler import kernels
 
-        self._sample = kernels.sample
+        self._sample, self._chunk = kernels.sample, _TRITON_CHUNK
         self.pick([Run([0], 0, [], [Row(0)], Sampling())], torch.zeros(1, vocab_size, device=device), [[None]])[1]()
 
 
