@@ -2,12 +2,14 @@
 
 import math
 import random
+from unittest.mock import patch
 
 import pytest
 import torch
 from msgspec.structs import replace
 
 from asyncspec.runners.torch.batch import scored_rows
+from asyncspec.runners.torch.sampler import plain
 from asyncspec.types.mask import mask_of
 from asyncspec.types.plan import Row, Run, Sampling
 from tests.runners.torch.interpreter import interpreting, take_steps
@@ -19,10 +21,11 @@ def oracle(tmp_path_factory):
     return Oracle(tmp_path_factory.mktemp("oracle"))
 
 
-@pytest.fixture(scope="module", params=["plain", "triton"])
+@pytest.fixture(scope="module", params=["plain", "plain_as_on_a_gpu", "triton"])
 def take(request):
-    if request.param == "plain":
-        yield take_steps
+    if request.param != "triton":
+        with patch.object(plain, "_is_queued", return_value=request.param != "plain"):
+            yield take_steps
         return
     pytest.importorskip("triton")
     with interpreting() as process:
@@ -153,11 +156,13 @@ def test_tokens_that_tie_with_a_kept_one_are_kept(take, cut):
     assert {picks.tokens[0] for picks in pick(take, [1.9, 2.0, 1.9, 2.0], range(12), temperature=1.0, **cut)} == {1, 3}
 
 
-@pytest.mark.parametrize(("top_p", "kept"), [(0.59, {0}), (0.6, {0, 1})])
-def test_top_p_is_a_share_of_the_top_k_and_their_ties(take, top_p, kept):
-    """The first token has 0.5945 of the mass of the first four."""
-    logits = [3.0, 2.0, 1.15, 1.15, 1.1499, 1.1499, 1.0]
-    assert {picks.tokens[0] for picks in pick(take, logits, range(8), temperature=1.0, top_k=3, top_p=top_p)} == kept
+@pytest.mark.parametrize(("fourth", "share"), [(1.15, 0.5945), (1.1499, 0.6557)])
+def test_top_p_is_a_share_of_the_top_k_and_their_ties(take, fourth, share):
+    """`share` is the first token's, of the mass of the first three and any that tie with the third."""
+    logits = [3.0, 2.0, 1.15, fourth, 1.1499, 1.1499, 1.0]
+    for top_p, kept in (share - 0.005, {0}), (share + 0.005, {0, 1}):
+        found = pick(take, logits, range(8), temperature=1.0, top_k=3, top_p=top_p)
+        assert {picks.tokens[0] for picks in found} == kept
 
 
 def test_logits_whose_columns_are_apart_give_the_same_picks(take, oracle):

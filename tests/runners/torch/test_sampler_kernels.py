@@ -123,6 +123,7 @@ def test_a_pick_is_two_kernels_and_with_penalties_two_operators(on_h100, h100, c
 
 
 def test_plain_torch_neither_waits_for_the_device_nor_sorts_a_row_that_does_not_ask(monkeypatch):
+    monkeypatch.setattr(sampler.plain, "_is_queued", lambda values: True)
     sorted_rows, sort = [], torch.Tensor.sort
     monkeypatch.setattr(torch.Tensor, "sort", lambda self, **how: sorted_rows.append(len(self)) or sort(self, **how))
     samplings = Sampling(), Sampling(top_p=0.5), COSTLY, Sampling(temperature=1.0, min_p=0.1)

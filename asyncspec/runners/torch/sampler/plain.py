@@ -60,11 +60,21 @@ def _penalised(inputs: Inputs, rows: Rows, values: Tensor) -> Tensor:
     index = upload(places[(draft >= 0) & (draft < inputs.vocab_size)], np.int64, values.device)
     counts.view(-1).index_add_(0, index, counts.new_full(index.shape, 2))
 
-    repetition = _column(rows, "repetition", values)
+    settings = [_column(rows, field, values) for field in ("repetition", "frequency", "presence")]
+    if _is_queued(values):  # finding the few tokens that have been seen would wait for the device
+        return torch.where(counts > 0, _penalise(values, counts, *settings), values)
+    seen = counts.nonzero(as_tuple=True)
+    return values.index_put_(seen, _penalise(values[seen], counts[seen], *(each[seen[0], 0] for each in settings)))
+
+
+def _penalise(values: Tensor, counts: Tensor, repetition: Tensor, frequency: Tensor, presence: Tensor) -> Tensor:
     changed = torch.where(values > 0, values / repetition, values * repetition)
-    penalties = (_column(rows, "frequency", values) * (counts >> 1)).add_(_column(rows, "presence", values))
-    changed.sub_(penalties.masked_fill_(counts < 2, 0)).clamp_(min=_LOWEST)  # a penalty never rules a token out
-    return torch.where(counts > 0, changed, values)
+    penalties = (frequency * (counts >> 1)).add_(presence).masked_fill_(counts < 2, 0)
+    return changed.sub_(penalties).clamp_(min=_LOWEST)  # a penalty never rules a token out
+
+
+def _is_queued(values: Tensor) -> bool:
+    return values.is_cuda
 
 
 def _masked(inputs: Inputs, rows: Rows, values: Tensor) -> Tensor:
