@@ -1,4 +1,4 @@
-"""Runs the sampler in this process with plain torch, or in another with its kernels under Triton's interpreter.
+"""Runs the sampler in this process, or in another with its kernels under Triton's interpreter.
 
 Triton reads TRITON_INTERPRET once, as it is imported, so only a process of its own keeps it from other tests.
 """
@@ -20,11 +20,12 @@ def interpreting():
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _interpret)
 
 
-def take_steps(vocab_size, steps):
+def take_steps(vocab_size, steps, device="cpu"):
     """For each (plan, logits, masks), the tokens on the device and the picks."""
-    under_test = sampler.Sampler(vocab_size, torch.device("cpu"))
+    under_test = sampler.Sampler(vocab_size, torch.device(device))
     under_test._chunk = CHUNK_ROWS * vocab_size
-    assert (under_test._sample is sampler.plain.sample) != ("TRITON_INTERPRET" in os.environ)
+    assert (under_test._sample is sampler.plain.sample) != (device == "cuda" or "TRITON_INTERPRET" in os.environ)
+    steps = [(plan, logits.to(device), masks) for plan, logits, masks in steps]
     return [(tokens.tolist(), read()) for tokens, read in (under_test.pick(*step) for step in steps)]
 
 

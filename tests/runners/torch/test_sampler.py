@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -21,15 +22,17 @@ def oracle(tmp_path_factory):
     return Oracle(tmp_path_factory.mktemp("oracle"))
 
 
-@pytest.fixture(scope="module", params=["plain", "plain_as_on_a_gpu", "triton"])
+@pytest.fixture(scope="module", params=["plain", "plain_queued", "interpreted"] + ["cuda"] * torch.cuda.is_available())
 def take(request):
-    if request.param != "triton":
-        with patch.object(plain, "_is_queued", return_value=request.param != "plain"):
+    if request.param == "cuda":
+        yield partial(take_steps, device="cuda")
+    elif request.param == "interpreted":
+        pytest.importorskip("triton")
+        with interpreting() as process:
+            yield lambda *arguments: process.submit(take_steps, *arguments).result()
+    else:
+        with patch.object(plain, "_is_queued", return_value=request.param == "plain_queued"):
             yield take_steps
-        return
-    pytest.importorskip("triton")
-    with interpreting() as process:
-        yield lambda *arguments: process.submit(take_steps, *arguments).result()
 
 
 def unmasked(plan):

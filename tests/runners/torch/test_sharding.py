@@ -96,8 +96,8 @@ class TestInOneProcess:
         for tokens, first, pages in [([10**6], 0, [0]), ([1], 0, [10**6]), ([1], 16, [0]), ([1], 2048, [0] * 129)]:
             with pytest.raises(ValueError):
                 step(runner, [Run(tokens, first, pages, [Row(0)], Sampling())])
-        with pytest.raises(IndexError):  # on rank 0 alone, after the others have done their part
-            step(runner, [Run([1], 0, [0], [Row(0)], Sampling(logit_bias={10**6: 1.0}))])
+        with pytest.raises(ValueError, match="keeps more"):  # on rank 0 alone, after the others have done their part
+            step(runner, [Run([1], 0, [0], [Row(0)], Sampling(presence_penalty=1.0), kept_output=10**6)])
         texts = random_texts((33, 5))
         torch.testing.assert_close(paged_logprobs(runner, texts), dense_logprobs(model, texts), atol=1e-4, rtol=0)
 
