@@ -51,6 +51,9 @@ class Pages(Struct, frozen=True):
         return cls(*(torch.empty(shape, dtype=dtype, device=device) for shape in shapes))
 
 
+Write = Callable[[Tensor, Tensor, Pages], None]  # puts one layer's keys and values of a step in their slots
+
+
 class Backend(Protocol):
     def plan(self, spans: Spans) -> None:
         """Prepares one step's metadata, for all layers."""
@@ -65,23 +68,23 @@ class PagedPass(Struct):
     backend: Backend
     layers: list[Layer]
     cache: list[Pages]
-    slots: Tensor
+    write: Write
     calls: int = 0
 
     def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, extra: dict[str, Any]) -> Tensor:
         layer, pages = self.layers[self.calls], self.cache[self.calls]
         self.calls += 1
         dtype = pages.keys.dtype  # some models rotate queries and keys in float32
-        pages.keys.flatten(0, 1).index_copy_(0, self.slots, key.to(dtype))
-        pages.values.flatten(0, 1).index_copy_(0, self.slots, value.to(dtype))
+        self.write(key.to(dtype), value.to(dtype), pages)
         return self.backend.attend(layer, query.to(dtype), pages, extra.get("s_aux"))
 
 
-def call_model(model: Any, tokens: Tensor, positions: Tensor, scored: Tensor, attend: Attend) -> Tensor:
-    """Logits for the `scored` tokens alone, after the model's own scaling or soft-capping."""
+def call_model(model: Any, tokens: Tensor, positions: Tensor, scored: Tensor | None, attend: Attend) -> Tensor:
+    """Logits for the `scored` tokens alone, or for all, after the model's own scaling or soft-capping."""
+    kept = 0 if scored is None else scored
     previous = _attend.set(attend)
     try:
-        output = model(input_ids=tokens[None], position_ids=positions[None], logits_to_keep=scored, use_cache=False)
+        output = model(input_ids=tokens[None], position_ids=positions[None], logits_to_keep=kept, use_cache=False)
     finally:
         _attend.reset(previous)
     logits: Tensor = output.logits[0]
@@ -93,7 +96,8 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, head size] and returns [1, tokens, heads, head size], as transformers expects."""
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
-    return _attend.get()(module, query, key, value, extra | {"attention_mask": attention_mask})[None], None
+    extra["attention_mask"] = attention_mask
+    return _attend.get()(module, query.contiguous(), key, value, extra)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

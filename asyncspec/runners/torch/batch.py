@@ -5,9 +5,12 @@ from itertools import chain
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from asyncspec.runners.torch.tables import Changes, Ints, Table, ranges
 from asyncspec.types.plan import PAGE_SIZE, Plan, Run
+
+SHORT_SPAN = 64  # the most tokens of a span that is attended like a decode
 
 
 class Batch(Struct, frozen=True):
@@ -35,6 +38,22 @@ class Batch(Struct, frozen=True):
             Changes.of(seats, [run.kept_pages for run in plan], [run.pages for run in plan]),
         )
 
+    def short_first(self) -> "Batch":
+        """With the long runs moved to the end. The scored rows keep their order."""
+        long = self.lengths > SHORT_SPAN
+        if (long[:-1] <= long[1:]).all():
+            return self
+        runs = long.argsort(kind="stable")
+        places = ranges((self.lengths.cumsum() - self.lengths)[runs], self.lengths[runs])
+        return replace(
+            self,
+            seats=self.seats[runs],
+            starts=self.starts[runs],
+            lengths=self.lengths[runs],
+            tokens=self.tokens[places],
+            scored=places.argsort()[self.scored],
+        )
+
 
 class Spans(Struct, frozen=True):
     """Span `i` is the queries at `lengths[i]` positions from `starts[i]` on, of the sequence in `seats[i]`."""
@@ -43,6 +62,9 @@ class Spans(Struct, frozen=True):
     starts: Ints
     lengths: Ints
     pages: Table  # each seat's
+
+    def __getitem__(self, part: slice) -> "Spans":
+        return Spans(self.seats[part], self.starts[part], self.lengths[part], self.pages)
 
     @property
     def page_counts(self) -> Ints:

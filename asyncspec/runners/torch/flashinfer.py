@@ -1,5 +1,13 @@
-"""Paged attention on FlashInfer. Its prefill wrapper serves chunks, decodes and uneven drafts in one ragged batch."""
+"""Paged attention on FlashInfer's prefill wrapper, which takes any ragged batch.
 
+FlashInfer chooses one kernel and one tile of queries for all the spans of a plan. On Hopper, a single span of more than
+64 queries moves them all to FA3, where each head of a decode takes a whole tile of 128. So short and long spans are
+planned apart. Under a graph the choice is made once, for the longest span that the wrapper could hold if every span had
+a token. A wrapper with as many spans as tokens therefore gets the kernel and tile of a decode. Spans may still be long
+or empty; a long one takes several tiles.
+"""
+
+import functools
 import os
 import shutil
 import sysconfig
@@ -11,127 +19,131 @@ from msgspec import Struct
 from torch import Tensor
 
 from asyncspec.runners.torch.attention import Layer, Pages
-from asyncspec.runners.torch.batch import Spans, ints
-from asyncspec.runners.torch.sdpa import SdpaBackend
-from asyncspec.runners.torch.tables import Changes, Ints, Table
+from asyncspec.runners.torch.batch import SHORT_SPAN, Spans
+from asyncspec.runners.torch.tables import pinned
 from asyncspec.types.plan import PAGE_SIZE
 
-_HEAD_SIZES = (64, 128, 192, 256)
+# Pairs of a token and a head. This many fill 512 of the smallest tiles, which keep every processor of any GPU busy.
+# FlashInfer then splits no sequence's keys, but under a graph it would still write partial results and merge them.
+_UNSPLIT_QUERIES = 2**13
+_DECODE_TILE = 64  # pairs of a token and a head, at most; it is 16 on Ampere and later, if no more heads share keys
 _MIN_WORKSPACE_BYTES = 128 * 2**20
-_LARGEST_TILE = 128  # pairs of a query and a head
+_GRAPH_SCHEDULE_BYTES = 2**20  # FlashInfer's default of 8 MiB, and twice that pinned, is too much for every bucket
 
 
-class Bucket(Struct, frozen=True):
-    """The batch size that one CUDA graph is captured for."""
+@functools.cache
+def library() -> Any:
+    # With nvidia-cutlass-dsl installed, the norms would otherwise use kernels that our tests do not compile.
+    os.environ.setdefault("FLASHINFER_USE_CUDA_NORM", "1")
+    import flashinfer
 
-    tokens: int
-    spans: int
+    return flashinfer
+
+
+def find_ninja() -> None:
+    """FlashInfer runs it by name, and our environment may not have been activated."""
+    if not shutil.which("ninja"):
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
 
 
 class FlashInferBackend:
-    """With a bucket, its metadata stays at fixed addresses, so that a captured graph follows each new plan."""
+    """For steps outside graphs. It works best if the short spans come first."""
 
-    def __init__(
-        self, layers: list[Layer], dtype: torch.dtype, workspace: Tensor, bucket: Bucket | None = None, pages: int = 0
-    ) -> None:
-        """`pages` bounds the total length of a bucket's page lists."""
-        self._dtype = dtype
-        self._wrappers = {layer: _wrapper(workspace, bucket, pages) for layer in set(layers)}
+    def __init__(self, layers: list[Layer], dtype: torch.dtype, device: torch.device, kernels: str = "auto") -> None:
+        """`kernels` is what FlashInfer calls a backend."""
+        self._dtype, self._kernels, self._layers = dtype, kernels, set(layers)
+        self._workspace = torch.zeros(max(map(_workspace_bytes, layers)), dtype=torch.uint8, device=device)
+        self._short, self._long = ({layer: self._wrapper() for layer in self._layers} for _ in range(2))
+        self._parts: list[tuple[dict[Layer, Any], slice]] = []
 
     def plan(self, spans: Spans) -> None:
-        # FlashInfer reads these three on the host. It uploads them asynchronously, so a step must not reuse them.
-        page_counts = spans.page_counts
-        query_bounds, page_bounds = (_int32(np.append(0, each.cumsum())) for each in (spans.lengths, page_counts))
-        last_page_lengths = _int32((spans.starts + spans.lengths - 1) % PAGE_SIZE + 1)
-        pages = spans.pages.gather(spans.seats, page_counts)
-        for layer, wrapper in self._wrappers.items():
-            wrapper.plan(
-                qo_indptr=query_bounds,
-                paged_kv_indptr=page_bounds,
-                paged_kv_indices=pages,
-                paged_kv_last_page_len=last_page_lengths,
-                num_qo_heads=layer.heads,
-                num_kv_heads=layer.kv_heads,
-                head_dim_qk=layer.key_size,
-                page_size=PAGE_SIZE,
-                causal=True,
-                sm_scale=layer.scale,
-                window_left=-1 if layer.window is None else layer.window - 1,
-                logits_soft_cap=layer.softcap,
-                q_data_type=self._dtype,
-            )
+        count = int(np.append(spans.lengths > SHORT_SPAN, True).argmax())
+        tokens = int(spans.lengths[:count].sum())
+        self._parts = []
+        for wrappers, part, rows in [
+            (self._short, spans[:count], slice(tokens)),
+            (self._long, spans[count:], slice(tokens, None)),
+        ]:
+            if len(part.seats):
+                _plan(wrappers, part, self._dtype, split_keys=True)
+                self._parts.append((wrappers, rows))
 
     def attend(self, layer: Layer, query: Tensor, pages: Pages, sinks: Tensor | None) -> Tensor:
-        output: Tensor = self._wrappers[layer].run(query.contiguous(), (pages.keys, pages.values))
+        output = query.new_empty(query.shape)  # FlashInfer would fill its own with zeros first
+        for wrappers, rows in self._parts:
+            wrappers[layer].run(query[rows], (pages.keys, pages.values), out=output[rows])
+        return output
+
+    def for_graph(self, tokens: int, page_lists: Tensor, split_keys: bool | None = None) -> "GraphBackend":
+        """`page_lists` is int32 room for the pages of all spans. Graphs may share it, since they run one at a time."""
+        if split_keys is None:
+            split_keys = tokens * max(layer.heads for layer in self._layers) < _UNSPLIT_QUERIES
+        wrappers = {}
+        for layer in self._layers:
+            wrapper = wrappers[layer] = self._wrapper(
+                use_cuda_graph=True,
+                qo_indptr_buf=page_lists.new_zeros(tokens + 1),
+                paged_kv_indptr_buf=page_lists.new_zeros(tokens + 1),
+                paged_kv_indices_buf=page_lists,
+                paged_kv_last_page_len_buf=page_lists.new_zeros(tokens),
+            )
+            wrapper.reset_workspace_buffer(self._workspace, self._workspace.new_zeros(_GRAPH_SCHEDULE_BYTES))
+        return GraphBackend(wrappers, self._dtype, split_keys)
+
+    def _wrapper(self, **options: Any) -> Any:
+        return library().BatchPrefillWithPagedKVCacheWrapper(self._workspace, "NHD", backend=self._kernels, **options)
+
+
+class GraphBackend(Struct, frozen=True):
+    """Its metadata stays at fixed addresses, so that a captured graph follows each new plan.
+
+    Every plan has the same number of spans and of tokens. The first decides the kernel, so it must have no long span.
+    """
+
+    wrappers: dict[Layer, Any]
+    dtype: torch.dtype
+    split_keys: bool
+
+    def plan(self, spans: Spans) -> None:
+        _plan(self.wrappers, spans, self.dtype, split_keys=self.split_keys)
+
+    def attend(self, layer: Layer, query: Tensor, pages: Pages, sinks: Tensor | None) -> Tensor:
+        output: Tensor = self.wrappers[layer].run(query, (pages.keys, pages.values), out=query.new_empty(query.shape))
         return output
 
 
-def new_workspace(layers: list[Layer], buckets: list[Bucket], device: torch.device) -> Tensor:
-    """Under a graph, every tile of queries keeps float32 partial results here, which can outgrow the usual size."""
-    size = _MIN_WORKSPACE_BYTES
-    for layer in set(layers):
-        for bucket in buckets:
-            rows = bucket.tokens * layer.heads + (bucket.spans + 1) * _LARGEST_TILE * layer.kv_heads
-            size = max(size, rows * (layer.value_size + 1) * 4)
-    return torch.zeros(size, dtype=torch.uint8, device=device)
+def _plan(wrappers: dict[Layer, Any], spans: Spans, dtype: torch.dtype, *, split_keys: bool) -> None:
+    """Waits for nothing that the previous step has queued.
+
+    FlashInfer reads the bounds and lengths on the host and then uploads them, which could wait if they were not pinned.
+    It leaves the pages on the device. Its own schedule alternates between two pinned buffers, each guarded by an event.
+    """
+    page_counts, ends = spans.page_counts, spans.starts + spans.lengths
+    table = np.zeros((4, len(ends) + 1), np.int32)
+    table[:, 1:] = spans.lengths.cumsum(), page_counts.cumsum(), (ends - 1) % PAGE_SIZE + 1, ends
+    query_bounds, page_bounds, last_page_lengths, lengths = pinned(table, np.int32, spans.pages.device.device)
+    pages = spans.pages.gather(spans.seats, page_counts)
+    for layer, wrapper in wrappers.items():
+        wrapper.plan(
+            qo_indptr=query_bounds,
+            paged_kv_indptr=page_bounds,
+            paged_kv_indices=pages,
+            paged_kv_last_page_len=last_page_lengths[1:],
+            seq_lens=lengths[1:],
+            num_qo_heads=layer.heads,
+            num_kv_heads=layer.kv_heads,
+            head_dim_qk=layer.key_size,
+            page_size=PAGE_SIZE,
+            causal=True,
+            sm_scale=layer.scale,
+            window_left=-1 if layer.window is None else layer.window - 1,
+            logits_soft_cap=layer.softcap,
+            q_data_type=dtype,
+            disable_split_kv=not split_keys,
+        )
 
 
-def why_unusable(layers: list[Layer], dtype: torch.dtype, device: torch.device) -> str | None:
-    """Why FlashInfer cannot serve these layers, if it cannot. The first trial compiles kernels for minutes."""
-    if dtype not in (torch.float16, torch.bfloat16):
-        return "FlashInfer takes only float16 and bfloat16"
-    for layer in layers:
-        if layer.key_size not in _HEAD_SIZES or layer.value_size != layer.key_size:
-            return f"FlashInfer lacks heads with keys of size {layer.key_size} and values of size {layer.value_size}"
-        if layer.sinks:
-            return "FlashInfer's kernel lacks attention sinks"
-    if not shutil.which("ninja"):  # FlashInfer runs it by name, and our environment may not have been activated
-        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
-    try:
-        agrees = all(_agrees_with_sdpa(layer, dtype, device) for layer in set(layers))
-    except ImportError as error:
-        return f"FlashInfer, of the cuda extra, is not installed ({error})"
-    except Exception as error:  # most often there is no nvcc to compile with
-        return f"FlashInfer failed its trial ({str(error).strip().partition(chr(10))[0]})"
-    return None if agrees else "FlashInfer's result differed from SDPA's in a trial"
-
-
-def _agrees_with_sdpa(layer: Layer, dtype: torch.dtype, device: torch.device) -> bool:
-    generator = torch.Generator(device).manual_seed(0)
-    spans = Spans(ints([0, 1, 2]), ints([0, 17, 14]), ints([20, 1, 4]), Table(device))
-    spans.pages.apply(Changes.of(spans.seats, [0, 0, 0], [[3, 1], [0, 2], [5, 4]]))
-    cache_shape = (6, PAGE_SIZE, layer.kv_heads, layer.key_size)
-    query, keys, values = (
-        torch.randn(shape, generator=generator, dtype=dtype, device=device)
-        for shape in [(25, layer.heads, layer.key_size), cache_shape, cache_shape]
-    )
-    query /= layer.scale * layer.key_size**0.5  # scores of about 1, which half precision holds well
-    outputs = []
-    for backend in (
-        FlashInferBackend([layer], dtype, new_workspace([], [], device)),
-        SdpaBackend([layer], dtype, device),
-    ):
-        backend.plan(spans)
-        outputs.append(backend.attend(layer, query, Pages(keys, values), None))
-    return torch.allclose(outputs[0], outputs[1], atol=0.05, rtol=0.05)
-
-
-def _wrapper(workspace: Tensor, bucket: Bucket | None, pages: int) -> Any:
-    from flashinfer import BatchPrefillWithPagedKVCacheWrapper
-
-    if bucket is None:
-        return BatchPrefillWithPagedKVCacheWrapper(workspace, kv_layout="NHD", backend="fa2")
-    return BatchPrefillWithPagedKVCacheWrapper(
-        workspace,
-        kv_layout="NHD",
-        backend="fa2",
-        use_cuda_graph=True,
-        qo_indptr_buf=workspace.new_zeros(bucket.spans + 1, dtype=torch.int32),
-        paged_kv_indptr_buf=workspace.new_zeros(bucket.spans + 1, dtype=torch.int32),
-        paged_kv_indices_buf=workspace.new_zeros(pages, dtype=torch.int32),
-        paged_kv_last_page_len_buf=workspace.new_zeros(bucket.spans, dtype=torch.int32),
-    )
-
-
-def _int32(values: Ints) -> Tensor:
-    return torch.from_numpy(values.astype(np.int32))
+def _workspace_bytes(layer: Layer) -> int:
+    """A graph that splits keys reserves float32 partial results for its queries, and for a tile more in each span."""
+    rows = _UNSPLIT_QUERIES + _UNSPLIT_QUERIES // layer.heads * _DECODE_TILE * layer.kv_heads
+    return max(_MIN_WORKSPACE_BYTES, rows * (layer.value_size + 1) * 4)

@@ -1,6 +1,7 @@
-"""CUDA graphs of the forward pass, one for each bucket of token counts.
+"""CUDA graphs of the forward pass up to the head, one for each bucket of token counts.
 
-A bucket's spans are ragged and may be empty, so one graph serves every mix of decodes, drafts and short prefills.
+A bucket has a span for each of its tokens. Spans are ragged and may be empty, so one graph serves every mix of
+decodes, drafts and short prefills.
 """
 
 from collections.abc import Callable
@@ -11,30 +12,53 @@ from msgspec import Struct
 from torch import Tensor
 
 from asyncspec.runners.torch.attention import Backend
-from asyncspec.runners.torch.batch import Spans, ints
-from asyncspec.runners.torch.flashinfer import Bucket
-from asyncspec.runners.torch.tables import Ints, Table, upload
+from asyncspec.runners.torch.batch import SHORT_SPAN, Spans, ints
+from asyncspec.runners.torch.forward import Inputs
+from asyncspec.runners.torch.tables import Table, pinned
 
-_TOKEN_COUNTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+# Padding is free while reading the weights bounds a step. Beyond about 128 tokens it is not, so it stays under 25%.
+_TOKEN_COUNTS = (
+    1,
+    2,
+    4,
+    8,
+    16,
+    24,
+    32,
+    48,
+    64,
+    96,
+    128,
+    160,
+    192,
+    224,
+    256,
+    320,
+    384,
+    448,
+    512,
+    *range(640, 2049, 128),
+)
+_PREFILL_TOKENS = 512  # a larger step keeps the device busy for longer than the host takes to launch it
+# A graph attends with the tile of a decode, which reads the keys again for every few queries. Long spans with more
+# pairs of a query and a key than this lose more by that than the graph saves.
+_LONG_PAIRS = 2**18
 
-# (backend, tokens, positions, slots, scored) -> logits
-Forward = Callable[[Backend, Tensor, Tensor, Tensor, Tensor], Tensor]
 
-
-def buckets_for(max_tokens: int, max_runs: int) -> list[Bucket]:
-    """Smallest first. A bucket has one span more than `max_runs`, for the padding."""
-    counts = sorted({min(count, max_tokens) for count in _TOKEN_COUNTS})
-    return [Bucket(count, min(count, max_runs + 1)) for count in counts]
+def buckets_for(max_tokens: int, max_runs: int) -> list[int]:
+    """Token counts, smallest first, up to one that holds a decode of every run."""
+    largest = next((count for count in _TOKEN_COUNTS if count >= max(_PREFILL_TOKENS, max_runs)), _TOKEN_COUNTS[-1])
+    return sorted({min(count, largest, max_tokens) for count in _TOKEN_COUNTS})
 
 
 class GraphRecorder:
-    """Captures graphs into one memory pool. That is safe: they never run at once, and their outputs lie outside it."""
+    """Captures graphs into one memory pool. That is safe: each one's output is used before the next one runs."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
 
-    def record(self, work: Callable[[], object]) -> Callable[[], None]:
-        """Returns the replay. Raises RuntimeError, before any capture, if the work waits for the device."""
+    def record(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+        """Returns the replay and its output. Raises RuntimeError, before capturing, if the work waits for the GPU."""
         work()  # libraries set themselves up on first use, which a capture must not see
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -44,56 +68,52 @@ class GraphRecorder:
         graph = torch.cuda.CUDAGraph()
         # By default a CUDA call from any thread, such as NCCL's watchdog or another engine's, would spoil the capture.
         with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            work()
-        return graph.replay
+            output = work()
+        return graph.replay, output
 
 
 class _Graph(Struct, frozen=True):
-    bucket: Bucket
     backend: Backend
-    inputs: Tensor  # [4, tokens]: the tensors that `Forward` takes
+    inputs: Tensor  # [3, tokens]: tokens, positions and slots
     replay: Callable[[], None]
+    hidden: Tensor
 
 
 class Graphs:
     def __init__(
-        self, forward: Forward, backends: dict[Bucket, Backend], logits: Tensor, pages: Table, spare: int
+        self, hidden: Callable[[Inputs], Tensor], backends: dict[int, Backend], pages: Table, spare: int
     ) -> None:
-        """`logits` has a row for each token of the largest bucket. Padding writes to the pages of seat `spare`."""
-        self._logits = logits
+        """`backends` has one for each bucket. Padding writes to the first page of seat `spare`."""
         self._pages, self._spare = pages, spare
         recorder = GraphRecorder()
-        largest_first = sorted(backends, key=lambda bucket: -bucket.tokens)  # so that the others reuse its memory
-        self._graphs = [self._capture(recorder, forward, bucket, backends[bucket]) for bucket in largest_first][::-1]
+        largest_first = sorted(backends, reverse=True)  # so that the others reuse its memory
+        self._graphs = [self._capture(recorder, hidden, size, backends[size]) for size in largest_first][::-1]
 
-    def run(self, spans: Spans, tokens: Tensor, scored: Ints) -> Tensor | None:
-        """The logits, good until the next run, or None if no bucket holds the batch."""
-        for graph in self._graphs:
-            spare = graph.bucket.tokens - len(tokens)
-            if spare >= 0 and len(spans.seats) + (spare > 0) <= graph.bucket.spans:
-                self._load(graph.bucket, graph.backend, graph.inputs, spans, scored)
-                graph.inputs[0, : len(tokens)] = tokens
-                graph.replay()
-                return self._logits[: len(scored)]
-        return None
+    def run(self, spans: Spans, tokens: Tensor) -> Tensor | None:
+        """The head's input, good until the next run, or None if the batch is not one for a graph."""
+        graph = next((graph for graph in self._graphs if len(graph.hidden) >= len(tokens)), None)
+        pairs = spans.lengths * (spans.starts + spans.lengths)
+        if graph is None or pairs[spans.lengths > SHORT_SPAN].sum() > _LONG_PAIRS:
+            return None
+        self._load(graph.backend, graph.inputs, spans)
+        graph.inputs[0, : len(tokens)] = tokens
+        graph.replay()
+        return graph.hidden
 
-    def _load(self, bucket: Bucket, backend: Backend, inputs: Tensor, spans: Spans, scored: Ints) -> None:
-        """Pads to exactly the bucket's size. One added span holds the padding tokens; any others are empty."""
-        count, runs = spans.lengths.sum(), len(spans.seats)
-        seats, starts, lengths = np.array([[self._spare], [1], [0]]).repeat(bucket.spans, 1)
+    def _load(self, backend: Backend, inputs: Tensor, spans: Spans) -> None:
+        """Pads to exactly the bucket's size. Each padding token is a span of its own; any other spans are empty."""
+        size, runs = inputs.shape[1], len(spans.seats)
+        padding = slice(runs, runs + size - int(spans.lengths.sum()))
+        seats, starts, lengths = np.array([[self._spare], [1], [0]]).repeat(size, 1)
         seats[:runs], starts[:runs], lengths[:runs] = spans.seats, spans.starts, spans.lengths
-        if count < bucket.tokens:
-            starts[runs], lengths[runs] = 0, bucket.tokens - count
+        starts[padding], lengths[padding] = 0, 1
         padded = Spans(seats, starts, lengths, self._pages)
-        host = np.zeros(inputs.shape, np.int64)
-        positions, host[2] = padded.locate()
-        host[1, :count], host[3, : len(scored)] = positions[:count], scored
-        inputs.copy_(upload(host, np.int64, inputs.device))
+        inputs.copy_(pinned([np.zeros(size, np.int64), *padded.locate()], np.int64, inputs.device), non_blocking=True)
         backend.plan(padded)
 
-    def _capture(self, recorder: GraphRecorder, forward: Forward, bucket: Bucket, backend: Backend) -> _Graph:
-        inputs, none = self._logits.new_zeros((4, bucket.tokens), dtype=torch.int64), ints([])
-        self._load(bucket, backend, inputs, Spans(none, none, none, self._pages), none)
-        logits = self._logits[: bucket.tokens]
-        replay = recorder.record(lambda: logits.copy_(forward(backend, *inputs)))
-        return _Graph(bucket, backend, inputs, replay)
+    def _capture(
+        self, recorder: GraphRecorder, hidden: Callable[[Inputs], Tensor], size: int, backend: Backend
+    ) -> _Graph:
+        inputs, none = self._pages.device.new_zeros((3, size), dtype=torch.int64), ints([])
+        self._load(backend, inputs, Spans(none, none, none, self._pages))
+        return _Graph(backend, inputs, *recorder.record(lambda: hidden(Inputs(backend, *inputs))))

@@ -31,6 +31,14 @@ def find_layers(model: Any) -> list[Layer]:
     return layers
 
 
+def dense_attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, extra: dict[str, Any]) -> Tensor:
+    """The `Attend` of trials: the tokens are one sequence, and there is no cache."""
+    dtype = value.dtype
+    query, key, value = (part.transpose(0, 1).float() for part in (query, key, value))
+    output = scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+    return output.transpose(0, 1).to(dtype).contiguous()
+
+
 def _run(model: Any, order: list[int]) -> tuple[list[Layer], Tensor]:
     """Feeds the positions in this order, and returns the logits sorted by position."""
     positions = torch.tensor(order, device=model.device)
@@ -39,9 +47,7 @@ def _run(model: Any, order: list[int]) -> tuple[list[Layer], Tensor]:
 
     def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, extra: dict[str, Any]) -> Tensor:
         layers.append(_describe(model.config.get_text_config(), module, query, key, value, extra))
-        query, key, value = (part[natural].transpose(0, 1).float() for part in (query, key, value))
-        output = scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
-        return output.transpose(0, 1)[positions].to(model.dtype)
+        return dense_attend(module, query[natural], key[natural], value[natural], extra)[positions].to(model.dtype)
 
     logits = call_model(model, positions + 10, positions, natural[1:], attend)
     if layers and len(logits) != len(order) - 1:

@@ -1,4 +1,4 @@
-"""The Runner: transformers' model code, our attention, our sampler."""
+"""The Runner: a model that transformers loads, under our attention and our sampler."""
 
 import gc
 import logging
@@ -13,9 +13,11 @@ from torch.nn.functional import pad
 
 from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.runners.host import available_cores, available_memory
-from asyncspec.runners.torch import flashinfer
-from asyncspec.runners.torch.attention import Backend, PagedPass, Pages, call_model
+from asyncspec.runners.torch.attention import Backend, Pages
 from asyncspec.runners.torch.batch import Batch, Spans
+from asyncspec.runners.torch.flashinfer import FlashInferBackend
+from asyncspec.runners.torch.flashinfer_trials import proven_attention
+from asyncspec.runners.torch.forward import Forward, Inputs
 from asyncspec.runners.torch.graphs import Graphs, buckets_for
 from asyncspec.runners.torch.layers import find_layers
 from asyncspec.runners.torch.model import explaining_failure, load_model
@@ -23,16 +25,17 @@ from asyncspec.runners.torch.precision import describe_weights
 from asyncspec.runners.torch.sampler import Sampler
 from asyncspec.runners.torch.sdpa import SdpaBackend
 from asyncspec.runners.torch.tables import Changes, Table, upload
-from asyncspec.runners.torch.tuning import optimize_modules
+from asyncspec.runners.torch.transformers_internals import reserving_no_memory
 from asyncspec.types.config import EngineConfig
-from asyncspec.types.errors import StartupError
+from asyncspec.types.errors import StartupError, UnsupportedError
 from asyncspec.types.mask import Mask, mask_of
 from asyncspec.types.plan import PAGE_SIZE, Picks, Plan, Row, Run, Sampling, pages_for
 from asyncspec.types.runner import RunnerInfo
 
 logger = logging.getLogger(__name__)
 
-_GPU_MARGIN_BYTES = 2**30  # for what a trial step misses: CUDA graphs and FlashInfer's buffers, a draft model's too
+_GPU_MARGIN_BYTES = 2**30  # for what a trial step misses: the graphs' buffers, and a draft model's step
+_TRIAL_ROWS = 1024  # enough to fill a chunk of the sampler
 _COSTLIEST_SAMPLING = Sampling(temperature=1.0, top_p=0.9, repetition_penalty=1.1, logprobs=1)
 
 
@@ -56,20 +59,21 @@ class TorchRunner:
         self._device = torch.device(device)
         torch.set_num_threads(config.threads or available_cores())
         with explaining_failure(checkpoint):
-            self._model, max_positions = load_model(checkpoint, config, self._device, ranks)
+            # One block for all weights could not give back the memory of those that are replaced by joined ones.
+            with reserving_no_memory():
+                self._model, max_positions = load_model(checkpoint, config, self._device, ranks)
             precision, weight_bytes = describe_weights(self._model, checkpoint)
             with torch.inference_mode():
-                optimize_modules(self._model)
                 self._layers = find_layers(self._model)
+                self._dtype: torch.dtype = self._model.dtype
+                self._backend = self._choose_backend()
+                fast = isinstance(self._backend, FlashInferBackend)
+                self._forward = Forward(self._model, self._layers, max_positions, flashinfer=fast, sharded=ranks > 1)
 
-        self._dtype: torch.dtype = self._model.dtype
         self._embeddings: int = self._model.config.get_text_config().vocab_size
         self._buckets = buckets_for(config.max_rows, config.max_sequences)
-        self._workspace: Tensor | None = None  # None unless attention uses FlashInfer
-        self._backend = self._choose_backend()
-        self.attention = "SDPA" if self._workspace is None else "FlashInfer"
+        self.attention = "FlashInfer" if fast else "SDPA"
         self._graphs: Graphs | None = None
-        self._cache: list[Pages] = []
         self._sharded = ranks > 1
         self._pages = Table(self._device)
         self._sampler = Sampler(vocab_size, self._device)
@@ -97,14 +101,14 @@ class TorchRunner:
             self._create_pages(pages)
         except RuntimeError:  # torch's out-of-memory error, on the CPU and on a GPU
             raise StartupError(f"A cache of {pages * PAGE_SIZE} tokens does not fit in memory.") from None
-        if self._workspace is not None and not self._config.enforce_eager:
+        if isinstance(self._backend, FlashInferBackend) and not self._config.enforce_eager:
             try:
-                self._graphs = self._capture(self._workspace, pages)
+                self._graphs = self._capture(self._backend, pages)
             except torch.OutOfMemoryError:
                 raise StartupError(
                     "The CUDA graphs do not fit beside the cache; lower gpu_memory_utilization."
                 ) from None
-        self._warm_up(2)
+        self._warm_up(2, 2)
 
     def forward(self, plan: Plan) -> None:
         self.start(plan, self.make_batch(plan))
@@ -136,15 +140,22 @@ class TorchRunner:
 
     @torch.inference_mode()
     def compute(self, batch: Batch) -> Tensor:
-        seats = batch.seats + 1  # the first is for padding
-        self._pages.apply(replace(batch.pages, seats=seats))
-        spans, tokens = Spans(seats, batch.starts, batch.lengths, self._pages), self._tokens(batch)
-        logits = self._graphs.run(spans, tokens, batch.scored) if self._graphs else None
-        if logits is None:
+        """[scored rows, vocabulary], with the larger of the model's vocabulary and the tokenizer's."""
+        self._pages.apply(replace(batch.pages, seats=batch.seats + 1))  # the first seat is for padding
+        batch = batch.short_first()
+        spans, tokens = Spans(batch.seats + 1, batch.starts, batch.lengths, self._pages), self._tokens(batch)
+        if self._embeddings < self._vocab_size:  # an id out of range would fail the whole batch, or the whole GPU
+            tokens = tokens.clamp(max=self._embeddings - 1)
+        hidden = self._graphs.run(spans, tokens) if self._graphs else None
+        if hidden is not None and self._forward.head:
+            logits = self._forward.head(hidden.index_select(0, upload(batch.scored, np.int64, self._device)))
+        else:
             self._backend.plan(spans)
-            inputs = upload(np.concatenate([*spans.locate(), batch.scored]), np.int64, self._device)
-            logits = self._logits(self._backend, tokens, *inputs.tensor_split([len(tokens), 2 * len(tokens)]))
-        return logits
+            indices = upload(np.concatenate([*spans.locate(), batch.scored]), np.int64, self._device)
+            positions, slots, scored = indices.tensor_split([len(tokens), 2 * len(tokens)])
+            logits = self._forward.logits(Inputs(self._backend, tokens, positions, slots), scored)
+        missing = self._vocab_size - logits.shape[1]
+        return pad(logits, (0, missing), value=torch.finfo(logits.dtype).min) if missing > 0 else logits
 
     @torch.inference_mode()
     def pick(self, masks: Sequence[Sequence[Mask | None]]) -> Callable[[], list[Picks]]:
@@ -180,29 +191,19 @@ class TorchRunner:
         """A step waits for no other process."""
 
     def close(self) -> None:
-        self._model = self._graphs = self._workspace = self._step = self._last = None
+        self._model = self._graphs = self._step = self._last = None
         self._backend = SdpaBackend([], self._dtype, self._device)
-        self._cache = []
+        self._forward.close()
         gc.collect()  # a transformers model has reference cycles
         torch.cuda.empty_cache()
-
-    def _logits(self, backend: Backend, tokens: Tensor, positions: Tensor, slots: Tensor, scored: Tensor) -> Tensor:
-        """[scored rows, vocabulary], with the larger of the model's vocabulary and the tokenizer's."""
-        if self._embeddings < self._vocab_size:  # an id out of range would fail the whole batch, or the whole GPU
-            tokens = tokens.clamp(max=self._embeddings - 1)
-        attend = PagedPass(backend, self._layers, self._cache, slots)
-        logits = call_model(self._model, tokens, positions, scored, attend)
-        missing = self._vocab_size - logits.shape[1]
-        return pad(logits, (0, missing), value=torch.finfo(logits.dtype).min) if missing > 0 else logits
 
     def _choose_backend(self) -> Backend:
         if _wants_flashinfer(self._device):
             logger.info("Trying FlashInfer, which compiles its kernels for some minutes on first use.")
-            reason = flashinfer.why_unusable(self._layers, self._dtype, self._device)
-            if reason is None:
-                self._workspace = flashinfer.new_workspace(self._layers, self._buckets, self._device)
-                return flashinfer.FlashInferBackend(self._layers, self._dtype, self._workspace)
-            logger.warning("Attention uses SDPA, without CUDA graphs, because %s.", reason)
+            try:
+                return proven_attention(self._layers, self._dtype, self._device)
+            except UnsupportedError as obstacle:
+                logger.warning("Attention uses SDPA, without CUDA graphs, because %s.", obstacle)
         return SdpaBackend(self._layers, self._dtype, self._device)
 
     def _hardware(self) -> str:
@@ -212,46 +213,58 @@ class TorchRunner:
         return f"{processor}, {self.attention}"
 
     def _gpu_cache_bytes(self) -> int:
-        torch.cuda.reset_peak_memory_stats()
+        """What is left beside the largest step. Its trial samples only some rows, since the sampler works in chunks."""
+        tokens = self._config.max_rows
+        sampled = min(tokens, _TRIAL_ROWS)
         self._create_pages(0)
-        self._warm_up(self._config.max_rows)
+        torch.cuda.reset_peak_memory_stats()
+        self._warm_up(tokens, sampled)
         step = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         allowed = int(total * self._config.gpu_memory_utilization) - (total - free)
-        # A step's memory counts twice, because the CUDA graphs have their own pool.
-        return max(0, allowed - 2 * step - _GPU_MARGIN_BYTES)
+        # With prompt logprobs, every row has logits. Gathering them from the ranks, or padding them, makes copies.
+        copies = 1 + 2 * self._sharded + (self._embeddings < self._vocab_size)
+        logits = copies * (tokens - sampled) * max(self._embeddings, self._vocab_size) * self._dtype.itemsize
+        graphs = step * self._buckets[-1] // tokens  # they have a pool of their own
+        return max(0, allowed - step - logits - graphs - _GPU_MARGIN_BYTES)
 
     @torch.inference_mode()
     def _create_pages(self, count: int) -> None:
         """Page `count` is the scratch page, for padding and warming up."""
-        self._scratch = count
-        self._pages.apply(Changes.of([0], [0], [[count] * pages_for(self._buckets[-1].tokens)]))
-        self._cache = [Pages.empty(count + 1, layer, self._dtype, self._device) for layer in self._layers]
+        self._scratch, self._graphs = count, None
+        self._pages.apply(Changes.of([0], [0], [[count]]))
+        self._forward.cache = [Pages.empty(count + 1, layer, self._dtype, self._device) for layer in self._layers]
 
     @torch.inference_mode()
-    def _capture(self, workspace: Tensor, pages: int) -> Graphs | None:
-        # Sequences share pages, so the lists can add up to more than the cache holds.
-        longest = max(min(pages, pages_for(self.info.max_positions)), pages_for(self._buckets[-1].tokens))
-        backends: dict[flashinfer.Bucket, Backend] = {
-            bucket: flashinfer.FlashInferBackend(self._layers, self._dtype, workspace, bucket, bucket.spans * longest)
-            for bucket in self._buckets
-        }
-        logits = torch.empty(self._buckets[-1].tokens, max(self._embeddings, self._vocab_size), device=self._device)
+    def _capture(self, backend: FlashInferBackend, pages: int) -> Graphs | None:
+        if not self._forward.head:
+            logger.warning("This model runs without CUDA graphs, since its head cannot be run apart from its layers.")
+            return None
+        # Sequences share pages, so the lists can add up to more than the cache holds. A padding span has one page.
+        longest = min(pages + 1, pages_for(self.info.max_positions))
+        page_lists = torch.zeros(self._buckets[-1] * longest, dtype=torch.int32, device=self._device)
+        backends: dict[int, Backend] = {size: backend.for_graph(size, page_lists) for size in self._buckets}
         try:
-            return Graphs(self._logits, backends, logits, self._pages, 0)
+            return Graphs(self._forward.hidden, backends, self._pages, 0)
         except torch.OutOfMemoryError:  # other ranks may have captured, and all must use graphs or none
             raise
         except RuntimeError as error:
             logger.warning("This model runs without CUDA graphs, since it cannot be captured: %s", error)
             return None
 
-    def _warm_up(self, tokens: int) -> None:
-        """One step on the scratch page, with every row sampled in the costliest way."""
-        tokens = min(tokens, self.info.max_positions)
-        pages = [self._scratch] * pages_for(tokens)
-        self.forward([Run([0] * tokens, 0, pages, [Row(0)] * tokens, _COSTLIEST_SAMPLING, prompt=[0])])
-        self.pick([[mask_of([0], self._vocab_size)] * tokens])()
+    def _warm_up(self, tokens: int, sampled: int) -> None:
+        """One step on the scratch page, in as many runs as the context needs. It samples in the costliest way."""
+        plan = []
+        for first in range(0, tokens, self.info.max_positions):
+            length = min(tokens - first, self.info.max_positions)
+            rows = [Row(0)] * min(length, sampled - first)
+            plan.append(
+                Run([0] * length, 0, [self._scratch] * pages_for(length), rows, _COSTLIEST_SAMPLING, prompt=[0])
+            )
+        self.forward(plan)
+        mask = mask_of([0], self._vocab_size)
+        self.pick([[mask] * len(run.rows) for run in plan])()
         self._last = None  # every rank warms up, but from now on only the first picks
 
 

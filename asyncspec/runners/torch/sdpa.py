@@ -2,17 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from msgspec import Struct
-from numpy.typing import NDArray
+from msgspec.structs import astuple
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from asyncspec.runners.torch.attention import Layer, Pages
 from asyncspec.runners.torch.batch import Spans
-from asyncspec.runners.torch.tables import upload
+from asyncspec.runners.torch.tables import Table, upload
 from asyncspec.types.plan import PAGE_SIZE, pages_for
 
 # These two bound the memory of the gathered pages and of the scores.
@@ -20,17 +21,18 @@ _PIECE_QUERIES = 128
 _GROUP_PAIRS = 2**16  # query-key pairs in one group
 
 
-class _Span(Struct, frozen=True):
-    start: int
-    length: int
-    pages: NDArray[np.int32]
-
-
 class _Piece(Struct, frozen=True):
     """Part of a span, with at most `_PIECE_QUERIES` queries."""
 
     first: int  # the index of its first query in the batch
-    span: _Span  # cut down to the pages in its window, with `start` counted from the first of them
+    seat: int
+    start: int
+    length: int
+    skipped: int  # the positions on pages that lie before its window
+
+    @property
+    def pages(self) -> int:
+        return pages_for(self.start + self.length - self.skipped)
 
 
 class _Group(Struct, frozen=True):
@@ -53,7 +55,8 @@ class SdpaBackend:
 
     def attend(self, layer: Layer, query: Tensor, pages: Pages, sinks: Tensor | None) -> Tensor:
         groups, order = self._plans[layer]
-        outputs = [_attend_group(layer, group, query, pages, sinks) for group in groups]
+        with _without_cudnn():
+            outputs = [_attend_group(layer, group, query, pages, sinks) for group in groups]
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(0, order)
 
     def _plan_layer(self, layer: Layer, spans: Spans) -> tuple[list[_Group], Tensor]:
@@ -62,50 +65,54 @@ class SdpaBackend:
         order = np.empty(spans.lengths.sum(), np.int64)
         done = 0
         for pieces in _group_by_size(_pieces(spans, layer.window)):
-            length = max(piece.span.length for piece in pieces)
-            groups.append(self._group(layer, pieces, length))
+            length = max(piece.length for piece in pieces)
+            groups.append(self._group(layer, pieces, length, spans.pages))
             for piece in pieces:
-                order[piece.first : piece.first + piece.span.length] = np.arange(done, done + piece.span.length)
+                order[piece.first : piece.first + piece.length] = np.arange(done, done + piece.length)
                 done += length
         return groups, upload(order, np.int64, self._device)
 
-    def _group(self, layer: Layer, pieces: list[_Piece], length: int) -> _Group:
-        spans = [piece.span for piece in pieces]
-        width = max(len(span.pages) for span in spans) * PAGE_SIZE
-        steps = np.minimum(np.arange(length), [[span.length - 1] for span in spans])
-        queries = steps + [[piece.first] for piece in pieces]
-        slots = np.concatenate([_slots(span, width) for span in spans])
+    def _group(self, layer: Layer, pieces: list[_Piece], length: int, table: Table) -> _Group:
+        """The host sends a few numbers for each piece. The device makes all that grows with the context."""
+        numbers = upload([astuple(piece) for piece in pieces], np.int64, self._device)
+        first, seat, start, count, skipped = numbers.split_with_sizes([1] * 5, 1)
+        steps = torch.arange(length, device=self._device).minimum(count - 1)
+        keys = skipped + torch.arange(max(piece.pages for piece in pieces) * PAGE_SIZE, device=self._device)
+        written = keys.minimum(start + count - 1)
+        slots = table.device[seat, written // PAGE_SIZE].long() * PAGE_SIZE + written % PAGE_SIZE
 
-        positions = (steps + [[span.start] for span in spans]).repeat(layer.heads // layer.kv_heads, axis=1)
-        own = upload(positions, np.int32, self._device)[:, None, :, None]
-        keys = torch.arange(width, dtype=torch.int32, device=self._device)
+        own = (start + steps).repeat_interleave(layer.heads // layer.kv_heads, 1)[:, None, :, None]
+        keys = keys[:, None, None]
         hidden = keys > own if layer.window is None else (keys > own) | (keys <= own - layer.window)
         bias = torch.zeros_like(hidden, dtype=self._dtype).masked_fill_(hidden, -torch.inf)
-        return _Group(upload(queries.ravel(), np.int64, self._device), upload(slots, np.int64, self._device), bias)
+        return _Group((first + steps).flatten(), slots.flatten(), bias)
 
 
-def _slots(span: _Span, width: int) -> NDArray[np.int64]:
-    slots = (np.array(span.pages, np.int64)[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()
-    return slots[np.minimum(np.arange(width), span.start + span.length - 1)]
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN's attention plans again for each new shape, and ours change at every step. The switch is the process's."""
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()  # type: ignore[no-untyped-call]
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
 
 
 def _pieces(spans: Spans, window: int | None) -> Iterator[_Piece]:
     first = 0
     for seat, start, length in zip(spans.seats.tolist(), spans.starts.tolist(), spans.lengths.tolist(), strict=True):
-        span = _Span(start, length, spans.pages.host[seat])
-        for offset in range(0, span.length, _PIECE_QUERIES):
-            start, length = span.start + offset, min(_PIECE_QUERIES, span.length - offset)
-            skipped = max(0, start - window + 1) // PAGE_SIZE if window else 0
-            pages = span.pages[skipped : pages_for(start + length)]
-            yield _Piece(first + offset, _Span(start - skipped * PAGE_SIZE, length, pages))
-        first += span.length
+        for offset in range(0, length, _PIECE_QUERIES):
+            skipped = max(0, start + offset - window + 1) // PAGE_SIZE * PAGE_SIZE if window else 0
+            yield _Piece(first + offset, seat, start + offset, min(_PIECE_QUERIES, length - offset), skipped)
+        first += length
 
 
 def _group_by_size(pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:
     """Pieces within a factor of two of each other, in queries and in pages."""
     classes = defaultdict(list)
     for piece in pieces:
-        classes[piece.span.length.bit_length(), len(piece.span.pages).bit_length()].append(piece)
+        classes[piece.length.bit_length(), piece.pages.bit_length()].append(piece)
     for (length_bits, page_bits), members in classes.items():
         size = max(1, _GROUP_PAIRS // (PAGE_SIZE << length_bits - 1 + page_bits - 1))
         yield from (members[at : at + size] for at in range(0, len(members), size))

@@ -66,6 +66,11 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
 
 
 def upload(values: ArrayLike | list[Any], dtype: DTypeLike, device: torch.device) -> Tensor:
-    """Copies to the device without waiting. That is safe: torch reuses pinned memory only after the copy ends."""
+    """Copies to the device without waiting."""
+    return pinned(values, dtype, device).to(device, non_blocking=True)
+
+
+def pinned(values: ArrayLike | list[Any], dtype: DTypeLike, device: torch.device) -> Tensor:
+    """A host tensor that the device can copy later. That is safe: torch reuses pinned memory only after a copy ends."""
     host = torch.from_numpy(np.asarray(values, dtype))
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+    return host.pin_memory() if device.type == "cuda" else host

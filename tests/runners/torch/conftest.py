@@ -10,5 +10,5 @@ def one_thread():
 
 
 @pytest.fixture
-def gpu_stand_ins(monkeypatch):
-    stand_ins.install(monkeypatch)
+def gpu_stand_ins(monkeypatch, tmp_path_factory):
+    return stand_ins.install(monkeypatch, tmp_path_factory.mktemp("flashinfer"))

@@ -4,19 +4,23 @@ import os
 import random
 import sysconfig
 from collections import namedtuple
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from asyncspec.runners.torch import sdpa
 from asyncspec.runners.torch.attention import Layer, Pages
 from asyncspec.runners.torch.batch import Spans, ints
-from asyncspec.runners.torch.flashinfer import Bucket, FlashInferBackend, new_workspace, why_unusable
+from asyncspec.runners.torch.flashinfer import FlashInferBackend
+from asyncspec.runners.torch.flashinfer_trials import proven_attention
+from asyncspec.runners.torch.graphs import buckets_for
 from asyncspec.runners.torch.sdpa import SdpaBackend
 from asyncspec.runners.torch.tables import Changes, Table
 from asyncspec.types.plan import pages_for
-from tests.runners.torch.stand_ins import dense_attention
+from tests.runners.torch.stand_ins import PROCESSORS, Event, dense_attention
 
 CPU = torch.device("cpu")
 EXTENTS = st.lists(st.tuples(st.integers(0, 70), st.integers(1, 20)), min_size=1, max_size=6)  # (start, length)
@@ -70,27 +74,70 @@ def test_sdpa_equals_dense_attention(layer, extents):
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.slow
 def test_the_flashinfer_adapter_equals_dense_attention(gpu_stand_ins, layer):
-    backend = FlashInferBackend(LAYERS, torch.float16, new_workspace(LAYERS, [], CPU))
+    backend = FlashInferBackend(LAYERS, torch.float16, CPU)
 
     @settings(max_examples=25)
     @given(extents=EXTENTS)
     @example(extents=[(15, 1), (16, 1), (0, 32)])
+    @example(extents=[(40, 1), (3, 64), (20, 65), (7, 2)])
+    @example(extents=[(0, 70)])
     def check(extents):
         assert_dense(backend, layer, extents, torch.float16, 2e-3)
 
     check()
 
 
-def test_the_workspace_holds_a_large_bucket_of_many_kv_heads(gpu_stand_ins):
-    layer, bucket = Layer(32, 32, 128, 128, scale=1.0), Bucket(512, 65)
-    workspace = new_workspace([layer], [bucket], CPU)
-    spans = [Span(0, 8, [0])] * 64 + [Span(1, 0, [0])]
-    FlashInferBackend([layer], torch.float16, workspace, bucket, 65).plan(joined(spans))
-    with pytest.raises(AssertionError):
-        FlashInferBackend([layer], torch.float16, workspace[: 128 * 2**20], bucket, 65).plan(joined(spans))
+def test_sdpa_never_lets_torch_choose_cudnn_and_leaves_the_switch_as_it_was(monkeypatch):
+    allowed, attention = [], sdpa.scaled_dot_product_attention
+
+    def watched(*arguments, **options):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attention(*arguments, **options)
+
+    monkeypatch.setattr(sdpa, "scaled_dot_product_attention", watched)
+    assert_dense(SdpaBackend(LAYERS, torch.float32, CPU), LAYERS[0], [(5, 1), (0, 20)], torch.float32, 1e-5)
+    assert allowed == [False, False]
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("kind", [SdpaBackend, FlashInferBackend])
+def test_the_host_prepares_as_much_for_a_long_context_as_for_a_short_one(gpu_stand_ins, monkeypatch, kind):
+    backend, from_numpy = kind(LAYERS, torch.float16, CPU), torch.from_numpy
+
+    def prepared(context):
+        spans, sizes = joined([Span(context, length, [0] * pages_for(context + length)) for length in (1, 8)]), []
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "from_numpy", lambda values: sizes.append(values.size) or from_numpy(values))
+            patch.setattr(spans.pages, "host", SimpleNamespace(shape=spans.pages.device.shape))  # no page to read
+            backend.plan(spans)
+        return sum(sizes)
+
+    assert prepared(20_000) == prepared(32) > 0
+
+
+def test_a_plan_neither_waits_for_the_upload_of_the_last_one_nor_overwrites_it(gpu_stand_ins):
+    backend, spans = FlashInferBackend(LAYERS[:1], torch.float16, CPU), joined([Span(3, 1, [0])])
+    for each in backend, backend.for_graph(1, torch.zeros(1, dtype=torch.int32)):
+        Event.waits = 0
+        each.plan(spans)
+        each.plan(spans)
+        assert Event.waits == 0
+        each.plan(spans)
+        first, second, third = (plan.pinned for plan in gpu_stand_ins.plans[-3:])
+        assert first == third != second and Event.waits == 1
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 8, 128), (18, 18, 256), (4, 1, 256), (64, 2, 64)])
+def test_the_workspaces_hold_every_bucket_of_a_large_gpu(gpu_stand_ins, heads, kv_heads, size):
+    backend = FlashInferBackend([Layer(heads, kv_heads, size, size, scale=1.0)], torch.float16, CPU)
+    for tokens in buckets_for(16384, 4096):
+        backend.for_graph(tokens, torch.zeros(tokens, dtype=torch.int32)).plan(joined([Span(0, 1, [0])] * tokens))
+    for plan in gpu_stand_ins.plans:
+        assert (plan.backend, plan.tile) == ("fa2", 16 if heads <= 16 * kv_heads else 64)
+        assert plan.splits or len(plan.lengths) * heads >= 16 * 2 * PROCESSORS  # never where a processor would idle
 
 
 def test_flashinfer_can_find_the_ninja_of_an_environment_that_was_not_activated(gpu_stand_ins, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert why_unusable([Layer(4, 2, 64, 64, 0.125)], torch.float16, torch.device("cpu")) is None
+    proven_attention([Layer(4, 2, 64, 64, 0.125)], torch.float16, CPU)
     assert os.get_exec_path() == [str(tmp_path), sysconfig.get_path("scripts")]

@@ -8,8 +8,9 @@ from contextlib import closing
 import pytest
 import torch
 
-from asyncspec.runners.torch import flashinfer
+from asyncspec.runners.torch.flashinfer_operators import FLASHINFER
 from asyncspec.types.errors import EngineError
+from asyncspec.types.plan import Row, Run, Sampling, pages_for
 from tests.cores import Oracle, open_rig
 from tests.models import save_tiny_model
 from tests.runners.torch.driving import (
@@ -21,6 +22,7 @@ from tests.runners.torch.driving import (
     random_step,
     random_texts,
     start,
+    step,
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
@@ -28,6 +30,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available()
 MODELS = {
     "llama": {"head_dim": 128, "num_attention_heads": 10, "hidden_size": 80, "initializer_range": 0.1},
     "gemma2": FLASHINFER_GEMMA,
+    "qwen3": {"head_dim": 128, "initializer_range": 0.1},
 }
 TOLERANCE = {"float16": 0.03, "bfloat16": 0.25}  # in logprobs
 
@@ -38,17 +41,75 @@ def model(request, tmp_path_factory):
 
 
 def logprobs(runner):
-    """The longest text is long enough for FlashInfer to split its keys between thread blocks."""
-    return paged_logprobs(runner, random_texts((400, 70, 33, 5)))
+    """The longest text is long enough for FlashInfer to split its keys between thread blocks. The longest
+    chunk goes to FA3 on Hopper, outside a graph."""
+    return paged_logprobs(runner, random_texts((400, 70, 33, 5)), chunks=(1, 1, 2, 5, 19, 100))
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
-def test_flashinfer_equals_sdpa(model, dtype, monkeypatch):
+def test_flashinfer_passes_every_trial_and_equals_plain_torch(model, dtype, monkeypatch, caplog):
     runner = start(model, "cuda", dtype=dtype, enforce_eager=True)
-    monkeypatch.setattr(flashinfer, "why_unusable", lambda *arguments: "this is the reference")
+    assert runner._forward._decoder.operators == FLASHINFER and "FA2 kernels alone" not in caplog.text
+    monkeypatch.setattr("asyncspec.runners.torch.runner._wants_flashinfer", lambda device: False)
     reference = start(model, "cuda", dtype=dtype)
     assert "FlashInfer" in runner.info.hardware and "SDPA" in reference.info.hardware
     torch.testing.assert_close(logprobs(runner), logprobs(reference), atol=TOLERANCE[dtype], rtol=0)
+
+
+def prompt(length):
+    return Run([5] * length, 0, list(range(pages_for(length))), [Row(0)], Sampling())
+
+
+def kernels_of(runner, plan):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step(runner, plan)
+    return " ".join(event.name for event in profile.events())
+
+
+def test_decodes_stay_on_fa2_beside_a_prefill_that_hopper_runs_on_fa3(model):
+    runner = start(model, "cuda", dtype="float16", enforce_eager=True)
+    kernels = kernels_of(runner, [Run([5], 0, [40], [Row(0)], Sampling()), prompt(200)])
+    assert "BatchPrefillWithPagedKVCacheKernel" in kernels
+    assert ("PrefillWithKVCacheKernel" in kernels) == (torch.cuda.get_device_capability()[0] == 9)
+
+
+def test_sdpa_launches_nothing_of_cudnn(tiny_model):
+    kernels = kernels_of(start(tiny_model, "cuda", dtype="bfloat16"), [prompt(200)])
+    assert "fmha" in kernels and "cudnn" not in kernels.lower()
+
+
+@pytest.mark.parametrize(("dtype", "length"), [("float16", 1), ("float16", 600), ("float32", 1)])
+def test_forward_returns_while_the_device_is_busy(model, dtype, length):
+    """Under a graph, outside one, and on SDPA."""
+    runner, plan = start(model, "cuda", dtype=dtype), [prompt(length)]
+    for _ in range(2):  # pinning new memory may wait, so the first round gives torch some to reuse
+        torch.cuda.synchronize()
+        torch.cuda._sleep(4 * 10**9)  # cycles
+        busy = torch.cuda.current_stream().record_event()
+        runner.forward(plan)
+        runner.forward(plan)
+    assert not busy.query()
+
+
+def test_a_bucket_too_large_to_split_keys_equals_eager(tmp_path):
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    folder = save_tiny_model(tmp_path, **heads, initializer_range=0.1)
+    texts = random_texts([120] * 6)
+    graphs, eager = (start(folder, "cuda", dtype="float16", enforce_eager=eager) for eager in (False, True))
+    assert not graphs._graphs._graphs[-1].backend.split_keys
+    found, expected = (paged_logprobs(runner, texts, chunks=(45, 60)) for runner in (graphs, eager))
+    torch.testing.assert_close(found, expected, atol=TOLERANCE["float16"], rtol=0)
+
+
+def test_joining_projections_takes_no_more_memory_than_a_layer(tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 8192, "num_hidden_layers": 8, "initializer_range": 0.02}
+    folder = save_tiny_model(tmp_path, **sizes)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    runner = start(folder, "cuda", dtype="float32")
+    assert runner._forward._decoder
+    assert torch.cuda.max_memory_reserved() - before < 1.3 * runner.info.weight_bytes
 
 
 def test_graphs_equal_eager(model):

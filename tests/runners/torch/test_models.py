@@ -49,10 +49,11 @@ def test_half_precision_is_close_and_halves_the_pages(tiny_model, dtype, toleran
     assert_equals_transformers(runner, tiny_model, random_texts(), tolerance)
 
 
-def test_only_rows_that_need_logits_get_them(tiny_model):
-    runner = start(tiny_model)
+@pytest.mark.parametrize("family", ["llama", "phi"])  # the second is not fused
+def test_only_rows_that_need_logits_get_them(tmp_path, family):
+    runner = start(save_tiny_model(tmp_path, family))
     counts = []
-    runner._model.lm_head.register_forward_hook(lambda module, inputs, logits: counts.append(logits.shape[1]))
+    runner._model.lm_head.register_forward_hook(lambda module, inputs, logits: counts.append(logits.shape[-2]))
     chunk = Run([5] * 9, 0, [0], [], Sampling())
     drafted = Run([5, 6, 7, 8], 0, [1], [Row(0, forced=7), Row(1, forced=8), Row(2)], Sampling())
     step(runner, [chunk])

@@ -1,0 +1,1 @@
+"""Our own pass through the common decoders, with about ten operators in a layer."""
