@@ -20,7 +20,7 @@ test-install:
 test-gpu: .venv/quantizers
 	$(BIN)/pip install --quiet --editable '.[cuda]'
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
-	$(BIN)/pytest tests/runners/torch/test_gpu*.py
+	$(BIN)/pytest tests/runners/torch/test_gpu*.py tests/runners/torch/test_sampler.py
 	$(BIN)/python -m loadtest.gpu_speed
 
 lint: setup

@@ -13,7 +13,12 @@ from packaging.utils import canonicalize_name
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 OURS = {"asyncspec", "gateway", "loadtest"}
-EXTRAS = {"loadtest": "loadtest", "gateway/replicas": "ray", "asyncspec/runners/torch/flashinfer.py": "cuda"}
+EXTRAS = {
+    "loadtest": "loadtest",
+    "gateway/replicas": "ray",
+    "asyncspec/runners/torch/flashinfer": "cuda",
+    "asyncspec/runners/torch/sampler/kernels": "cuda",
+}
 PRIVATE_IMPORTS = {"referencing._core.Resolver"}  # only for annotations; the library returns it but does not export it
 
 

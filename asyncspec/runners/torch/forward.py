@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from asyncspec.runners.torch.attention import Backend, Layer, PagedPass, Pages, call_model
-from asyncspec.runners.torch.flashinfer_trials import proven_operators
+from asyncspec.runners.torch.flashinfer.trials import proven_operators
 from asyncspec.runners.torch.fused.decoder import Decoder
 from asyncspec.runners.torch.fused.structure import read_decoder
 from asyncspec.runners.torch.fused.trial import largest_error, tolerance

@@ -10,8 +10,9 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from asyncspec.models.checkpoint import Checkpoint
-from asyncspec.runners.torch import quantization, reading, sharding, transformers_internals
+from asyncspec.runners.torch import sharding, transformers_internals
 from asyncspec.runners.torch.attention import IMPLEMENTATION
+from asyncspec.runners.torch.weights import quantization, reading
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError, UnsupportedError
 

@@ -15,17 +15,17 @@ from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.runners.host import available_cores, available_memory
 from asyncspec.runners.torch.attention import Backend, Pages
 from asyncspec.runners.torch.batch import Batch, Spans
-from asyncspec.runners.torch.flashinfer import FlashInferBackend
-from asyncspec.runners.torch.flashinfer_trials import proven_attention
+from asyncspec.runners.torch.flashinfer.attention import FlashInferBackend
+from asyncspec.runners.torch.flashinfer.trials import proven_attention
 from asyncspec.runners.torch.forward import Forward, Inputs
 from asyncspec.runners.torch.graphs import Graphs, buckets_for
 from asyncspec.runners.torch.layers import find_layers
 from asyncspec.runners.torch.model import explaining_failure, load_model
-from asyncspec.runners.torch.precision import describe_weights
 from asyncspec.runners.torch.sampler import Sampler
 from asyncspec.runners.torch.sdpa import SdpaBackend
 from asyncspec.runners.torch.tables import Changes, Table, upload
 from asyncspec.runners.torch.transformers_internals import reserving_no_memory
+from asyncspec.runners.torch.weights.precision import describe_weights
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError, UnsupportedError
 from asyncspec.types.mask import Mask, mask_of

@@ -7,7 +7,7 @@ import itertools
 
 import torch
 
-from asyncspec.runners.torch import int4
+from asyncspec.runners.torch.weights import int4
 
 
 def places(outputs, inputs, tiles):

@@ -14,7 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
-from asyncspec.runners.torch.flashinfer import library
+from asyncspec.runners.torch.flashinfer.attention import library
 from asyncspec.types.plan import PAGE_SIZE
 
 CAUSAL, NHD = 1, 0

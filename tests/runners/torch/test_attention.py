@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from asyncspec.runners.torch import sdpa
 from asyncspec.runners.torch.attention import Layer, Pages
 from asyncspec.runners.torch.batch import Spans, ints
-from asyncspec.runners.torch.flashinfer import FlashInferBackend
-from asyncspec.runners.torch.flashinfer_trials import proven_attention
+from asyncspec.runners.torch.flashinfer.attention import FlashInferBackend
+from asyncspec.runners.torch.flashinfer.trials import proven_attention
 from asyncspec.runners.torch.graphs import buckets_for
 from asyncspec.runners.torch.sdpa import SdpaBackend
 from asyncspec.runners.torch.tables import Changes, Table

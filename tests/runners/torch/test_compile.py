@@ -11,7 +11,7 @@ import subprocess
 
 import pytest
 
-from asyncspec.runners.torch.flashinfer import find_ninja
+from asyncspec.runners.torch.flashinfer.attention import find_ninja
 from tests.models import save_tiny_model
 from tests.runners.torch.driving import start
 

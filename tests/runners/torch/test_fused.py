@@ -10,7 +10,7 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 from asyncspec.runners.torch import runner as runner_module
-from asyncspec.runners.torch.flashinfer_operators import FLASHINFER
+from asyncspec.runners.torch.flashinfer.operators import FLASHINFER
 from asyncspec.runners.torch.fused.projections import Projections
 from asyncspec.runners.torch.operators import PLAIN
 from tests.models import save_tiny_model

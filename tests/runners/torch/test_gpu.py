@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from asyncspec.runners.torch.flashinfer_operators import FLASHINFER
+from asyncspec.runners.torch.flashinfer.operators import FLASHINFER
 from asyncspec.types.errors import EngineError
 from asyncspec.types.plan import Row, Run, Sampling, pages_for
 from tests.cores import Oracle, open_rig

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from asyncspec.models.checkpoint import Checkpoint
-from asyncspec.runners.torch import int4
 from asyncspec.runners.torch.model import load_model
-from asyncspec.runners.torch.quantization import has_fp8_kernels
+from asyncspec.runners.torch.weights import int4
+from asyncspec.runners.torch.weights.quantization import has_fp8_kernels
 from asyncspec.types.config import EngineConfig
 from tests.runners.torch import int4_stand_in
 from tests.runners.torch.checkpoints import (

@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from asyncspec.runners.torch.flashinfer import library
+from asyncspec.runners.torch.flashinfer.attention import library
 from asyncspec.runners.torch.graphs import buckets_for
 from asyncspec.types.plan import Row, Run, Sampling, pages_for
 from tests.models import save_tiny_model

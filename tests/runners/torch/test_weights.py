@@ -16,8 +16,9 @@ from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 
 from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.models.gguf.checkpoint import GgufCheckpoint
-from asyncspec.runners.torch import int4, model, quantization, ranks, reading
-from asyncspec.runners.torch.precision import describe_weights
+from asyncspec.runners.torch import model, ranks
+from asyncspec.runners.torch.weights import int4, quantization, reading
+from asyncspec.runners.torch.weights.precision import describe_weights
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
 from tests.runners.cpu.helpers import copy_model
@@ -233,7 +234,7 @@ def test_fp8_stays_8_bit_where_there_are_kernels_for_it(tmp_path, monkeypatch, s
     monkeypatch.setattr(quantization, "has_fp8_kernels", lambda device: True)
     monkeypatch.setattr(torch.xpu, "is_available", lambda: True)  # the check of transformers that is least entangled
     likewise = (
-        "import torch, asyncspec.runners.torch.quantization as q; "
+        "import torch, asyncspec.runners.torch.weights.quantization as q; "
         "q.has_fp8_kernels = torch.xpu.is_available = lambda *_: 1"
     )
     monkeypatch.setattr(ranks, "_PROGRAM", f"{likewise}; {ranks._PROGRAM}")

@@ -21,9 +21,10 @@ from asyncspec.models.quantized.methods import converter
 from asyncspec.models.quantized.parts import ungrouped
 from asyncspec.models.safetensors import open_files, short_name
 from asyncspec.models.tensor import Tensor, Tensors
-from asyncspec.runners.torch import int4, transformers_internals
+from asyncspec.runners.torch import transformers_internals
 from asyncspec.runners.torch.attention import IMPLEMENTATION
-from asyncspec.runners.torch.quantization import WIDENED
+from asyncspec.runners.torch.weights import int4
+from asyncspec.runners.torch.weights.quantization import WIDENED
 from asyncspec.types.errors import UnsupportedError
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from asyncspec.runners.torch.attention import Pages, Write
-from asyncspec.runners.torch.flashinfer import library
+from asyncspec.runners.torch.flashinfer.attention import library
 from asyncspec.runners.torch.operators import Norm, Operators, Rotate
 from asyncspec.types.plan import PAGE_SIZE
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from asyncspec.runners.torch.attention import Backend, Layer, Pages
 from asyncspec.runners.torch.batch import SHORT_SPAN, Spans, ints
-from asyncspec.runners.torch.flashinfer import FlashInferBackend, find_ninja
-from asyncspec.runners.torch.flashinfer_operators import FLASHINFER
+from asyncspec.runners.torch.flashinfer.attention import FlashInferBackend, find_ninja
+from asyncspec.runners.torch.flashinfer.operators import FLASHINFER
 from asyncspec.runners.torch.fused.decoder import Attention, Decoder, Gated
 from asyncspec.runners.torch.operators import PLAIN, Operators
 from asyncspec.runners.torch.sdpa import SdpaBackend

@@ -8,7 +8,8 @@ import torch
 
 from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.models.quantized.methods import converter
-from asyncspec.runners.torch import int4, transformers_internals
+from asyncspec.runners.torch import transformers_internals
+from asyncspec.runners.torch.weights import int4
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import UnsupportedError
 

@@ -1,0 +1,1 @@
+"""Quantized checkpoints on torch: who reads them, what stays packed, and what the summary says."""
