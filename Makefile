@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 KERNELS := CMakeLists.txt $(shell find asyncspec -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve test test-fast test-install test-gpu lint setup
+.PHONY: serve test test-fast test-install test-compile test-gpu lint setup
 
 serve: setup
 	$(BIN)/asyncspec serve $(MODEL) $(ARGS)
@@ -16,6 +16,9 @@ test-fast: .venv/flashinfer
 
 test-install:
 	PYTHON=$(PYTHON) tests/install/run.sh
+
+test-compile: .venv/flashinfer
+	ASYNCSPEC_COMPILE_ALL=1 $(BIN)/pytest tests/runners/torch/test_compile.py
 
 test-gpu: .venv/quantizers
 	$(BIN)/pip install --quiet --editable '.[cuda]'

@@ -40,7 +40,8 @@ class Reply:
         self.tokens += event.tokens
         self.text += event.text
         self.logprobs += event.logprobs or []
-        self.prompt_logprobs = self.prompt_logprobs or event.prompt_logprobs
+        if self.prompt_logprobs is None:
+            self.prompt_logprobs = event.prompt_logprobs
         if event.finish:
             self.outcome = event.finish.reason, event.finish.stop_reason, event.finish.completion_tokens
 

@@ -66,7 +66,9 @@ class Core:
         commits = self._commit_all(step, picks)
         if not self._next and self.runner.info.queues and go_on():
             self._next = self._launch()
-        return {choice: self._report(choice, commit) for choice, commit in commits.items()}
+        outcomes = {choice: self._report(choice, commit) for choice, commit in commits.items()}
+        self._overlap.leave()
+        return outcomes
 
     def _launch(self, *, ahead: bool = False) -> Step | None:
         """Plans a step, if there is work, and starts its forward pass. `ahead` says that the last picks are unread."""
@@ -118,6 +120,7 @@ class Core:
         if step.error:
             raise step.error
         drafts, timing = step.drafts, step.timing
+        timing.resumed = time.perf_counter()
         masked = {choice: draft for choice, draft in drafts.items() if draft is not NO_GUESSES}
         masks = {choice: masked.pop(choice).masks() for choice in self._paced(dict(masked))}
         for choice in masked:  # the pacer left it out, so its pick does not count
@@ -152,7 +155,8 @@ class Core:
 
         self.totals.steps += 1
         self.pacer.end_step()
-        self._overlap.observe(step.timing, [RunSize.of(run) for run in step.plan.values()], self.pacer.spent)
+        sizes = [RunSize.of(run) for run in step.plan.values()]
+        self._overlap.observe(step.timing, sizes, self.pacer.spent, step.surprise(picks))
         return commits
 
     def _commit(self, choice: Choice, draft: Guesses, picks: Picks, step: Step) -> Commit | Exception:

@@ -27,6 +27,17 @@ class Step(Struct):
         self.chunks.pop(choice, None)
         self.drafts.pop(choice, None)
 
+    def surprise(self, picks: dict[Choice, Picks]) -> float:
+        """The mean by which first guesses, verified or not, beat their chances. 0 unless drafts were optional."""
+        if self.timing.gain is None:
+            return 0.0
+        errors = [
+            (picks[choice].tokens[0] == slot.token) - slot.chance
+            for choice, draft in self.drafts.items()
+            if (slot := draft.slots[0]).forecast
+        ]
+        return sum(errors) / max(1, len(errors))
+
     @contextmanager
     def presumed(self, scheduler: Scheduler[Choice]) -> Iterator[None]:
         """Advances the choices as the commit would. Inside the block, each pick is a reference to its run."""

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from itertools import count
 from operator import attrgetter
 from typing import Generic, TypeVar
@@ -140,5 +140,7 @@ class Shares(Generic[S]):
         self.running.remove(sequence)
 
 
-def _distinct_pages(sequences: Iterable[Sequence]) -> int:
+def _distinct_pages(sequences: list[S]) -> int:
+    if len(sequences) == 1:  # asked of every request in each step that another waits for pages
+        return len(sequences[0].pages)
     return len(set().union(*(sequence.pages for sequence in sequences)))

@@ -113,12 +113,14 @@ def test_speculation_is_as_fast_as_the_better_of_drafting_and_launching_ahead(si
     assert rate() > 0.97 * max(rate(speculation="off"), rate(chains=False))
 
 
-def test_drafting_returns_when_guesses_become_right(simulate):
-    simulation, _ = simulate(accuracy=0.0)
-    plain = simulation.throughput(1)
-    simulation.drafter.accuracy = 0.9
-    simulation.throughput(1)
-    assert simulation.throughput(1) > 2 * plain
+def test_drafting_soon_returns_when_guesses_become_right(simulate):
+    def rate(chains):
+        simulation, _ = simulate(chains, accuracy=0.0)
+        simulation.throughput(1)
+        simulation.drafter.accuracy = 0.9
+        return simulation.throughput(1)
+
+    assert rate(chains=True) > 0.85 * rate(chains=False)
 
 
 @pytest.mark.parametrize("chains", [True, False])
@@ -128,6 +130,17 @@ def test_the_curve_learns_a_steps_own_cost_however_it_overlaps(simulate, chains)
     simulation.throughput(4)
     forecast = simulation.core.scheduler.costs.seconds([RunSize(1, 1, 50)] * 4)
     assert forecast == pytest.approx(device.curve(4) + LAUNCH, rel=0.03)
+
+
+@pytest.mark.parametrize("chains", [True, False])
+def test_the_curve_does_not_learn_the_time_that_the_host_was_away(simulate, chains):
+    simulation, device = simulate(chains, speculation="off")
+    simulation.add(tokens=300)
+    while simulation.core.busy:
+        steps(simulation, 2)
+        simulation.now += 0.03
+    forecast = simulation.core.scheduler.costs.seconds([RunSize(1, 1, 50)])
+    assert forecast == pytest.approx(device.curve(1) + LAUNCH, rel=0.1)
 
 
 def test_a_choice_that_leaves_between_two_steps_gets_its_own_tokens_on_its_return(simulate):

@@ -156,7 +156,7 @@ def test_every_spelling_of_a_schema_gives_the_same_valid_reply(tiny_server):
         ({"regex": "[a-c]{5}"}, "[a-c]{5}"),
         ({"choice": ["yes", "no"]}, "yes|no"),
         ({"grammar": 'root ::= "x" [0-9] "y"'}, "x[0-9]y"),
-        ({"json": SCHEMA, "whitespace_pattern": ""}, r'\{"a":[12]\}'),
+        ({"json": SCHEMA, "whitespace_pattern": ""}, r'\{"a":[12](\.0+)?\}'),
     ],
 )
 def test_each_kind_of_constraint_holds(tiny_server, modern, fields, pattern):

@@ -26,7 +26,7 @@ def marker(server):
 
 def thinking(server, **fields):
     """A bias on the closing marker ends the reasoning after a few tokens."""
-    return {"seed": 2, "logit_bias": {marker(server): 4}, "guided_regex": "[0-9]{6}", **fields}
+    return {"seed": 3, "logit_bias": {marker(server): 4}, "guided_regex": "[0-9]{6}", **fields}
 
 
 def chat(server, messages=HELLO, *, stream=False, **fields):

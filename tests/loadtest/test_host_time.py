@@ -13,7 +13,7 @@ def test_every_load_is_reported_and_one_over_the_limit_fails_the_run(tiny_model,
         host_time.main([tiny_model, "--sequences", "2", "--contexts", "20", "--rounds", "1"])
     assert ending.value.code
     rows = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines()[2:]]
-    assert [row[2].strip() for row in rows] == ["off", "on", "off", "on"]
+    assert [row[2].strip() for row in rows] == ["off", "on", "off", "on", "fixed, one guess"]
     assert all(float(row[3]) > 0 for row in rows)
 
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncspec.runners.torch.tables import Changes, Ints, Table, ranges
-from asyncspec.types.plan import PAGE_SIZE, Plan, Run
+from asyncspec.types.plan import PAGE_SIZE, Plan
 
 SHORT_SPAN = 64  # the most tokens of a span that is attended like a decode
 
@@ -75,11 +75,6 @@ class Spans(Struct, frozen=True):
         positions = ranges(self.starts, self.lengths)
         pages = self.pages.host[self.seats.repeat(self.lengths), positions // PAGE_SIZE].astype(np.int64)
         return positions, pages * PAGE_SIZE + positions % PAGE_SIZE
-
-
-def scored_rows(run: Run) -> list[int]:
-    """The indices, in `run.rows`, of the rows that need logits."""
-    return [index for index, row in enumerate(run.rows) if row.forced is None or run.sampling.logprobs is not None]
 
 
 def ints(values: Iterable[int]) -> Ints:

@@ -193,6 +193,7 @@ class TorchRunner:
     def close(self) -> None:
         self._model = self._graphs = self._step = self._last = None
         self._backend = SdpaBackend([], self._dtype, self._device)
+        self._sampler = Sampler(self._vocab_size, torch.device("cpu"))
         self._forward.close()
         gc.collect()  # a transformers model has reference cycles
         torch.cuda.empty_cache()

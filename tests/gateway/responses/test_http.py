@@ -152,7 +152,7 @@ def test_the_guide_starts_after_the_reasoning(thinker, seed):
     assert response["usage"]["output_tokens_details"]["reasoning_tokens"] == tokens.index("</think>") + 1
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, 1, 3])  # these write text before their call
 def test_logprobs_cover_the_text_and_leave_out_reasoning_and_calls(thinker, seed):
     request = {"tools": [TOOL], "top_logprobs": 1, "bias": {"<tool_call>": 4, "<|im_end|>": 2}}
     response, tokens = think(thinker, seed, **request)

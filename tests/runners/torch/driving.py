@@ -147,3 +147,22 @@ def assert_launching_ahead_changes_nothing(rig, monkeypatch):
     assert rig.run(core, requests, overlap=True) == baseline
     assert core.scheduler.preemptions
     assert sum(plan[0].tokens[0] < 0 for plan in plans) > len(plans) / 2
+
+
+def assert_parts_only_at_near_ties(replies, baseline, tolerance):
+    """For greedy replies with two logprobs."""
+    for reply, plain in zip(replies, baseline, strict=True):
+        for token, entry in zip(reply.tokens, plain.logprobs, strict=True):
+            if token != entry.token:
+                assert entry.top[0][1] - entry.top[1][1] < tolerance
+                break
+
+
+def assert_graphs_can_be_launched_ahead(rig, monkeypatch):
+    runner, plans = rig.loaded.runner, []
+    requests = [rig.request(text, temperature=0, logprobs=2, ignore_eos=True, max_tokens=12) for text in random_texts()]
+    baseline, forward = rig.baseline(*requests), runner.forward
+    monkeypatch.setattr(runner, "info", replace(runner.info, queues=True, chains=True))
+    monkeypatch.setattr(runner, "forward", lambda plan: plans.append(plan) or forward(plan))
+    assert_parts_only_at_near_ties(rig.run(rig.core(speculation="off", rows=24), requests, 2, True), baseline, 0.03)
+    assert runner._graphs and sum(plan[0].tokens[0] < 0 for plan in plans) > len(plans) / 2

@@ -8,7 +8,6 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
-from asyncspec.runners.torch.batch import scored_rows
 from asyncspec.types.mask import mask_of
 from asyncspec.types.plan import Row, Run, Sampling
 from tests.models import save_tiny_model
@@ -116,3 +115,8 @@ def assert_same(found, expected):
     (*ids, values), (*expected_ids, expected_values) = split(found), split(expected)
     assert ids == expected_ids
     assert values == pytest.approx(expected_values, abs=2e-5)
+
+
+def scored_rows(run):
+    """The indices, in `run.rows`, of the rows that need logits."""
+    return [index for index, row in enumerate(run.rows) if row.forced is None or run.sampling.logprobs is not None]

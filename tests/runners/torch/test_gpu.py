@@ -15,6 +15,8 @@ from tests.cores import Oracle, open_rig
 from tests.models import save_tiny_model
 from tests.runners.torch.driving import (
     FLASHINFER_GEMMA,
+    assert_graphs_can_be_launched_ahead,
+    assert_parts_only_at_near_ties,
     assert_same_picks,
     assert_speculation_changes_nothing,
     dense_logprobs,
@@ -79,7 +81,7 @@ def test_sdpa_launches_nothing_of_cudnn(tiny_model):
 
 
 @pytest.mark.parametrize(("dtype", "length"), [("float16", 1), ("float16", 600), ("float32", 1)])
-def test_forward_returns_while_the_device_is_busy(model, dtype, length):
+def test_forward_and_pick_return_while_the_device_is_busy(model, dtype, length):
     """Under a graph, outside one, and on SDPA."""
     runner, plan = start(model, "cuda", dtype=dtype), [prompt(length)]
     for _ in range(2):  # pinning new memory may wait, so the first round gives torch some to reuse
@@ -87,6 +89,7 @@ def test_forward_returns_while_the_device_is_busy(model, dtype, length):
         torch.cuda._sleep(4 * 10**9)  # cycles
         busy = torch.cuda.current_stream().record_event()
         runner.forward(plan)
+        runner.pick([[None]])
         runner.forward(plan)
     assert not busy.query()
 
@@ -156,12 +159,13 @@ def test_a_draft_model_under_graphs_departs_from_plain_decoding_only_at_near_tie
         assert "FlashInfer" in rig.info.runner.hardware
         requests = [rig.request(text, temperature=0, logprobs=2, ignore_eos=True) for text in random_texts()]
         core = rig.core(drafters=[])
-        for reply, plain in zip(rig.run(core, requests), rig.baseline(*requests), strict=True):
-            for token, entry in zip(reply.tokens, plain.logprobs, strict=True):
-                if token != entry.token:
-                    assert entry.top[0][1] - entry.top[1][1] < TOLERANCE["float16"]
-                    break
+        assert_parts_only_at_near_ties(rig.run(core, requests), rig.baseline(*requests), TOLERANCE["float16"])
         assert core.totals.speculation.accepted["draft_model"]
+
+
+def test_graphs_can_be_launched_ahead(model, monkeypatch):
+    with open_rig(model, device="cuda", dtype="float16") as rig:
+        assert_graphs_can_be_launched_ahead(rig, monkeypatch)
 
 
 def test_the_cache_fills_the_share_of_memory_that_was_asked_for(model):

@@ -11,8 +11,17 @@ import torch
 from asyncspec.runners.torch.flashinfer.attention import library
 from asyncspec.runners.torch.graphs import buckets_for
 from asyncspec.types.plan import Row, Run, Sampling, pages_for
+from tests.cores import open_rig
 from tests.models import save_tiny_model
-from tests.runners.torch.driving import FLASHINFER_GEMMA, dense_logprobs, paged_logprobs, random_texts, start, step
+from tests.runners.torch.driving import (
+    FLASHINFER_GEMMA,
+    assert_graphs_can_be_launched_ahead,
+    dense_logprobs,
+    paged_logprobs,
+    random_texts,
+    start,
+    step,
+)
 from tests.runners.torch.stand_ins import Graph, Prefill, Small
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("gpu_stand_ins")]
@@ -35,6 +44,11 @@ def assert_serves(runner, folder, **options):
     texts = random_texts()
     found = paged_logprobs(runner, texts, **options)
     torch.testing.assert_close(found, dense_logprobs(folder, texts), atol=0.02, rtol=0)
+
+
+def test_graphs_can_be_launched_ahead(llama, monkeypatch):
+    with open_rig(llama, runner="torch", device="cpu", **SMALL) as rig:
+        assert_graphs_can_be_launched_ahead(rig, monkeypatch)
 
 
 def test_padded_graphs_and_the_steps_too_large_for_them_equal_transformers(gemma):

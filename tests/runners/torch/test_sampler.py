@@ -9,12 +9,11 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from asyncspec.runners.torch.batch import scored_rows
 from asyncspec.runners.torch.sampler import plain
 from asyncspec.types.mask import mask_of
 from asyncspec.types.plan import Row, Run, Sampling
 from tests.runners.torch.interpreter import interpreting, take_steps
-from tests.runners.torch.sampling import KINDS, NAN_TOKEN, VOCAB, Oracle, assert_same, random_steps
+from tests.runners.torch.sampling import KINDS, NAN_TOKEN, VOCAB, Oracle, assert_same, random_steps, scored_rows
 
 
 @pytest.fixture(scope="module")
