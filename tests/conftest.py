@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 
@@ -17,6 +18,12 @@ settings.load_profile("seeded")
 
 # A shell starts its background jobs with SIGINT ignored, which the tests of Ctrl-C and their children would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def default_log_level():
+    """`serve` lowers it for the whole process, which would change what later tests find in the log."""
+    logging.getLogger("asyncspec").setLevel(logging.NOTSET)
 
 
 def pytest_itemcollected(item):
