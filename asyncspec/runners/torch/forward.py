@@ -12,8 +12,9 @@ from asyncspec.runners.torch.attention import Backend, Layer, PagedPass, Pages, 
 from asyncspec.runners.torch.flashinfer.trials import proven_operators
 from asyncspec.runners.torch.fused.decoder import Decoder
 from asyncspec.runners.torch.fused.structure import read_decoder
-from asyncspec.runners.torch.fused.trial import largest_error, tolerance
+from asyncspec.runners.torch.fused.trial import largest_error
 from asyncspec.runners.torch.head import find_head, head_input
+from asyncspec.runners.torch.layers import tolerance
 from asyncspec.runners.torch.operators import PLAIN
 from asyncspec.runners.torch.tuning import optimize_modules
 from asyncspec.types.errors import UnsupportedError

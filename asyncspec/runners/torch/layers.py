@@ -25,10 +25,14 @@ def find_layers(model: Any) -> list[Layer]:
     if expected.isnan().any():
         raise UnsupportedError(f"its logits are not numbers in {model.dtype}")
     _, shuffled = _run(model, _SHUFFLED)
-    tolerance = max(1e-4, 4 * torch.finfo(model.dtype).eps)
-    if not (shuffled - expected).norm() <= tolerance * expected.norm():
+    if not (shuffled - expected).norm() <= tolerance(model.dtype) * expected.norm():
         raise UnsupportedError("it mixes tokens outside attention, or ignores position ids")
     return layers
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """The relative error that a trial puts down to rounding."""
+    return max(1e-4, 4 * torch.finfo(dtype).eps)
 
 
 def dense_attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, extra: dict[str, Any]) -> Tensor:

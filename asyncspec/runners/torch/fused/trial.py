@@ -51,10 +51,6 @@ def largest_error(decoder: Decoder, model: Any, head: Head, max_positions: int) 
     return torch.stack(errors).max()
 
 
-def tolerance(dtype: torch.dtype) -> float:
-    return max(1e-4, 4 * torch.finfo(dtype).eps)
-
-
 def _record(norms: list[Norm], model: Any, head: Head, tokens: Tensor, positions: Tensor) -> _Seen:
     seen, weights = _Seen(), {id(norm.weight) for norm in norms}
 
