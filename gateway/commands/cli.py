@@ -1,84 +1,39 @@
-"""The `asyncspec` command. It imports the server only once the settings are known, so help and refusals are quick."""
+"""The `asyncspec` command. A command reads its flags before any heavy import, so help and refusals are quick."""
 
-import argparse
 import os
 import signal
 import sys
-from collections.abc import Mapping, Sequence
-from typing import NoReturn
 
 import asyncspec
-from asyncspec.engine.options import unknown_option
-from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
-from gateway.commands.flags import HELP, add_flags, flag
-from gateway.settings import DEFAULT_MODEL, GatewayConfig, settings_from
+from gateway.commands.arguments import Parser, read_settings
+
+
+def _serve(arguments: list[str]) -> None:
+    engine, gateway = read_settings(arguments, os.environ)
+
+    from gateway.commands.serve import serve
+
+    serve(engine, gateway)
+
+
+_COMMANDS = {
+    "serve": (_serve, "serve a model over OpenAI's API"),
+}
 
 
 def main() -> None:
+    parser = Parser(prog="asyncspec", description="An LLM server with speculative and guided decoding.")
+    parser.add_argument("--version", action="version", version=asyncspec.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, text) in _COMMANDS.items():
+        commands.add_parser(name, help=text)
     try:
-        engine, gateway = read_settings(sys.argv[1:], os.environ)
-
-        from gateway.commands.serve import serve
-
-        serve(engine, gateway)
+        run, _ = _COMMANDS[parser.parse_args(sys.argv[1:2]).command]
+        run(sys.argv[2:])
     except StartupError as error:
         sys.exit(f"asyncspec: {error}")
     except MemoryError:
         sys.exit("asyncspec: There is too little memory for this model.")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-
-
-def read_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[EngineConfig, GatewayConfig]:
-    parsed, unknown = _parser().parse_known_args([_with_dashes(argument) for argument in arguments])
-    if unknown:
-        _refuse(unknown)
-    options = {name: value for name, value in vars(parsed).items() if value is not None}
-
-    if len(options.get("served_model_names", ())) > 1 and not options.keys() & {"positional_model", "model"}:
-        raise StartupError("--served-model-name takes every word after it, so give MODEL before it.")
-    if "api_key" in options:
-        options["api_key"], *others = options["api_key"]
-        if others:  # vLLM takes several keys
-            raise StartupError("--api-key takes one key, so give MODEL before it.")
-
-    model = options.pop("positional_model", options.get("model", DEFAULT_MODEL))
-    if options.setdefault("model", model) != model:
-        raise StartupError(f"Give one model, not {model} and {options['model']}.")
-    return settings_from(options, environment)
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise StartupError(f"{message[0].upper()}{message[1:]}; see {self.prog} --help.")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="asyncspec", description="An LLM server with speculative and guided decoding.")
-    parser.add_argument("--version", action="version", version=asyncspec.__version__)
-    serve = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
-        "serve",
-        help="serve a model over OpenAI's API",
-        usage="%(prog)s [MODEL] [options]",
-        description="Serves a model over OpenAI's API, with a demo at /. In a flag, _ and - are the same.",
-        allow_abbrev=False,
-    )
-    serve.add_argument(
-        "positional_model", nargs="?", metavar="MODEL", help=f"a hub name or a folder (default: {DEFAULT_MODEL})"
-    )
-    add_flags(serve)
-    return parser
-
-
-def _with_dashes(argument: str) -> str:
-    name, equals, value = argument.partition("=")
-    return name.replace("_", "-") + equals + value if name.startswith("--") else argument
-
-
-def _refuse(unknown: list[str]) -> NoReturn:
-    for argument in unknown:
-        if argument.startswith("-"):
-            known = [flag(name) for helps in HELP.values() for name in helps]
-            raise StartupError(unknown_option(argument.partition("=")[0], known))
-    raise StartupError(f"{unknown[0]} follows no flag, and the model is already given.")

@@ -5,7 +5,7 @@ import pytest
 
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
-from gateway.commands.cli import read_settings
+from gateway.commands.arguments import read_settings
 from gateway.settings import DEFAULT_MODEL, GatewayConfig, settings_from
 
 VLLM_FLAGS = """--max-model-len 2048 --use-v2-block-manager my_org/my_model --served-model-name a_b c --port=9000
@@ -19,13 +19,13 @@ def run(*arguments, python=()):
 
 
 def test_no_flags_means_the_default_model_on_loopback():
-    assert read_settings(["serve"], {}) == (EngineConfig(model=DEFAULT_MODEL), GatewayConfig(host="127.0.0.1"))
+    assert read_settings([], {}) == (EngineConfig(model=DEFAULT_MODEL), GatewayConfig(host="127.0.0.1"))
 
 
 @pytest.mark.parametrize("separator", "-_")
 def test_vllm_flags_work_in_both_spellings(separator):
     arguments = [word[:2] + word[2:].replace("-", separator) for word in VLLM_FLAGS.split()]
-    engine, gateway = read_settings(["serve", *arguments], {})
+    engine, gateway = read_settings(arguments, {})
     assert engine == EngineConfig(
         model="my_org/my_model",
         max_model_len=2048,
@@ -39,7 +39,7 @@ def test_vllm_flags_work_in_both_spellings(separator):
 
 def test_speculative_config_is_json():
     config = '{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}'
-    engine, _ = read_settings(["serve", "--model", "m", "--speculative_config", config], {})
+    engine, _ = read_settings(["--model", "m", "--speculative_config", config], {})
     assert engine == EngineConfig(model="m", num_speculative_tokens=5, ngram_prompt_lookup_max=4)
 
 
@@ -54,7 +54,7 @@ def test_speculative_config_is_json():
     ],
 )
 def test_the_key_comes_from_the_flag_or_else_the_environment(flags, environment, key):
-    assert read_settings(["serve", *flags], environment)[1].api_key == key
+    assert read_settings(flags, environment)[1].api_key == key
 
 
 def test_a_serve_config_may_leave_values_blank_and_give_one_value_for_a_list():
@@ -80,7 +80,7 @@ def test_a_serve_config_may_leave_values_blank_and_give_one_value_for_a_list():
 )
 def test_a_refusal_names_the_flag(arguments, message):
     with pytest.raises(StartupError, match=message):
-        read_settings(["serve", *arguments], {})
+        read_settings(arguments, {})
 
 
 def test_help_lists_every_setting_and_imports_nothing_heavy():
@@ -105,4 +105,4 @@ def test_a_failed_start_is_one_sentence_and_a_nonzero_exit(tmp_path):
 )
 def test_replicas_share_the_cores(monkeypatch, flags, threads):
     monkeypatch.setattr("gateway.settings.available_cores", lambda: 8)
-    assert read_settings(["serve", *flags], {})[0].threads == threads
+    assert read_settings(flags, {})[0].threads == threads

@@ -6,7 +6,7 @@ import pytest
 from websockets.sync.client import connect as open_socket
 
 from asyncspec.types.errors import StartupError
-from gateway.commands.cli import read_settings
+from gateway.commands.arguments import read_settings
 from tests.gateway.wire import CHAT, HELLO, last_event
 from tests.server import running_server
 
@@ -70,9 +70,9 @@ def test_the_prompts_of_a_completion_share_a_group_a_priority_and_a_prediction(s
 
 def test_the_policy_and_the_limits_are_flags():
     flags = "--scheduling-policy priority --max-buffered-bytes 5000000 --max-connections 7 --max-request-seconds 1.5"
-    engine, gateway = read_settings(["serve", *flags.split()], {})
+    engine, gateway = read_settings(flags.split(), {})
     assert engine.scheduling_policy == "priority"
     assert (gateway.buffered_bytes, gateway.max_connections, gateway.max_request_seconds) == (5_000_000, 7, 1.5)
     for flag in flags.split()[::2]:
         with pytest.raises(StartupError, match=flag[2:].replace("-", ".")):
-            read_settings(["serve", flag, "0"], {})
+            read_settings([flag, "0"], {})
