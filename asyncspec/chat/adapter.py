@@ -61,6 +61,9 @@ class TemplateAdapter:
             return f"The chat template starts answers with {lead!r}, which stays in the content."
         return None
 
+    def reads(self, variable: str) -> bool:
+        return variable in self._template.variables
+
     def render(
         self,
         messages: list[TemplateMessage],
@@ -69,6 +72,7 @@ class TemplateAdapter:
         *,
         answer: Constraint | None = None,
         must_call: bool = False,
+        verbosity: str | None = None,
         prompting: bool = True,
         continuing: bool = False,
     ) -> str:
@@ -92,6 +96,8 @@ class TemplateAdapter:
                 fitted = _told(fitted, "\n\n".join([*listing, how]), "system")
             if answer and self._own_results:
                 fitted = _told(fitted, instructions.how_to_answer(answer), self._role_for_format)
+            if verbosity in instructions.VERBOSITY:
+                fitted = _told(fitted, instructions.VERBOSITY[verbosity], self._role_for_format)
             return render_with_system(fitted, render)
 
         try:

@@ -1,12 +1,15 @@
 """A conversation and all that is asked of its reply. Every protocol, and the Python API, translates into this."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from msgspec import Struct, field
 
 from asyncspec.chat.messages import FunctionTool, Message, ToolChoice
 from asyncspec.types.constraint import GuideOptions
 from asyncspec.types.request import SamplingParams
+
+Verbosity = Literal["low", "medium", "high"]
+_OF_SOME_PROTOCOLS = ("verbosity", "documents", "add_special_tokens")
 
 
 class ChatOptions(Struct, frozen=True, kw_only=True):
@@ -20,16 +23,18 @@ class ChatOptions(Struct, frozen=True, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
     thinking_token_budget: int | None = None
+    verbosity: Verbosity | None = None
+    documents: list[dict[str, str]] | None = None  # for a template that reads them
+    add_special_tokens: bool | None = None  # the tokenizer's, such as BOS, on top of those that the template writes
 
     @classmethod
     def of(cls, body: Struct, **translated: Any) -> Self:
         """Takes each option from `translated`, or else from the body's field of that name.
 
-        A body that has no such field raises AttributeError, so a protocol cannot drop an option unnoticed.
+        A body that lacks one that all protocols have raises AttributeError, so it cannot drop the option unnoticed.
         """
-        return cls(
-            **{name: getattr(body, name) for name in cls.__struct_fields__ if name not in translated}, **translated
-        )
+        names = (name for name in cls.__struct_fields__ if name not in _OF_SOME_PROTOCOLS or hasattr(body, name))
+        return cls(**{name: getattr(body, name) for name in names if name not in translated}, **translated)
 
 
 class Conversation(Struct, frozen=True):

@@ -18,6 +18,10 @@ _EXAMPLES = {
 _ANSWER_EXAMPLE = (
     'User: Result: 573 km\n\nNow answer me in this format: {"kilometres": ...}\nAssistant: {"kilometres": 573}'
 )
+VERBOSITY = {
+    "low": "Keep your answers short: give only what was asked for.",
+    "high": "Give long and thorough answers, with details and explanations.",
+}
 
 
 def tool_list(tools: list[dict[str, Any]]) -> str:

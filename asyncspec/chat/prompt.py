@@ -87,6 +87,8 @@ class Chat:
         tools = [function.for_guide() for function in functions]
         calls = ToolCalls(tools, adapter.calls.formats, required, parallel) if tools else None
 
+        if options.documents and not adapter.reads("documents"):
+            raise RequestError("The chat template does not read documents; put them in a message.", "documents")
         variables = self._variables | _template_variables(options)
         text = adapter.render(
             [message.for_template() for message in conversation.messages],
@@ -94,6 +96,7 @@ class Chat:
             variables,
             answer=params.structured_outputs,
             must_call=required,
+            verbosity=options.verbosity,
             prompting=options.add_generation_prompt is not False,
             continuing=bool(options.continue_final_message),
         )
@@ -114,7 +117,8 @@ class Chat:
         if (guide := params.structured_outputs) and (guide.calls or guide.has_rule) and conversation.guide_options:
             params = replace(params, structured_outputs=conversation.guide_options.apply(guide))
         prediction = self.tokenizer.encode(conversation.prediction) if conversation.prediction else []
-        request = Request(self.tokenizer.encode(text), params, prediction, conversation.cache_salt)
+        tokens = self.tokenizer.encode(text, add_special_tokens=bool(options.add_special_tokens))
+        request = Request(tokens, params, prediction, conversation.cache_salt)
         return ChatPrompt(text, request, framing)
 
     def _adapter(self, *, with_tools: bool) -> TemplateAdapter:
@@ -171,4 +175,5 @@ def _check(conversation: Conversation) -> None:
 def _template_variables(options: ChatOptions) -> dict[str, Any]:
     effort = options.reasoning_effort
     variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-    return variables | (options.chat_template_kwargs or {})
+    documents = {"documents": options.documents} if options.documents else {}
+    return variables | (options.chat_template_kwargs or {}) | documents

@@ -3,11 +3,13 @@
 import json
 from collections.abc import Mapping
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
@@ -33,6 +35,11 @@ class Template:
         except jinja2.TemplateSyntaxError as error:
             cause = (error.message or "").rstrip(".")
             raise StartupError(f"The chat template has an error on line {error.lineno}: {cause}.") from None
+
+    @cached_property
+    def variables(self) -> set[str]:
+        """Those that it reads."""
+        return jinja2.meta.find_undeclared_variables(_environment().parse(self.source))
 
     def render(
         self,

@@ -146,6 +146,7 @@ def _history(previous_id: str | None, *stores: Store | None) -> bytes:
 
 
 def _new_response(job: Job, body: ResponseRequest, prompt: ChatPrompt, model: str) -> Response:
+    text = body.text or TextOptions()
     return Response(
         id=response_id(job),
         created_at=job.created,
@@ -157,7 +158,7 @@ def _new_response(job: Job, body: ResponseRequest, prompt: ChatPrompt, model: st
         max_output_tokens=prompt.request.params.max_tokens,
         temperature=prompt.request.params.temperature,
         top_p=prompt.request.params.top_p,
-        text=body.text if body.text and body.text.format else TextOptions(TextFormat("text")),
+        text=replace(text, format=text.format or TextFormat("text")),
         tools=body.tools or [],
         tool_choice=body.tool_choice,
         parallel_tool_calls=body.parallel_tool_calls,

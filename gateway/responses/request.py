@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncspec.chat import messages as chat
-from asyncspec.chat.conversation import ChatOptions, Conversation
+from asyncspec.chat.conversation import ChatOptions, Conversation, Verbosity
 from asyncspec.engine.defaults import SamplingDefaults
 from asyncspec.types.errors import RequestError
 from gateway.openai.fields import GenerationFields, StructuredOutputs
@@ -77,7 +77,7 @@ class TextFormat(Struct, omit_defaults=True):
 
 class TextOptions(Struct, omit_defaults=True):
     format: TextFormat | None = None
-    verbosity: Literal["medium"] | None = None
+    verbosity: Verbosity | None = None
 
 
 class ReasoningOptions(Struct):
@@ -146,6 +146,7 @@ class ResponseRequest(GenerationFields, kw_only=True):
             tools=[chat.FunctionTool(tool) for tool in self.tools or []],
             tool_choice=self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.for_chat(),
             reasoning_effort=(self.reasoning and self.reasoning.effort) or self.reasoning_effort,
+            verbosity=self.text and self.text.verbosity,
         )
         constraint = self.constraint(config, self._answer_format())
         params = self.sampling_params(

@@ -76,8 +76,8 @@ def tokenizer_with(*markers):
     return tokenizer
 
 
-def open_chat(folder, template=CHAT_TEMPLATE, *, markers=(), settings=None, **options):
-    tokenizer_with(*markers).save(str(folder / "tokenizer.json"))
+def open_chat(folder, template=CHAT_TEMPLATE, *, markers=(), tokenizer=None, settings=None, **options):
+    (tokenizer or tokenizer_with(*markers)).save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(json.dumps({"eos_token_id": EOS_IDS}))
     settings = {"bos_token": SPECIAL[0], "eos_token": SPECIAL[1], "chat_template": template} | (settings or {})
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

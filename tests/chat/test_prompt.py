@@ -1,5 +1,6 @@
 import msgspec
 import pytest
+from tokenizers.processors import TemplateProcessing
 
 from asyncspec.types.constraint import Constraint
 from asyncspec.types.errors import RequestError, StartupError
@@ -14,7 +15,7 @@ from tests.chat.samples import (
     open_chat,
     prepare,
 )
-from tests.models import CHAT_TEMPLATE
+from tests.models import CHAT_TEMPLATE, SPECIAL, byte_level_tokenizer
 
 NAMED = {"type": "function", "function": {"name": "clock"}}
 DIGITS = Constraint(regex="[0-9]+")
@@ -240,3 +241,29 @@ def test_bad_options_for_reasoning_name_their_cause(tmp_path):
         prepare(open_chat(tmp_path), thinking_token_budget=10)
     with pytest.raises(RequestError, match="at least 0"):
         prepare(open_chat(tmp_path, reasoning_parser="auto"), thinking_token_budget=-2)
+
+
+@pytest.mark.parametrize("template", [CHAT_TEMPLATE, ALTERNATING_TEMPLATE])
+def test_verbosity_is_asked_for_unless_it_is_medium(tmp_path, template):
+    chat, messages = open_chat(tmp_path, template), [{"role": "system", "content": "Be kind."}, *HELLO]
+    low, medium, high = (prepare(chat, messages, verbosity=level).text for level in ("low", "medium", "high"))
+    assert medium == prepare(chat, messages).text
+    assert "Be kind.\n\nKeep your answers short" in low
+    assert "Be kind.\n\nGive long and thorough answers" in high
+
+
+def test_documents_go_to_a_template_that_reads_them_and_are_refused_by_any_other(tmp_path):
+    documents = [{"title": "Moon", "text": "It is round."}]
+    reading = open_chat(tmp_path, "{% for one in documents or [] %}{{ one.text }}{% endfor %}" + CHAT_TEMPLATE)
+    assert prepare(reading, documents=documents).text == "It is round." + prepare(reading).text
+    other = open_chat(tmp_path, "You have no documents." + CHAT_TEMPLATE)
+    assert prepare(other, documents=[]) == prepare(other)
+    with pytest.raises(RequestError, match="does not read documents"):
+        prepare(other, documents=documents)
+
+
+def test_the_tokenizers_special_tokens_are_added_only_on_request(tmp_path):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.post_processor = TemplateProcessing(f"{SPECIAL[2]} $A", special_tokens=[(SPECIAL[2], 2)])
+    chat = open_chat(tmp_path, tokenizer=tokenizer)
+    assert prepare(chat, add_special_tokens=True).request.prompt == [2, *prepare(chat).request.prompt]
