@@ -13,7 +13,7 @@ from asyncspec.types.guide import GuideReport
 
 class Logprob(Struct, frozen=True):
     logprob: float
-    rank: int | None  # from 1; None for a token outside the alternatives asked for
+    rank: int | None  # from 1; None for a token outside the likeliest ones asked for
     decoded_token: str
 
 
@@ -75,12 +75,13 @@ def _advance_choice(choice: CompletionOutput, event: events.Event, tokenizer: To
     return choice
 
 
+def logprob_table(entry: events.Logprob, tokenizer: Tokenizer) -> dict[int, Logprob]:
+    """The token that stands at a position, and then the alternatives."""
+    table = {entry.token: Logprob(entry.logprob, None, tokenizer.decode([entry.token]))}
+    for rank, (token, logprob) in enumerate(entry.top, 1):
+        table[token] = Logprob(logprob, rank if entry.ranked else None, tokenizer.decode([token]))
+    return table
+
+
 def _tables(entries: list[events.Logprob], tokenizer: Tokenizer) -> list[dict[int, Logprob]]:
-    """For each position, the token that stands there and then the likeliest ones."""
-    tables = []
-    for entry in entries:
-        table = {entry.token: Logprob(entry.logprob, None, tokenizer.decode([entry.token]))}
-        for rank, (token, logprob) in enumerate(entry.top, 1):
-            table[token] = Logprob(logprob, rank, tokenizer.decode([token]))
-        tables.append(table)
-    return tables
+    return [logprob_table(entry, tokenizer) for entry in entries]

@@ -6,12 +6,13 @@ from msgspec.structs import replace
 
 from asyncspec.decoding.detokenizer import Detokenizer
 from asyncspec.decoding.noise import choice_key, row_key
+from asyncspec.decoding.repetition import Repetition
 from asyncspec.decoding.rules import Rules, check_request, make_group
 from asyncspec.decoding.trail import Trail
 from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.scheduling.sequence import Group, Sequence
 from asyncspec.types.errors import GuideError, RequestError
-from asyncspec.types.events import Event, Finish, Logprob, Source, Speculation
+from asyncspec.types.events import REPETITION, Event, Finish, Logprob, Source, Speculation
 from asyncspec.types.guide import CompiledGuide, Guide, Steering
 from asyncspec.types.plan import Row
 from asyncspec.types.request import Request
@@ -33,6 +34,8 @@ class Choice(Sequence):
         self._key = choice_key(rules.seed, index)
         self._detokenizer = Detokenizer(request.params.stop_strings)
         self._trail = Trail(request.params.stop_strings) if rules.guide and rules.has_stops else None
+        detection = request.params.repetition_detection
+        self._repetition = Repetition(detection) if detection and detection.max_pattern_size else None
         self._steered: list[Steering] = []  # since the last event
         self._noted: set[Steering] = set()
         self._cut_by_budget = False
@@ -112,6 +115,8 @@ class Choice(Sequence):
         prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
         steered, self._steered = self._steered, []
         self.reported = True
+        if logprobs and self.rules.sampling.logprob_tokens:
+            logprobs = [replace(entry, ranked=False) for entry in logprobs]
         return Event(
             self.index,
             self.tokens[len(self.tokens) - len(sources) :],
@@ -148,6 +153,8 @@ class Choice(Sequence):
             self._detokenizer.queued.append(rules.piece(token))
         if stopped or len(self.tokens) - self.prompt_length == rules.budget:
             self.finish_reason = "stop" if stopped else "length"
+        elif self._repetition and self._repetition.add(token) and self.written >= rules.request.params.min_tokens:
+            self.finish_reason, self.stop_reason = "length", REPETITION
 
     def _write(self, token: int, guide: Guide) -> tuple[bool, str | int | None]:
         """Adds the token's text. Returns whether the reply stops here, and why. A guided one stops only if valid."""

@@ -2,12 +2,13 @@
 
 import secrets
 
+from asyncspec.decoding.bans import Bans
 from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.scheduling.sequence import Group
 from asyncspec.types.errors import RequestError
 from asyncspec.types.events import Logprob
 from asyncspec.types.guide import CompiledGuide, Guide
-from asyncspec.types.mask import Mask, mask_of
+from asyncspec.types.mask import Mask, all_but
 from asyncspec.types.plan import Sampling
 from asyncspec.types.request import Request
 
@@ -52,8 +53,8 @@ def check_request(request: Request, tokenizer: Tokenizer, max_model_len: int) ->
     if len(request.committed) not in (0, params.n):
         raise RequestError("committed needs one list of tokens for each choice.", "committed")
     tokenizer.check_ids(request.prompt, "prompt")
-    tokenizer.check_ids(params.logit_bias or (), "logit_bias")
-    tokenizer.check_ids(params.stop_token_ids or (), "stop_token_ids")
+    for name in "logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids":
+        tokenizer.check_ids(getattr(params, name) or (), name)
     for tokens in request.committed:
         tokenizer.check_ids(tokens, "committed")
 
@@ -84,7 +85,8 @@ class Rules:
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=params.repetition_penalty,
             logit_bias=params.logit_bias or {},
-            logprobs=params.logprobs,
+            logprobs=len(params.logprob_token_ids or ()) or params.logprobs,
+            logprob_tokens=params.logprob_token_ids or [],
         )
         self.category: Category = guide is None, self.sampling.temperature == 0
         self.vocab_size = tokenizer.vocab_size
@@ -96,20 +98,28 @@ class Rules:
         self._pieces = tokenizer.pieces
         self._hidden = _hidden_tokens(request, tokenizer)
         self._no_stop_before = self.budget if guide and params.ignore_eos else params.min_tokens
-        self._not_stops = ~mask_of(self.eos_ids | self.stop_ids, self.vocab_size) if self._no_stop_before else None
-        self.masked_until = len(request.prompt) + (self.budget if guide else self._no_stop_before)  # a position
+        self._not_stops = all_but(self.eos_ids | self.stop_ids, self.vocab_size) if self._no_stop_before else None
+        self._bans = Bans(params, tokenizer) if params.allowed_token_ids or params.bad_words else None
+        masked = self.budget if guide or self._bans else self._no_stop_before
+        self.masked_until = len(request.prompt) + masked  # a position
         self.drafts = params.speculation != "off" and self.budget > 1
 
     def piece(self, token: int) -> bytes:
         return b"" if token in self._hidden else self._pieces[token]
 
-    def mask(self, guide: Guide, position: int) -> Mask | None:
-        """The guide's mask, without the stop tokens while it is too early to stop, unless nothing else is left."""
-        mask = guide.mask()
-        if self._not_stops is None or position >= self._no_stop_before:
-            return mask
-        narrowed = self._not_stops if mask is None else mask & self._not_stops
-        return narrowed if narrowed.any() else mask
+    def mask(self, guide: Guide, tokens: list[int], guesses: list[int]) -> Mask | None:
+        """For the pick after a choice's tokens and these guesses. The guide outranks the request's other wishes.
+
+        Each of those narrows the mask unless nothing would be left: its bans, and no stop while it is too early.
+        """
+        mask, prompt = guide.mask(), len(self.request.prompt)
+        wishes = self._bans.after(tokens[max(prompt, len(tokens) - self._bans.reach) :] + guesses) if self._bans else []
+        if self._not_stops is not None and len(tokens) + len(guesses) - prompt < self._no_stop_before:
+            wishes = [*wishes, self._not_stops]
+        for wish in wishes:
+            if (narrowed := wish if mask is None else mask & wish).any():
+                mask = narrowed
+        return mask
 
 
 def _hidden_tokens(request: Request, tokenizer: Tokenizer) -> frozenset[int]:

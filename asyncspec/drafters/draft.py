@@ -139,7 +139,7 @@ class Draft(Guesses):
     def mask(self, index: int) -> Mask | None:
         slot = self.slots[index]
         try:
-            return self.choice.rules.mask(slot.guide, self.choice.written + index)
+            return self.choice.rules.mask(slot.guide, self.choice.tokens, self.tokens[:index])
         except Exception as error:
             slot.error = error
             return None

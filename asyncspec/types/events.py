@@ -9,12 +9,13 @@ from asyncspec.types.guide import Steering
 Source = Literal["forced", "suffix", "prediction", "draft_model", "sampled"]
 
 
-class Logprob(Struct, frozen=True):
+class Logprob(Struct, frozen=True, omit_defaults=True):
     """The model's own log-probabilities at one position, before bias, penalties, mask and temperature."""
 
     token: int
     logprob: float
     top: list[tuple[int, float]]  # likeliest first; the lower id wins a tie
+    ranked: bool = True  # False: `top` has the request's logprob_token_ids instead
 
 
 class Speculation(Struct):
@@ -38,9 +39,12 @@ class Speculation(Struct):
                 mine[source] = mine.get(source, 0) + count
 
 
+REPETITION = "repetition_detected"
+
+
 class Finish(Struct, frozen=True):
     reason: Literal["stop", "length"]
-    stop_reason: str | int | None  # the stop string, the stop token id, or "budget"
+    stop_reason: str | int | None  # the stop string, the stop token id or "budget"; with "length", perhaps REPETITION
     completion_tokens: int
     cached_tokens: int  # of the prompt, found in the prefix cache
     speculation: Speculation

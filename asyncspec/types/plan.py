@@ -35,6 +35,7 @@ class Sampling(Struct, frozen=True):
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
     logprobs: int | None = None  # alternatives to report; None: no logprobs
+    logprob_tokens: list[int] = []  # if any, `logprobs` counts them, and they are the alternatives, in this order
 
     @property
     def penalised(self) -> bool:

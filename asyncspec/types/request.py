@@ -8,6 +8,7 @@ from msgspec import Struct
 from asyncspec.types.constraint import Constraint
 from asyncspec.types.errors import RequestError
 
+MAX_LOGPROBS = 1024  # alternatives at one position; the engine's max_logprobs is a lower limit
 # Inclusive bounds on the numeric fields of SamplingParams.
 _RANGES: dict[str, tuple[float, float]] = {
     "n": (1, 128),
@@ -21,11 +22,28 @@ _RANGES: dict[str, tuple[float, float]] = {
     "repetition_penalty": (0.01, 100),
     "max_tokens": (1, math.inf),
     "min_tokens": (0, math.inf),
-    "logprobs": (0, 20),
-    "prompt_logprobs": (0, 20),
+    "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
 }
 MAX_STOP_STRINGS = 32
-MAX_STOP_LENGTH = 256
+MAX_STOP_LENGTH = 256  # also of a bad word
+MAX_BAD_WORDS = 4096
+MAX_PATTERN_SIZE = 1024
+MAX_LOGPROB_TOKENS = 128
+
+
+class RepetitionDetection(Struct, frozen=True, forbid_unknown_fields=True):
+    """Ends a reply once a pattern of tokens stands `min_count` times in a row."""
+
+    max_pattern_size: int = 0  # 0: off
+    min_pattern_size: int = 0
+    min_count: int = 0
+
+    def __post_init__(self) -> None:
+        ordered = 0 <= self.min_pattern_size <= self.max_pattern_size <= MAX_PATTERN_SIZE
+        if not ordered or (self.max_pattern_size and not 2 <= self.min_count < 2**31):
+            sizes = f"0 <= min_pattern_size <= max_pattern_size <= {MAX_PATTERN_SIZE}"
+            raise RequestError(f"repetition_detection needs {sizes}, and a min_count from 2.", "repetition_detection")
 
 
 class SamplingParams(Struct, kw_only=True):
@@ -41,16 +59,20 @@ class SamplingParams(Struct, kw_only=True):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
 
     max_tokens: int | None = 16  # None: until the context ends
     min_tokens: int = 0
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
+    repetition_detection: RepetitionDetection | None = None
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
 
     logprobs: int | None = None  # how many alternatives to report beside each token
+    logprob_token_ids: list[int] | None = None  # the alternatives, in place of the likeliest
     prompt_logprobs: int | None = None
     structured_outputs: Constraint | None = None
     speculation: Literal["auto", "off"] = "auto"
@@ -68,6 +90,14 @@ class SamplingParams(Struct, kw_only=True):
         stops = self.stop_strings
         if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
             raise RequestError(f"stop takes up to {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters.", "stop")
+        words = self.bad_words or []
+        if len(words) > MAX_BAD_WORDS or any(len(word) > MAX_STOP_LENGTH or not word.strip() for word in words):
+            message = f"bad_words takes up to {MAX_BAD_WORDS} words of {MAX_STOP_LENGTH} characters, none blank."
+            raise RequestError(message, "bad_words")
+        tokens = self.logprob_token_ids
+        if tokens is not None and (len(tokens) > MAX_LOGPROB_TOKENS or (len(tokens) and self.logprobs is None)):
+            message = f"logprob_token_ids needs logprobs beside it, and takes up to {MAX_LOGPROB_TOKENS} ids."
+            raise RequestError(message, "logprob_token_ids")
 
     @property
     def stop_strings(self) -> list[str]:

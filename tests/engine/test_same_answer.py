@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from asyncspec.types.constraint import Constraint
+from asyncspec.types.request import RepetitionDetection
 from tests.cores import Junk, Oracle, Raising, open_rig
 from tests.models import CORPUS, save_tiny_model
 
@@ -38,6 +39,9 @@ params = st.fixed_dictionaries(
         "frequency_penalty": st.sampled_from([-1.0, 2.0]),
         "repetition_penalty": st.just(1.3),
         "logit_bias": st.sampled_from([{1: 5.0}, {2: 100.0}, {70: 6.0, 71: 6.0}]),
+        "allowed_token_ids": st.just([1, *range(66, 76), 223]),
+        "bad_words": st.just(["e", "ff", "ghg", "the dog"]),
+        "repetition_detection": st.just(RepetitionDetection(max_pattern_size=3, min_count=3)),
         "min_tokens": st.integers(0, 8),
         "ignore_eos": st.just(True),
         "stop": st.sampled_from(["e", ["the", "ff"]]),

@@ -66,6 +66,8 @@ def random_sampling(chance, favourites):
         "logprobs": [0, 3, 20],
     }
     chosen = {name: chance.choice(values) for name, values in options.items() if chance.random() < 0.35}
+    if chosen.get("logprobs") == 3 and favourites[0] % 2:
+        chosen["logprob_tokens"] = favourites
     return Sampling(temperature=chance.choice([0.0, 0.0, 1e-42, 0.6, 1.0, 1.0, 2.5]), **chosen)
 
 

@@ -19,6 +19,7 @@ struct Sampling {
   float repetition_penalty = 1;
   std::map<int64_t, float> logit_bias;
   std::optional<int> logprobs;
+  std::vector<int> logprob_tokens;
 };
 
 struct Row {

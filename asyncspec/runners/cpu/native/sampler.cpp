@@ -17,7 +17,12 @@ Pick Sampler::pick(const Run& run, size_t row, Mask mask, float* logits) {
 
   const float normalizer = kernels_.log_sum_exp(logits, logit_count_);
   pick.logprob = logits[pick.token] - normalizer;
-  kernels_.top_logits(logits, vocab_size_, std::clamp(*run.sampling.logprobs, 0, vocab_size_), pick.top);
+  if (run.sampling.logprob_tokens.empty()) {
+    kernels_.top_logits(logits, vocab_size_, std::clamp(*run.sampling.logprobs, 0, vocab_size_), pick.top);
+  }
+  for (const int token : run.sampling.logprob_tokens) {
+    if (0 <= token && token < vocab_size_) pick.top.emplace_back(token, logits[token]);
+  }
   for (auto& [token, value] : pick.top) value -= normalizer;
   return pick;
 }

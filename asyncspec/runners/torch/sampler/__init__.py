@@ -8,7 +8,7 @@ from torch import Tensor
 
 from asyncspec.runners.torch.sampler import plain
 from asyncspec.runners.torch.sampler.inputs import Seats
-from asyncspec.runners.torch.sampler.results import download, new_results, read_picks
+from asyncspec.runners.torch.sampler.results import download, new_results, read_picks, report_asked_tokens
 from asyncspec.types.mask import Mask
 from asyncspec.types.plan import Picks, Plan, Row, Run, Sampling
 
@@ -42,6 +42,7 @@ class Sampler:
         size = max(1, self._chunk // logits.shape[1])
         for first in range(0, len(logits), size):
             self._sample(inputs, logits, slice(first, min(first + size, len(logits))), results)
+        report_asked_tokens(plan, inputs, logits, results)
         wait = download(results)
         return results[:, 0], lambda: read_picks(inputs, wait())
 

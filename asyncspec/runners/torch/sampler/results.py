@@ -11,14 +11,26 @@ import torch
 from torch import Tensor
 
 from asyncspec.runners.torch.sampler.inputs import Inputs, Words
-from asyncspec.runners.torch.tables import ranges
+from asyncspec.runners.torch.tables import ranges, upload
 from asyncspec.types.events import Logprob
-from asyncspec.types.plan import Picks
+from asyncspec.types.plan import Picks, Plan
 
 
 def new_results(inputs: Inputs) -> Tensor:
     pairs = 1 + int(inputs.rows["logprobs"].max(initial=-1))
     return inputs.words.new_empty((len(inputs.rows), 2 + 2 * pairs))
+
+
+def report_asked_tokens(plan: Plan, inputs: Inputs, logits: Tensor, results: Tensor) -> None:
+    """Puts a run's `logprob_tokens` in place of its likeliest alternatives. Few ask, so each run has its own pass."""
+    for index, run in enumerate(plan) if results.shape[1] > 2 else ():
+        if run.sampling.logprob_tokens and run.rows:
+            first = int(inputs.scored.searchsorted(inputs.run_rows[:index].sum()))
+            rows = slice(first, first + len(run.rows))
+            tokens = upload(run.sampling.logprob_tokens, np.int32, logits.device)
+            pairs = results[rows, 4 : 4 + 2 * len(tokens)]
+            pairs[:, ::2] = tokens
+            pairs[:, 1::2] = logits[rows].log_softmax(1, dtype=torch.float32)[:, tokens].view(torch.int32)
 
 
 def download(results: Tensor) -> Callable[[], Words]:

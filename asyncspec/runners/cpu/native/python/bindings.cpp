@@ -31,6 +31,7 @@ Sampling to_sampling(nb::handle object) {
   read(object, "repetition_penalty", sampling.repetition_penalty);
   read(object, "logit_bias", sampling.logit_bias);
   read(object, "logprobs", sampling.logprobs);
+  read(object, "logprob_tokens", sampling.logprob_tokens);
   return sampling;
 }
 
