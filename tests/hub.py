@@ -18,6 +18,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.revisions = {}  # by repository and revision: the commit, and its files
         self.downloads = []  # the names of the files sent
+        self.tokens = set()  # the Authorization headers received
         self.listing_refusal = self.file_refusal = None  # a status and headers
         self.pause = 0  # seconds before each answer
 
@@ -61,6 +62,7 @@ class Hub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
+        self.server.tokens.add(self.headers["authorization"])
         status, headers, body = self.server.answer(path)
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(body)}).items():

@@ -16,6 +16,7 @@ from gateway.app import create_app
 from gateway.http.listener import bind
 from gateway.http.server import Server
 from gateway.http.service import Service, load_chat
+from gateway.http.tls import Tls
 from gateway.settings import GatewayConfig
 
 PATIENCE = 60  # seconds
@@ -54,7 +55,7 @@ def running_server(model, **settings):
     sampling = load_defaults(engine.config, engine.files.checkpoint)
     service = Service(engine, load_chat(engine.files, config), sampling, config)
     with bind(config) as listener:
-        server = Server(create_app(service), service, listener)
+        server = Server(create_app(service), service, listener, Tls(config) if config.ssl_certfile else None)
         running = RunningServer(service, listener.getsockname()[1])
         loop = uvloop.new_event_loop()
 

@@ -1,6 +1,7 @@
 """Fetching a model, with the real client and a mock hub."""
 
 import json
+import os
 import shutil
 import threading
 import time
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 
 from asyncspec import LLM, SamplingParams, StartupError
 from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.files import ModelFiles
 from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.runners.torch.ranks import ShardedRunner
 from asyncspec.types.config import EngineConfig
@@ -78,6 +80,53 @@ def test_a_start_keeps_to_one_commit_while_the_branch_moves(hub, monkeypatch, ti
     hub.push(tiny_model)
     move_after_the_config(hub, monkeypatch, other_model)
     assert answer(NAME, runner) == answer(tiny_model, runner) != answer(NAME, runner)
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_the_token_and_the_folder_that_are_given_serve_every_download(hub, tiny_model, tmp_path, runner):
+    hub.push(tiny_model)
+    options = {"download_dir": tmp_path, "hf_token": "secret", "speculative_model": NAME}
+    assert answer(NAME, runner, **options) == answer(tiny_model, runner)
+    assert hub.tokens == {"Bearer secret"}
+    assert [*tmp_path.rglob("model.safetensors")] and not [*Path(os.environ["HF_HUB_CACHE"]).rglob("*.json")]
+
+
+def test_the_tokenizer_may_come_from_another_revision(hub, tiny_model, tmp_path):
+    changed = shutil.copytree(tiny_model, tmp_path / "changed")
+    (changed / "tokenizer_config.json").write_text('{"chat_template": "older"}')
+    older = hub.push(changed)
+    hub.push(tiny_model)
+    assert ModelFiles(NAME, tokenizer_revision=older).tokenizer.config["chat_template"] == "older"
+    assert ModelFiles(NAME).tokenizer.config.get("chat_template") != "older"
+
+
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16}
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize(
+    "stored", [{"rope_theta": 50.0}, {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}]
+)
+def test_overrides_equal_an_edited_config_in_either_form(tiny_model, tmp_path, runner, stored):
+    def with_config(name, fields):
+        folder = shutil.copytree(tiny_model, tmp_path / name)
+        config = json.loads((folder / "config.json").read_text()) | {"max_position_embeddings": 16}
+        del config["rope_parameters"]
+        (folder / "config.json").write_text(json.dumps(config | fields))
+        return folder
+
+    def scores(model, **options):
+        with LLM(
+            model, runner=runner, device="cpu", threads=1, kv_cache_tokens=256, max_model_len=64, **options
+        ) as llm:
+            [output] = llm.generate([*range(5, 45)], SamplingParams(prompt_logprobs=0, max_tokens=1), use_tqdm=False)
+        return output.prompt_logprobs
+
+    plain = with_config("plain", stored)
+    edited = scores(with_config("edited", {"rope_parameters": YARN | {"rope_theta": 50.0}}))
+    assert scores(plain, rope_scaling=YARN) == scores(plain, hf_overrides={"rope_parameters": YARN}) == edited
+    other = scores(with_config("other", {"rope_parameters": YARN | {"rope_theta": 900.0}}))
+    assert scores(plain, rope_scaling=YARN, rope_theta=900) == other != edited
 
 
 def test_a_draft_model_keeps_to_a_commit_of_its_own(hub, monkeypatch, tiny_model, other_model):

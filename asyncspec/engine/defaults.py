@@ -1,16 +1,18 @@
-"""The sampling fields that a request leaves out, from a generation_config.json and the overrides on top of it."""
+"""What the settings decide for a request: the sampling fields that it leaves out, and what holds for them all."""
 
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from asyncspec.engine.options import convert_option
 from asyncspec.models.checkpoint import Checkpoint, read_json
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import RequestError, StartupError
-from asyncspec.types.request import SamplingParams
+from asyncspec.types.request import Request, SamplingParams
 
 _FILE = "generation_config.json"
 _KEYS: dict[str, type] = {
@@ -39,6 +41,25 @@ class SamplingDefaults(Struct, frozen=True):
             max_tokens = max(default, least)
         given["max_tokens"] = max_tokens
         return SamplingParams(**self.fields | given)
+
+
+def as_configured(request: Request, config: EngineConfig) -> Request:
+    """Raises RequestError."""
+    params, constraint = request.params, request.params.structured_outputs
+    for name in "logprobs", "prompt_logprobs":
+        if (count := getattr(params, name) or 0) > config.max_logprobs:
+            message = f"{name} must be between 0 and {config.max_logprobs}, not {count}; see --max-logprobs."
+            raise RequestError(message, name)
+    if constraint and constraint.whitespace_pattern is None and config.guided_decoding_disable_any_whitespace:
+        constraint = replace(constraint, whitespace_pattern=" ?")
+    if constraint and config.guided_decoding_disable_additional_properties:
+        constraint = replace(constraint, disable_additional_properties=True)
+    return replace(
+        request,
+        params=replace(params, structured_outputs=constraint),
+        priority=request.priority if config.scheduling_policy == "priority" else 0,
+        cache_salt=request.cache_salt if config.enable_prefix_caching else secrets.token_hex(),
+    )
 
 
 def load_defaults(config: EngineConfig, checkpoint: Checkpoint) -> SamplingDefaults:

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from asyncspec.decoding.choice import Choice, make_choices
 from asyncspec.decoding.rules import make_group
 from asyncspec.engine.core import Outcomes
+from asyncspec.engine.defaults import as_configured
 from asyncspec.engine.loading import load_core
 from asyncspec.engine.stream import Stream
 from asyncspec.engine.watchdog import DaemonThread, Watchdog
@@ -77,6 +78,7 @@ class Engine:
     async def submit(self, request: Request) -> Stream:
         """Raises RequestError, OverloadedError or EngineError. Safe to cancel."""
         self.check_capacity()
+        request = as_configured(request, self.config)
         self._submitting += request.params.n
         try:
             constraint = request.params.structured_outputs
@@ -122,8 +124,6 @@ class Engine:
 
     def _make_choices(self, request: Request, guide: CompiledGuide | None) -> list[Choice]:
         """Runs on neither the loop nor the step's thread, since a client decides its cost."""
-        if self.config.scheduling_policy != "priority":
-            request = replace(request, priority=0)
         if not (group := self._groups.get(request.group)):
             group = make_group(request, self.tokenizer)
             self._core.speculator.read(group)

@@ -1,6 +1,7 @@
 """Loads the models, sizes the cache, and puts the core together."""
 
 import gc
+import sys
 from contextlib import ExitStack
 from typing import get_args
 
@@ -49,7 +50,8 @@ def load_core(config: EngineConfig, files: ModelFiles, cleanup: ExitStack) -> tu
     speculating = config.speculation != "off"
     checkpoints = [checkpoint]
     if speculating and config.speculative_model:
-        draft = ModelFiles.of(replace(config, model=config.speculative_model, revision=None))
+        own = replace(config, model=config.speculative_model, revision=None, hf_overrides=None)
+        draft = ModelFiles.of(own if config.tokenizer else replace(own, tokenizer_revision=None))
         check_same_tokenizer(tokenizer, draft.tokenizer, config.speculative_model)
         checkpoints.append(draft.checkpoint)
     runners = []
@@ -58,7 +60,7 @@ def load_core(config: EngineConfig, files: ModelFiles, cleanup: ExitStack) -> tu
         cleanup.callback(runners[-1].close)
 
     target, infos = runners[0], [runner.info for runner in runners]
-    size = size_cache(config, infos, target.cache_bytes())
+    size = size_cache(config, infos, min(target.cache_bytes(), config.kv_cache_memory_bytes or sys.maxsize))
     pools = make_pools(config, infos, size)
     max_rows = config.max_rows
     for runner, window_pages in zip(runners, size.window_pages, strict=True):

@@ -5,84 +5,101 @@ import json
 import logging
 import os
 import re
-from collections.abc import Mapping
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
+from asyncspec.engine.vllm_options import DEFAULTS, IGNORED, LIMITED, OBJECTS, RENAMED, SYNONYMS
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-Settings = TypeVar("Settings", bound=msgspec.Struct)
+SpeculativeMethod = Literal["ngram", "suffix", "draft_model"]
+# Options that are checked like settings, and then folded into others.
+FOLDED: dict[str, Any] = {"spec_method": SpeculativeMethod, "rope_scaling": dict[str, Any] | None, "rope_theta": float}
 
-# These tune vLLM's own machinery, or turn on what is always on here. None of them changes an answer.
-NOT_NEEDED: dict[str, type] = {
-    "block_size": int,
-    "disable_log_stats": bool,
-    "enable_auto_tool_choice": bool,
-    "enable_chunked_prefill": bool,
-    "enable_prefix_caching": bool,
-    "num_lookahead_slots": int,
-    "speculative_disable_by_batch_size": int,
-    "speculative_disable_mqa_scorer": bool,
-    "speculative_draft_tensor_parallel_size": int,
-    "speculative_max_model_len": int,
-    "swap_space": float,
-    "use_v2_block_manager": bool,
-    "worker_use_ray": bool,
-}
-# The keys of speculative_config, and the older option that each one replaced.
-_SPECULATIVE_KEYS = {
-    "model": "speculative_model",
-    "num_speculative_tokens": "num_speculative_tokens",
-    "prompt_lookup_min": "ngram_prompt_lookup_min",
-    "prompt_lookup_max": "ngram_prompt_lookup_max",
-    "disable_by_batch_size": "speculative_disable_by_batch_size",
-    "disable_mqa_scorer": "speculative_disable_mqa_scorer",
-    "draft_tensor_parallel_size": "speculative_draft_tensor_parallel_size",
-    "max_model_len": "speculative_max_model_len",
-}
-_STATED_BY_CHECKPOINTS = ["awq", "awq_marlin", "compressed-tensors", "fp8", "gguf", "gptq", "gptq_marlin", "mxfp4"]
-# vLLM's spellings of values. Prompt lookup is always on, so asking for it means no draft model.
-_SYNONYMS: dict[str, dict[str, str | None]] = {
-    "dtype": {"half": "float16", "float": "float32"},
-    "guided_decoding_backend": {"guidance": "llguidance"},
-    "max_model_len": {"auto": None, "-1": None},
-    "quantization": dict.fromkeys(_STATED_BY_CHECKPOINTS, "int8"),
-    "speculative_model": {"[ngram]": None, "ngram": None, "suffix": None, "": None},
-}
-_MULTIPLIERS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
-_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_MULTIPLIERS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list[str]: "a list of texts"}
 
 
 def engine_config(options: Mapping[str, Any]) -> EngineConfig:
-    """None means that an option was not given. Raises StartupError, which names the option at fault."""
-    given = {name: value for name, value in options.items() if value is not None}
-    for name, value in _speculative_options(given.pop("speculative_config", {})).items():
-        if str(given.setdefault(name, value)) != str(value):
-            raise StartupError(f"{name} is {given[name]}, but speculative_config makes it {value}.")
-    if not given.get("enable_prefix_caching", True):
-        raise StartupError("The prefix cache cannot be turned off; give requests different cache_salt values instead.")
-
-    if ignored := [name for name in given if name in NOT_NEEDED]:
-        logger.warning("Not needed here, and ignored: %s.", ", ".join(ignored))
-    return build(EngineConfig, {name: value for name, value in given.items() if name not in ignored})
+    """None means that an option was not given. Raises StartupError, which names the options at fault."""
+    return EngineConfig(**read_options(options, [EngineConfig]))
 
 
-def build(settings: type[Settings], options: Mapping[str, Any]) -> Settings:
-    """Checks each value against its field's type. A number or a truth value may be given as text."""
-    types = {field.name: field.type for field in msgspec.structs.fields(settings)}
-    for name in options:
-        if name not in types:
-            raise StartupError(unknown_option(name, list(types)))
-    return settings(**{name: convert_option(name, value, types[name]) for name, value in options.items()})
+def read_options(
+    options: Mapping[str, Any], settings: Sequence[type[msgspec.Struct]], spell: Callable[[str], str] = str
+) -> dict[str, Any]:
+    """Values for fields of the settings. One line names all that is ignored, and one StartupError all that is wrong."""
+    reader = _Reader({field.name: field.type for each in settings for field in msgspec.structs.fields(each)}, spell)
+    for name, value in options.items():
+        reader.read(name, value, spell(name))
+    values = reader.values
+    if values.pop("spec_method", None) == "draft_model" and not values.get("speculative_model"):
+        reader.problems.append("The speculative method draft_model needs a model.")
+    if rope := {name: values.pop(name) for name in ("rope_scaling", "rope_theta") if name in values}:
+        values["hf_overrides"] = rope | values.get("hf_overrides", {})
+    if len(problems := reader.problems) > 1:
+        raise StartupError("\n  ".join([f"{len(problems)} options cannot be used:", *problems]))
+    if problems:
+        raise StartupError(problems[0])
+    if reader.ignored:
+        logger.warning("Not needed here, and ignored: %s.", ", ".join(reader.ignored))
+    return values
 
 
-def unknown_option(name: str, known: list[str]) -> str:
-    close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
-    return f"There is no option {name}" + (f"; did you mean {close[0]}?" if close else ".")
+class _Reader:
+    def __init__(self, types: dict[str, Any], spell: Callable[[str], str]) -> None:
+        self.values: dict[str, Any] = {}
+        self.ignored: list[str] = []
+        self.problems: list[str] = []
+        self._types = types | FOLDED
+        self._spell = spell
+        self._givers: dict[str, str] = {}  # of the values
+
+    def read(self, name: str, value: Any, shown: str) -> None:
+        """`shown` is the option as the user wrote it."""
+        try:
+            if value is not None:
+                self._read(name, value, shown)
+        except StartupError as error:
+            self.problems.append(str(error))
+
+    def _read(self, name: str, value: Any, shown: str) -> None:
+        if name in IGNORED or (name in DEFAULTS and str(value) == str(DEFAULTS[name])):
+            self.ignored.append(shown)
+        elif name in LIMITED:
+            _check_limit(name, value, shown)
+            self.ignored.append(shown)
+        elif name in OBJECTS:
+            for key, each in _as_object(shown, value).items():
+                if key not in OBJECTS[name]:
+                    self.problems += [f"{shown} has no option {key} here."] * (each is not None)
+                elif meant := OBJECTS[name][key]:
+                    self.read(meant, each, f"{shown}.{key}")
+                else:
+                    self.ignored.append(f"{shown}.{key}")
+        elif (field := RENAMED.get(name, name)) in self._types:
+            value = convert_option(field, value, self._types[field], shown)
+            if self.values.setdefault(field, value) != value:
+                raise StartupError(f"{self._givers[field]} is {self.values[field]}, but {shown} makes it {value}.")
+            self._givers[field] = shown
+        else:
+            known = {*self._types, *IGNORED, *LIMITED, *OBJECTS, *RENAMED} - {name}
+            close = difflib.get_close_matches(shown, map(self._spell, known), n=1, cutoff=0.8)
+            raise StartupError(f"There is no option {shown}" + (f"; did you mean {close[0]}?" if close else "."))
+
+
+def _check_limit(name: str, value: object, shown: str) -> None:
+    """The message leaves the value out, since some hold credentials."""
+    allowed, reason = LIMITED[name]
+    texts = [str(each).lower() for each in allowed]
+    if str(value).lower() not in (*texts, "", "none", "{}", "[]"):
+        verdict = f"can only be {' or '.join(texts)}" if texts not in ([], ["false"]) else "is not supported"
+        raise StartupError(f"{shown} {verdict}: {reason}.")
 
 
 def _as_object(name: str, value: object) -> dict[str, Any]:
@@ -96,31 +113,19 @@ def _as_object(name: str, value: object) -> dict[str, Any]:
     return {str(key): each for key, each in value.items()}
 
 
-def _speculative_options(config: object) -> dict[str, Any]:
-    given = {key: value for key, value in _as_object("speculative_config", config).items() if value is not None}
-    method = given.pop("method", None)
-    if method is not None:
-        convert_option("The method of speculative_config", method, Literal["ngram", "suffix", "draft_model"])
-    if method == "draft_model" and "model" not in given:
-        raise StartupError("speculative_config needs a model for the method draft_model.")
-    for key in given:
-        if key not in _SPECULATIVE_KEYS:
-            raise StartupError(f"speculative_config has no option {key}.")
-    return {_SPECULATIVE_KEYS[key]: value for key, value in given.items()}
-
-
-def convert_option(name: str, value: Any, kind: Any) -> Any:
+def convert_option(name: str, value: Any, kind: Any, shown: str | None = None) -> Any:
+    """Checks a value against its type. A number or a truth value may be given as text."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if value is not None and dict[str, Any] in get_args(kind):
-        return _as_object(name, value)
-    value = _SYNONYMS.get(name, {}).get(str(value), value)
-    if int in (kind, *get_args(kind)) and (short := re.fullmatch(r"(\d+)([kKmM])", str(value))):
-        value = int(short[1]) * _MULTIPLIERS[short[2]]
+        return _as_object(shown or name, value)
+    value = SYNONYMS.get(name, {}).get(str(value), value)
+    if int in (kind, *get_args(kind)) and (short := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmMgG])", str(value))):
+        value = int(Fraction(short[1]) * _MULTIPLIERS[short[2]])
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError:
-        raise StartupError(f"{name} must be {_describe(kind)}, not {value!r}.") from None
+        raise StartupError(f"{shown or name} must be {_describe(kind)}, not {value!r}.") from None
 
 
 def _describe(kind: Any) -> str:

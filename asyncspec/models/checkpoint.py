@@ -3,19 +3,21 @@
 import glob
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import tokenizers
+from msgspec.structs import asdict
 
 from asyncspec.models.architecture import Architecture
 from asyncspec.models.families.registry import read_architecture
+from asyncspec.models.overrides import overridden
 from asyncspec.models.quantized.methods import converter
 from asyncspec.models.safetensors import open_files, open_tensors
 from asyncspec.models.tensor import FLOAT_BYTES, Tensors
-from asyncspec.types.config import EngineConfig
+from asyncspec.types.config import EngineConfig, HubAccess
 from asyncspec.types.errors import StartupError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
@@ -31,14 +33,18 @@ class Checkpoint:
     All come from the commit that `revision` names at construction.
     """
 
-    def __init__(self, name: str, revision: str | None = None, *, needs_config: bool = True) -> None:
+    overrides: Mapping[str, Any] = {}
+
+    def __init__(
+        self, name: str, revision: str | None = None, access: HubAccess | None = None, *, needs_config: bool = True
+    ) -> None:
         self.name = name
         self.folder = Path(os.path.expanduser(name))
         self._hub = None
         if not self.folder.is_dir():
             from asyncspec.models.hub import Repository  # the hub's client is slow to import
 
-            self._hub = Repository(name, revision)
+            self._hub = Repository(name, revision, access or HubAccess())
             self.folder = self._hub.download(_SMALL_FILES)
         if needs_config:
             self._check_cached(["config.json"])
@@ -71,7 +77,12 @@ class Checkpoint:
 
     @property
     def source_options(self) -> dict[str, Any]:
-        return {"revision": self.revision, "local_files_only": bool(self._hub.failure)} if self._hub else {}
+        if not self._hub:
+            return {}
+        return {"revision": self.revision, "local_files_only": bool(self._hub.failure), **asdict(self._hub.access)}
+
+    def override(self, fields: dict[str, Any]) -> None:
+        self.overrides, self.config = fields, overridden(self.config, fields)
 
     def read_json(self, filename: str) -> dict[str, Any]:
         """The file's object, or an empty one if there is no such file."""

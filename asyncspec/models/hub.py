@@ -8,6 +8,7 @@ from typing import Any
 from huggingface_hub import constants, errors, model_info, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
+from asyncspec.types.config import HubAccess
 from asyncspec.types.errors import StartupError
 
 _BYTES_BAR = "huggingface_hub.snapshot_download"  # the name of one of the three bars that it opens
@@ -17,13 +18,14 @@ _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 class Repository:
     """Its first download fixes the commit. If the hub does not list it, the cache alone is read."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, name: str, revision: str | None, access: HubAccess) -> None:
         self.name = name
+        self.access = access
         self.revision = revision
         self.listing: set[str] = set()
         self.failure: str | None = None  # why there is no listing
         try:  # snapshot_download asks too, but with no timeout, and it hides a failure if some files are cached
-            info = model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            info = model_info(name, revision=revision, token=access.token, timeout=constants.HF_HUB_ETAG_TIMEOUT)
             self.listing = {file.rfilename for file in info.siblings or ()}
         except (errors.HFValidationError, errors.RevisionNotFoundError) as error:
             raise StartupError(self._explain(error)) from None
@@ -37,6 +39,8 @@ class Repository:
                 folder = snapshot_download(
                     self.name,
                     revision=self.revision,
+                    cache_dir=self.access.cache_dir,
+                    token=self.access.token,
                     allow_patterns=patterns,
                     local_files_only=bool(self.failure),
                     tqdm_class=bar,
@@ -71,7 +75,9 @@ class Repository:
                     f"{name} is not a folder or fully cached; check the name, or unset HF_HUB_OFFLINE to download it."
                 )
             case OSError(strerror=str(reason)):
-                return f"{name} cannot be saved in {constants.HF_HUB_CACHE} ({reason}); fix that, or set HF_HUB_CACHE."
+                advice = "change --download-dir" if self.access.cache_dir else "set HF_HUB_CACHE"
+                folder = self.access.cache_dir or constants.HF_HUB_CACHE
+                return f"{name} cannot be saved in {folder} ({reason}); fix that, or {advice}."
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         return (
             f"{name} is not a folder or fully cached, and {constants.ENDPOINT} cannot be reached ({reason}); "

@@ -1,11 +1,13 @@
 """The engine's settings. The command line and the LLM class both end up here."""
 
+import os
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from asyncspec.types.constraint import Backend
 from asyncspec.types.errors import StartupError
+from asyncspec.types.request import MAX_LOGPROBS
 
 CPU_SEQUENCES, CPU_ROWS = 64, 512  # in a step, by default
 
@@ -17,16 +19,28 @@ _COUNTS = (
     "max_num_batched_tokens",
     "max_waiting_requests",
     "kv_cache_tokens",
+    "kv_cache_memory_bytes",
     "num_speculative_tokens",
     "ngram_prompt_lookup_min",
     "ngram_prompt_lookup_max",
 )
 
 
+class HubAccess(Struct, frozen=True):
+    """Named as the hub's library takes them. None leaves each to that library's own settings."""
+
+    cache_dir: str | None = None
+    token: str | None = None
+
+
 class EngineConfig(Struct, frozen=True, kw_only=True):
     model: str  # a hub name, a folder, a GGUF file, or owner/model:TYPE
     revision: str | None = None
     tokenizer: str | None = None  # another model's, with its chat template
+    tokenizer_revision: str | None = None
+    download_dir: str | None = None
+    hf_token: str | None = None
+    hf_overrides: dict[str, Any] | None = None  # fields of config.json
     trust_remote_code: bool = False
     generation_config: str = "vllm"  # whose sampling defaults: "vllm", "auto" for the model's, or a folder's
     override_generation_config: dict[str, Any] | None = None
@@ -45,6 +59,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: int | None = None
     max_waiting_requests: int | None = 256  # None: no limit
     kv_cache_tokens: int | None = None  # None: from the memory available
+    kv_cache_memory_bytes: int | None = None  # the most that the cache may take
+    enable_prefix_caching: bool = True
+    max_logprobs: int = 20
     scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
     hung_step_seconds: float | None = None  # None: a minute, and four times the forecast of the longest step
 
@@ -55,6 +72,12 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     ngram_prompt_lookup_max: int = 4
 
     guided_decoding_backend: Backend = "auto"
+    guided_decoding_disable_any_whitespace: bool = False  # these two hold for every request
+    guided_decoding_disable_additional_properties: bool = False
+
+    @property
+    def hub_access(self) -> HubAccess:
+        return HubAccess(os.path.expanduser(self.download_dir or "") or None, self.hf_token or None)
 
     @property
     def max_sequences(self) -> int:
@@ -73,5 +96,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             raise StartupError("ngram_prompt_lookup_min must not exceed ngram_prompt_lookup_max.")
         if self.hung_step_seconds is not None and not self.hung_step_seconds > 0:
             raise StartupError(f"hung_step_seconds must be above 0, not {self.hung_step_seconds}.")
+        if not 0 <= self.max_logprobs <= MAX_LOGPROBS:
+            raise StartupError(f"max_logprobs must be between 0 and {MAX_LOGPROBS}, not {self.max_logprobs}.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError("gpu_memory_utilization must be above 0 and at most 1.")

@@ -1,33 +1,16 @@
-"""The words after `asyncspec serve`, read into settings."""
+"""The words after `asyncspec serve`, and those of a --config file, read into settings."""
 
 import argparse
+import json
+import re
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from asyncspec.engine.options import unknown_option
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
-from gateway.commands.flags import HELP, add_flags, flag
+from gateway.commands.config_file import config_words
+from gateway.commands.flags import NAME_OF_ALIAS, add_flags, flag
 from gateway.settings import DEFAULT_MODEL, GatewayConfig, settings_from
-
-
-def read_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[EngineConfig, GatewayConfig]:
-    parsed, unknown = _parser().parse_known_args([_with_dashes(argument) for argument in arguments])
-    if unknown:
-        _refuse(unknown)
-    options = {name: value for name, value in vars(parsed).items() if value is not None}
-
-    if len(options.get("served_model_names", ())) > 1 and not options.keys() & {"positional_model", "model"}:
-        raise StartupError("--served-model-name takes every word after it, so give MODEL before it.")
-    if "api_key" in options:
-        options["api_key"], *others = options["api_key"]
-        if others:  # vLLM takes several keys
-            raise StartupError("--api-key takes one key, so give MODEL before it.")
-
-    model = options.pop("positional_model", options.get("model", DEFAULT_MODEL))
-    if options.setdefault("model", model) != model:
-        raise StartupError(f"Give one model, not {model} and {options['model']}.")
-    return settings_from(options, environment)
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,28 +18,86 @@ class Parser(argparse.ArgumentParser):
         raise StartupError(f"{message[0].upper()}{message[1:]}; see {self.prog} --help.")
 
 
-def _parser() -> argparse.ArgumentParser:
-    serve = Parser(
+def read_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[EngineConfig, GatewayConfig]:
+    parser = _parser()
+    options = _parse(parser, arguments)
+    if (path := options.pop("config", None)) is not None:
+        try:
+            options = _parse(parser, config_words(path)) | options
+        except StartupError as error:
+            raise StartupError(f"In the --config file {path}: {error}") from None
+    if "model" not in options:
+        for name, shown in ("served_model_names", "--served-model-name"), ("api_key", "--api-key"):
+            if len(options.get(name, ())) > 1:  # the last may be meant as the model
+                raise StartupError(f"{shown} takes every word after it, so give MODEL before it.")
+    if len(options.get("api_key", ())) == 1:
+        [options["api_key"]] = options["api_key"]
+    if options.get("hf_token") is True:  # without a value it means the stored one, as without the flag
+        del options["hf_token"]
+    return settings_from(options, environment, flag)
+
+
+def _parser() -> Parser:
+    parser = Parser(
         prog="asyncspec serve",
         usage="%(prog)s [MODEL] [options]",
-        description="Serves a model over OpenAI's API, with a demo at /. In a flag, _ and - are the same.",
+        description="Serves a model over OpenAI's and Anthropic's APIs, with a demo at /. "
+        "In a flag, _ and - are the same. vLLM's other flags are accepted, or refused with the reason.",
         allow_abbrev=False,
     )
-    serve.add_argument(
+    parser.add_argument(
         "positional_model", nargs="?", metavar="MODEL", help=f"a hub name or a folder (default: {DEFAULT_MODEL})"
     )
-    add_flags(serve)
-    return serve
+    parser.add_argument("--config", metavar="FILE", help="a YAML file of flags; those on the command line win")
+    add_flags(parser)
+    return parser
 
 
-def _with_dashes(argument: str) -> str:
-    name, equals, value = argument.partition("=")
-    return name.replace("_", "-") + equals + value if name.startswith("--") else argument
+def _parse(parser: Parser, arguments: Sequence[str]) -> dict[str, Any]:
+    """By the options' names. An unknown flag is among them, so that it is refused together with all else."""
+    parsed, left = parser.parse_known_args(_normalised(arguments))
+    options = {name: value for name, value in vars(parsed).items() if value is not None}
+    model = options.pop("positional_model", None)
+    if unknown := [word.partition("=")[0].removeprefix("--") for word in left if _is_flag(word)]:
+        return {"model": model or DEFAULT_MODEL} | options | dict.fromkeys(unknown, True)
+    if left:
+        raise StartupError(f"{left[0]} follows no flag, and the model is already given.")
+    if model is not None and options.setdefault("model", model) != model:
+        raise StartupError(f"Give one model, not {model} and {options['model']}.")
+    return options
 
 
-def _refuse(unknown: list[str]) -> NoReturn:
-    for argument in unknown:
-        if argument.startswith("-"):
-            known = [flag(name) for helps in HELP.values() for name in helps]
-            raise StartupError(unknown_option(argument.partition("=")[0], known))
-    raise StartupError(f"{unknown[0]} follows no flag, and the model is already given.")
+def _normalised(arguments: Sequence[str]) -> list[str]:
+    """Flags get dashes for underscores, and those in vLLM's form `--name.key value` are gathered as JSON."""
+    plain: list[str] = []
+    objects: dict[str, dict[str, Any]] = {}
+    words = iter(arguments)
+    for word in words:
+        head, equals, value = word.partition("=")
+        name, *keys = head.split(".")
+        if not _is_flag(word):
+            plain.append(word)
+        elif not keys:
+            plain.append(name.replace("_", "-") + equals + value)
+        elif (text := value if equals else next(words, None)) is None:
+            raise StartupError(f"{head} needs a value.")
+        else:
+            _put(objects, [flag(NAME_OF_ALIAS.get(name, name)), *keys], text)
+    return [*plain, *(f"{name}={json.dumps(fields)}" for name, fields in objects.items())]
+
+
+def _is_flag(word: str) -> bool:
+    return re.match(r"--?[A-Za-z][\w.+-]*(=|$)", word) is not None
+
+
+def _put(fields: dict[str, Any], path: list[str], text: str) -> None:
+    for key in path[:-1]:
+        if not isinstance(fields := fields.setdefault(key, {}), dict):
+            raise StartupError(f"{'.'.join(path)} is inside {key}, which already has a value.")
+    if path[-1].endswith("+"):
+        fields[path[-1][:-1]] = text.split(",")
+        return
+    try:
+        fields[path[-1]] = json.loads(text)
+    except ValueError:
+        fields[path[-1]] = text

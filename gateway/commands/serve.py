@@ -25,6 +25,7 @@ from gateway.http.errors import logger
 from gateway.http.listener import bind
 from gateway.http.server import Server
 from gateway.http.service import Service, load_chat
+from gateway.http.tls import Tls
 from gateway.replicas.cluster import connected, cpus_of
 from gateway.settings import GatewayConfig
 
@@ -32,15 +33,16 @@ from gateway.settings import GatewayConfig
 def serve(engine: EngineConfig, gateway: GatewayConfig) -> None:
     """Returns after SIGTERM or SIGINT, once the requests have ended. Raises StartupError."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logger.setLevel(logging.INFO)
+    logger.setLevel(gateway.log_level.upper())
     tqdm.monitor_interval = 0  # or the first progress bar leaves a thread that wakes every ten seconds
     _raise_file_limit()
+    tls = Tls(gateway) if gateway.ssl_certfile else None
     with (
         bind(gateway) as listener,
         asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner,
         _loaded(engine, _as_bound(gateway, listener), listener, runner) as (service, files),
     ):
-        server = Server(create_app(service), service, listener)
+        server = Server(create_app(service), service, listener, tls)
         gc.freeze()  # a full collection would walk all that was loaded, in the middle of some step
 
         async def run() -> None:
@@ -91,9 +93,11 @@ def _summary(service: Service, files: ModelFiles, listener: socket.socket) -> st
     info, config = service.engine.info, service.config
     host, port = listener.getsockname()[:2]
     authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    address = f"{'s' if config.ssl_certfile else ''}://{authority}"
     draft_model = f"draft model {service.engine.config.speculative_model}"
     drafters = [draft_model if source == "draft_model" else source for source in info.drafters]
     unguarded = "this machine only" if is_loopback(host) else "ANYONE who can reach this address; see --api-key"
+    needs = ["with the API key"] * bool(config.api_key) + ["with a certificate"] * (config.ssl_cert_reqs == 2)
     reason = info.runner.reason and f", because {info.runner.reason}"
     rows = {
         "Model": info.model,
@@ -105,10 +109,10 @@ def _summary(service: Service, files: ModelFiles, listener: socket.socket) -> st
         **service.chat.summary,
         **_sampling_rows(service, files.checkpoint),
         **({"Replicas": f"{config.replicas}, on {config.ray_address or 'a local Ray'}"} if config.replicas else {}),
-        "Access": "with the API key" if config.api_key else unguarded,
-        "Demo": f"http://{authority}/",
-        "WebSocket": f"ws://{authority}/v1/responses",
-        "API": f"http://{authority}/v1",
+        "Access": " and ".join(needs) or unguarded,
+        "Demo": f"http{address}/",
+        "WebSocket": f"ws{address}/v1/responses",
+        "API": f"http{address}/v1",
     }
     return "\n".join(f"{name:<10} {value}" for name, value in rows.items())
 

@@ -5,17 +5,17 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from asyncspec.chat.conversation import ChatOptions, Conversation
-from asyncspec.chat.messages import FunctionTool, Message, ToolCall, ToolChoice
+from asyncspec.chat.conversation import ChatOptions, Conversation, Verbosity
+from asyncspec.chat.messages import FunctionTool, Message, ToolCall, ToolChoice, text_of
 from asyncspec.chat.parser import Delta
 from asyncspec.chat.prompt import ChatPrompt
 from asyncspec.engine.defaults import SamplingDefaults
-from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.types.errors import RequestError
 from asyncspec.types.events import Event
-from gateway.completions.reply import ReplyRenderer
+from gateway.completions.reply import ReplyRenderer, finish_reason
 from gateway.completions.request import CompletionFields
 from gateway.http.job import Job
+from gateway.http.service import Service
 from gateway.openai.logprobs import TokenLogprob, token_logprobs
 from gateway.openai.reasoning import ReasoningTokens
 from gateway.settings import GatewayConfig
@@ -28,6 +28,7 @@ class ChatRequest(CompletionFields, kw_only=True):
     logprobs: bool = False
     top_logprobs: int = 0
     include_reasoning: bool = True
+    return_prompt_text: bool = False
 
     tools: list[FunctionTool] | None = None
     tool_choice: ToolChoice | None = None
@@ -37,14 +38,25 @@ class ChatRequest(CompletionFields, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     thinking_token_budget: int | None = None
     reasoning_effort: str | None = None
+    verbosity: Verbosity | None = None
+    documents: list[dict[str, str]] | None = None
+    add_special_tokens: bool | None = None
 
     def translate(self, config: GatewayConfig, defaults: SamplingDefaults) -> Conversation:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         logprobs = self.top_logprobs if self.logprobs else None
-        params = self.params(config, defaults, max_tokens=max_tokens, logprobs=logprobs)
+        params = self.params(
+            config, defaults, max_tokens=max_tokens, logprobs=logprobs, prompt_logprobs=self.prompt_logprobs
+        )
         return self.to_conversation(self.messages, ChatOptions.of(self), params)
+
+    @property
+    def echoed(self) -> str:
+        """With `echo`, the content begins with that of the last message, if it is the assistant's."""
+        last = self.messages[-1]
+        return text_of(last.content) if self.echo and last.role == "assistant" else ""
 
 
 class ChatLogprobs(Struct):
@@ -63,7 +75,7 @@ class ChatChoice(Struct, omit_defaults=True):
     index: int
     message: ReplyMessage
     logprobs: ChatLogprobs | None
-    finish_reason: Literal["stop", "length", "tool_calls"]
+    finish_reason: Literal["stop", "length", "tool_calls", "repetition"]
     stop_reason: str | int | None
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
@@ -83,24 +95,41 @@ async def create_chat_completion(job: Job, body: ChatRequest) -> object:
     service = job.service
     model = service.model_name(body.model)
     service.check_choices(body.n)
-    prompt = await job.prepare_chat(body.translate(service.config, service.defaults))
+    truncation = body.truncation
+    prompt = await job.prepare_chat(body.translate(service.config, service.defaults), any_length=bool(truncation))
+    request, text = prompt.request, prompt.text
+    if truncation:
+        kept = truncation.apply(service, request.prompt, request.params, has_added=bool(body.add_special_tokens))
+        prompt = replace(prompt, request=replace(request, prompt=kept))
     await job.submit(prompt.request, priority=body.priority)
-    renderers = [_ChoiceRenderer(index, body, prompt, service.tokenizer) for index in range(body.n)]
-    reply = ReplyRenderer(job, f"chatcmpl-{job.id}", model, "chat.completion", "chat.completion.chunk")
+    if len(prompt.request.prompt) < len(request.prompt):
+        text = service.tokenizer.decode(prompt.request.prompt)
+    renderers = [_ChoiceRenderer(index, body, prompt, service) for index in range(body.n)]
+    reply = ReplyRenderer(
+        job,
+        f"chatcmpl-{body.request_id or job.id}",
+        model,
+        "chat.completion",
+        "chat.completion.chunk",
+        prompt.request.prompt if body.return_token_ids else None,
+        text if body.return_prompt_text else None,
+        body.prompt_logprobs,
+    )
     return await reply.render(body, renderers)
 
 
 class _ChoiceRenderer:
-    def __init__(self, index: int, body: ChatRequest, prompt: ChatPrompt, tokenizer: Tokenizer) -> None:
+    def __init__(self, index: int, body: ChatRequest, prompt: ChatPrompt, service: Service) -> None:
         self._index = index
         self._body = body
         self._prompt_ids = prompt.request.prompt if body.return_token_ids else None
         self._parser = prompt.parser()
-        self._tokenizer = tokenizer
+        self._tokenizer = tokenizer = service.tokenizer
+        self._as_ids = body.names_tokens_by_id(service.config)
         self._hidden = None if body.include_reasoning else ReasoningTokens(prompt, tokenizer)
 
     def opening(self) -> list[object]:
-        delta = {"role": "assistant", "content": ""}
+        delta = {"role": "assistant", "content": self._body.echoed}
         return [ChunkChoice(self._index, delta, None, prompt_token_ids=self._prompt_ids)]
 
     def step(self, event: Event) -> list[object]:
@@ -113,21 +142,22 @@ class _ChoiceRenderer:
             parts = parts or [ChunkChoice(self._index, {}, None)]
             parts[0].logprobs, parts[0].token_ids = self._logprobs(shown), self._token_ids(shown)
         if finish := event.finish:
-            parts.append(ChunkChoice(self._index, {}, self._parser.finish_reason(finish), finish.stop_reason))
+            reason = finish_reason(self._parser.finish_reason(finish), finish)
+            parts.append(ChunkChoice(self._index, {}, reason, finish.stop_reason))
         return [*parts]
 
     def whole(self, event: Event) -> ChatChoice:
         assert event.finish
         parser = self._parser
         parser.feed(event.text, final=True)
-        content = parser.content or (None if parser.calls else "")
+        content = self._body.echoed + parser.content or (None if parser.calls else "")
         reasoning = None if self._hidden else parser.reasoning or None
         shown = self._shown(event) or replace(event, tokens=[], logprobs=[])
         return ChatChoice(
             self._index,
             ReplyMessage("assistant", content, reasoning, reasoning, parser.calls or None),
             self._logprobs(shown),
-            parser.finish_reason(event.finish),
+            finish_reason(parser.finish_reason(event.finish), event.finish),
             event.finish.stop_reason,
             self._token_ids(shown),
             self._prompt_ids,
@@ -154,4 +184,6 @@ class _ChoiceRenderer:
         return event.tokens if self._body.return_token_ids else None
 
     def _logprobs(self, event: Event) -> ChatLogprobs | None:
-        return ChatLogprobs(token_logprobs(self._tokenizer, event.logprobs or [])) if self._body.logprobs else None
+        if not self._body.logprobs:
+            return None
+        return ChatLogprobs(token_logprobs(self._tokenizer, event.logprobs or [], as_ids=self._as_ids))

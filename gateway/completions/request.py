@@ -8,6 +8,7 @@ from asyncspec.engine.defaults import SamplingDefaults
 from asyncspec.types.constraint import Schema
 from asyncspec.types.errors import RequestError
 from asyncspec.types.request import SamplingParams
+from gateway.completions.truncation import Truncation
 from gateway.openai.fields import GenerationFields, StructuredOutputs
 from gateway.settings import GatewayConfig
 
@@ -51,7 +52,26 @@ class CompletionFields(GenerationFields, kw_only=True):
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None  # None: as the server was started
+    logprob_token_ids: list[int] | None = None
+    prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    echo: bool = False
+    request_id: Any = None
+
+    @property
+    def truncation(self) -> Truncation | None:
+        limit = self.truncate_prompt_tokens
+        return None if limit is None else Truncation(limit, self.truncation_side)
+
+    def names_tokens_by_id(self, config: GatewayConfig) -> bool:
+        asked = self.return_tokens_as_token_ids
+        return config.return_tokens_as_token_ids if asked is None else asked
 
     def params(self, config: GatewayConfig, defaults: SamplingDefaults, **own: Any) -> SamplingParams:
+        if self.stream and self.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs cannot be streamed.", "prompt_logprobs")
         outputs = self.response_format.outputs() if self.response_format else None
-        return self.sampling_params(defaults, self.constraint(config, outputs), n=self.n, **own)
+        constraint = self.constraint(config, outputs)
+        return self.sampling_params(defaults, constraint, n=self.n, logprob_token_ids=self.logprob_token_ids, **own)

@@ -1,18 +1,20 @@
 """`/v1/completions`."""
 
 import codecs
-from typing import Literal, cast
+from functools import partial
+from typing import Any, Literal, cast
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.types.errors import RequestError
 from asyncspec.types.events import Event, Logprob
-from asyncspec.types.request import Request
-from gateway.completions.reply import ReplyRenderer
+from asyncspec.types.request import Request, SamplingParams
+from gateway.completions.reply import ReplyRenderer, finish_reason
 from gateway.completions.request import CompletionFields
 from gateway.http.job import Job
-from gateway.openai.logprobs import finite, token_text
+from gateway.http.service import Service
+from gateway.openai.logprobs import finite, prompt_logprobs, token_name
 
 Prompt = str | list[int]
 
@@ -21,7 +23,6 @@ class TextRequest(CompletionFields, kw_only=True):
     prompt: str | list[int | str | list[int]]  # a text, token ids, or a batch of either
     max_tokens: int = 16
     logprobs: int | None = None
-    echo: bool = False
     add_special_tokens: bool = True
 
     @property
@@ -32,7 +33,7 @@ class TextRequest(CompletionFields, kw_only=True):
     def prompts(self, max_entries: int) -> list[Prompt]:
         if isinstance(self.prompt, str):
             return [self.prompt]
-        if len(self.prompt) > max_entries:  # before a pass over them, which blocks the loop
+        if len(self.prompt) > max_entries and not self.truncation:  # before a pass over them, which blocks the loop
             message = f"prompt has {len(self.prompt)} entries, more than the model's maximum context length."
             raise RequestError(message, "prompt")
         kinds = set(map(type, self.prompt))
@@ -52,29 +53,27 @@ class TextChoice(Struct, omit_defaults=True):
     index: int
     text: str
     logprobs: TextLogprobs | None
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: Literal["stop", "length", "repetition"] | None
     stop_reason: str | int | None = None
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
+    prompt_logprobs: Any = None
 
 
 async def create_completion(job: Job, body: TextRequest) -> object:
     service = job.service
-    tokenizer = service.tokenizer
     model = service.model_name(body.model)
-    prompts = body.prompts(max(service.engine.info.max_model_len, service.config.max_choices))
-    service.check_choices(len(prompts) * body.n)
+    given = body.prompts(max(service.engine.info.max_model_len, service.config.max_choices))
+    service.check_choices(len(given) * body.n)
+    wanted = [body.prompt_logprobs, body.logprobs if body.echo else None]
     params = body.params(
         service.config,
         service.defaults,
         max_tokens=1 if body.echo_only else body.max_tokens,
         logprobs=body.logprobs,
-        prompt_logprobs=body.logprobs if body.echo else None,
+        prompt_logprobs=max((count for count in wanted if count is not None), default=None),
     )
-    encoded = [
-        await job.tokenize(prompt, add_special_tokens=body.add_special_tokens) if isinstance(prompt, str) else prompt
-        for prompt in prompts
-    ]
+    prompts, encoded = zip(*[await _encode(job, body, params, prompt) for prompt in given], strict=True)
     if params.structured_outputs:
         params.structured_outputs = body.guide_options().apply(params.structured_outputs)
     prediction = await job.tokenize(body.prediction.text) if body.prediction else []
@@ -83,22 +82,33 @@ async def create_completion(job: Job, body: TextRequest) -> object:
     )
     job.hides_output = body.echo_only
     renderers = [
-        _ChoiceRenderer(number * body.n + index, body, prompt, encoded[number], tokenizer)
+        _ChoiceRenderer(number * body.n + index, body, prompt, encoded[number], service)
         for number, prompt in enumerate(prompts)
         for index in range(body.n)
     ]
-    return await ReplyRenderer(job, f"cmpl-{job.id}", model, "text_completion", "text_completion").render(
-        body, renderers
-    )
+    reply = ReplyRenderer(job, f"cmpl-{body.request_id or job.id}", model, "text_completion", "text_completion")
+    return await reply.render(body, renderers)
+
+
+async def _encode(job: Job, body: TextRequest, params: SamplingParams, prompt: Prompt) -> tuple[Prompt, list[int]]:
+    """The prompt as `echo` shows it, and its tokens."""
+    truncation, adds = body.truncation, isinstance(prompt, str) and body.add_special_tokens
+    if isinstance(prompt, str):
+        tokens = await job.tokenize(prompt, add_special_tokens=adds, any_length=bool(truncation))
+    else:
+        tokens = prompt
+    kept = truncation.apply(job.service, tokens, params, has_added=adds) if truncation else tokens
+    return prompt if kept is tokens else kept, kept
 
 
 class _ChoiceRenderer:
-    def __init__(self, index: int, body: TextRequest, prompt: Prompt, ids: list[int], tokenizer: Tokenizer) -> None:
+    def __init__(self, index: int, body: TextRequest, prompt: Prompt, ids: list[int], service: Service) -> None:
         self._index = index
         self._body = body
         self._prompt = prompt
         self._prompt_ids = ids
-        self._tokenizer = tokenizer
+        self._tokenizer = service.tokenizer
+        self._name = partial(token_name, service.tokenizer, as_id=body.names_tokens_by_id(service.config))
         self._begun = False
         self._offset = 0  # in characters
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -112,7 +122,7 @@ class _ChoiceRenderer:
 
     def whole(self, event: Event) -> TextChoice:
         body, finish = self._body, event.finish
-        part = TextChoice(self._index, "", None, finish.reason if finish else None)
+        part = TextChoice(self._index, "", None, finish_reason(finish.reason, finish) if finish else None)
         if body.logprobs is not None:
             part.logprobs = TextLogprobs([], [], [], [])
         if not self._begun:
@@ -129,6 +139,9 @@ class _ChoiceRenderer:
     def _add_prompt(self, part: TextChoice, event: Event) -> None:
         if self._body.return_token_ids:
             part.prompt_token_ids = self._prompt_ids
+        if self._body.prompt_logprobs is not None:
+            scores = event.prompt_logprobs or []
+            part.prompt_logprobs = prompt_logprobs(self._tokenizer, scores, self._body.prompt_logprobs)
         if not self._body.echo:
             return
         part.text = self._prompt if isinstance(self._prompt, str) else self._tokenizer.decode(self._prompt)
@@ -136,13 +149,13 @@ class _ChoiceRenderer:
             # The tokenizer may have put a BOS token or a space before the text.
             self._offset = len(part.text) - len(self._tokenizer.decode(self._prompt_ids))
             for token, logprob in zip(self._prompt_ids, [None, *(event.prompt_logprobs or ())], strict=True):
-                self._add_logprob(part.logprobs, token, logprob)
+                shown = logprob and replace(logprob, top=logprob.top[: self._body.logprobs])
+                self._add_logprob(part.logprobs, token, shown)
 
     def _add_logprob(self, logprobs: TextLogprobs, token: int, own: Logprob | None) -> None:
-        pieces = self._tokenizer.pieces
         likeliest = [*own.top, (token, own.logprob)] if own else []
-        logprobs.tokens.append(token_text(pieces[token]))
+        logprobs.tokens.append(self._name(token))
         logprobs.token_logprobs.append(finite(own.logprob) if own else None)
-        logprobs.top_logprobs.append({token_text(pieces[other]): finite(value) for other, value in likeliest} or None)
+        logprobs.top_logprobs.append({self._name(other): finite(value) for other, value in likeliest} or None)
         logprobs.text_offset.append(max(self._offset, 0))
-        self._offset += len(self._decoder.decode(pieces[token]))
+        self._offset += len(self._decoder.decode(self._tokenizer.pieces[token]))

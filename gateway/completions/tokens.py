@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from asyncspec.chat.conversation import ChatOptions, Conversation
+from asyncspec.chat.conversation import ChatOptions, Conversation, Verbosity
 from asyncspec.chat.messages import FunctionTool, Message, ToolChoice
 from asyncspec.types.errors import RequestError
 from asyncspec.types.request import SamplingParams
@@ -20,7 +20,7 @@ class TokenizeRequest(ConstraintFields, kw_only=True):
     return_token_strs: bool = False
 
     prompt: str | None = None
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None  # None: for a prompt, and not for messages
 
     messages: list[Message] | None = None
     response_format: ResponseFormat | None = None
@@ -32,11 +32,21 @@ class TokenizeRequest(ConstraintFields, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     thinking_token_budget: int | None = None
     reasoning_effort: str | None = None
+    verbosity: Verbosity | None = None
+    documents: list[dict[str, str]] | None = None
 
     # Declared so that a whole chat body passes. Its other fields do so as unknown ones.
     max_completion_tokens: Any = None
     max_tokens: Any = None
     n: Any = None
+    allowed_token_ids: Any = None
+    bad_words: Any = None
+    repetition_detection: Any = None
+    echo: Any = None
+    include_reasoning: Any = None
+    logprob_token_ids: Any = None
+    prompt_logprobs: Any = None
+    return_tokens_as_token_ids: Any = None
 
     def translate(self, messages: list[Message], config: GatewayConfig) -> Conversation:
         constraint = self.constraint(config, self.response_format.outputs() if self.response_format else None)
@@ -67,7 +77,7 @@ async def tokenize(job: Job, body: TokenizeRequest) -> Tokenized:
         prompt = await job.prepare_chat(body.translate(body.messages, job.service.config))
         tokens = prompt.request.prompt
     elif body.prompt is not None and not body.messages:
-        tokens = await job.tokenize(body.prompt, add_special_tokens=body.add_special_tokens)
+        tokens = await job.tokenize(body.prompt, add_special_tokens=body.add_special_tokens is not False)
     else:
         raise RequestError("Give either prompt or messages.", "prompt")
     texts = [token_text(tokenizer.pieces[token]) for token in tokens] if body.return_token_strs else None

@@ -13,6 +13,7 @@ from gateway.http.connections import date_header, protocols
 from gateway.http.errors import logger
 from gateway.http.listener import Acceptor
 from gateway.http.service import Service
+from gateway.http.tls import Tls
 
 _IDLE_CONNECTION_SECONDS = 75  # longer than clients and load balancers keep theirs, so that they close first
 _FLUSH_SECONDS = 2  # for the last bytes to leave, once every request has ended
@@ -21,7 +22,7 @@ _FLUSH_SECONDS = 2  # for the last bytes to leave, once every request has ended
 class Server(uvicorn.Server):
     """Sleeps while idle, where uvicorn's wakes ten times a second, and lets requests on WebSockets finish too."""
 
-    def __init__(self, app: ASGIApp, service: Service, listener: socket.socket) -> None:
+    def __init__(self, app: ASGIApp, service: Service, listener: socket.socket, tls: Tls | None = None) -> None:
         http, websocket = protocols(service)
         config = uvicorn.Config(
             _dated(app),
@@ -41,6 +42,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._service = service
         self._listener = listener
+        self._tls = tls
         self._protocol = partial(http, config=config, server_state=self.server_state, app_state={})
         self._stopping = asyncio.Event()
         self._drain_deadline: asyncio.Timeout | None = None
@@ -55,7 +57,7 @@ class Server(uvicorn.Server):
             self._drain_deadline.reschedule(0)
 
     async def main_loop(self) -> None:
-        with closing(Acceptor(self._listener, self._protocol)):
+        with closing(Acceptor(self._listener, self._protocol, self._service.config, self._tls)):
             await self._stopping.wait()
             await self._drain()
 

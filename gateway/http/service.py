@@ -1,6 +1,7 @@
 """What every endpoint shares: the engine, the chat template, the sampling defaults, the limits and the metrics."""
 
 import asyncio
+import random
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -30,6 +31,7 @@ class Service:
         self.tokenizer = chat.tokenizer
         self.model_names = [name for name in config.served_model_names if name] or [engine.info.model]
         self.prometheus = PrometheusMetrics(self.model_names[0], engine.stats)
+        self.seeds = None if config.seed is None else random.Random(config.seed)  # for requests that have none
         self.draining = False
         self.buffers = Buffers(config.buffered_bytes)
         self._jobs: set[Refuse] = set()  # the way to cut each short

@@ -9,7 +9,7 @@ from asyncspec.chat.messages import Message
 from asyncspec.engine.defaults import SamplingDefaults
 from asyncspec.types.constraint import Constraint, GuideOptions, Schema
 from asyncspec.types.errors import RequestError
-from asyncspec.types.request import SamplingParams
+from asyncspec.types.request import RepetitionDetection, SamplingParams
 from gateway.http.parsing import parse_object
 from gateway.settings import GatewayConfig
 
@@ -101,6 +101,9 @@ class GenerationFields(ConstraintFields, kw_only=True):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    repetition_detection: RepetitionDetection | None = None
     min_tokens: int | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None

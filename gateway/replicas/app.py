@@ -60,7 +60,7 @@ class GatewayDeployment:
     async def __init__(self, config: EngineConfig, gateway: GatewayConfig, engines: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
         confine_replica()
         logging.basicConfig()
-        logger.setLevel(logging.INFO)
+        logger.setLevel(gateway.log_level.upper())
         files = ModelFiles.of(config)
         chat, defaults = load_chat(files, gateway), load_defaults(config, files.checkpoint)
         self._service = await _serve_fleet(config, chat, defaults, gateway, engines)
@@ -72,6 +72,8 @@ class GatewayDeployment:
 def build(options: Mapping[str, Any]) -> serve.Application:
     """`options` are the flags of `asyncspec serve`, as the `args` of a Serve config file."""
     config, gateway = settings_from({"replicas": 1, **options})
+    if gateway.ssl_certfile:
+        raise StartupError("Under `serve run` the sockets are Ray's, so set up TLS in its http_options.")
     config = _pinned(config)
     ingress: serve.Deployment = serve.deployment(
         serve.ingress()(GatewayDeployment),
@@ -110,7 +112,7 @@ def deployed(
 def _pinned(config: EngineConfig) -> EngineConfig:
     """With a commit for its revision, so that a replica that starts later has the same model as the others."""
     with suppress(StartupError):  # `serve run` may be given a model that only the cluster's nodes can read
-        config = replace(config, revision=open_checkpoint(config.model, config.revision).revision)
+        config = replace(config, revision=open_checkpoint(config.model, config.revision, config.hub_access).revision)
     return config
 
 

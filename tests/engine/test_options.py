@@ -25,6 +25,11 @@ DRAFT = {"speculative_model": "small", "num_speculative_tokens": 5}
             {"dtype": "float16", "guided_decoding_backend": "llguidance"},
         ),
         ({"max_model_len": "8K", "kv_cache_tokens": "20k"}, {"max_model_len": 8192, "kv_cache_tokens": 20000}),
+        (
+            {"max_model_len": "25.6k", "kv_cache_memory_bytes": "2G"},
+            {"max_model_len": 25600, "kv_cache_memory_bytes": 2**31},
+        ),
+        ({"data_parallel_size": 1, "kv_cache_dtype": "auto", "enable_lora": False, "task": "generate"}, {}),
         ({"max_model_len": -1}, {}),
         ({"speculative_model": Path("models/small")}, {"speculative_model": "models/small"}),
     ],
@@ -42,10 +47,11 @@ def test_obsolete_switches_change_nothing_and_get_one_line(caplog):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"enable_lora": True}, "There is no option enable_lora."),
+        ({"enable_lora": True}, "enable_lora is not supported: merge"),
+        ({"ssl_keyfile": "key.pem"}, "There is no option ssl_keyfile"),
+        ({"data_parallel_size": 2}, "There is no option data_parallel_size"),
         ({"max_num_seq": 4}, "did you mean max_num_seqs"),
         ({"tensor_parallel_size": 0}, "tensor_parallel_size must be at least 1"),
-        ({"enable_prefix_caching": False}, "cannot be turned off"),
         ({"threads": "many"}, "threads must be a whole number, not 'many'"),
         ({"threads": 0}, "threads must be at least 1"),
         ({"quantization": "nf4"}, "quantization must be one of int8, int4, none, not 'nf4'"),
@@ -54,7 +60,10 @@ def test_obsolete_switches_change_nothing_and_get_one_line(caplog):
         ({"speculative_config": {"method": "eagle"}}, "not 'eagle'"),
         ({"speculative_config": {"method": "draft_model"}}, "needs a model"),
         ({"speculative_config": {"acceptance_method": "typical"}}, "no option acceptance_method"),
-        ({"speculative_config": {"model": "a"}, "speculative_model": "b"}, "speculative_model is b, but"),
+        (
+            {"speculative_config": {"model": "a"}, "speculative_model": "b"},
+            "speculative_config.model is a, but speculative_model makes it b",
+        ),
     ],
 )
 def test_a_refusal_names_the_option(options, message):

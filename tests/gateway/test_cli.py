@@ -73,7 +73,7 @@ def test_a_serve_config_may_leave_values_blank_and_give_one_value_for_a_list():
         (["--port", "70000"], "port must be between"),
         (["--api-key", ""], "--api-key is empty"),
         (["--api-key", " "], "--api-key is empty"),
-        (["--api-key", "one", "secret"], "^--api-key takes one key, so give MODEL before it.$"),
+        (["--api-key", "one", "secret"], "^--api-key takes every word after it, so give MODEL before it.$"),
         (["--served-model-name", "prod", "org/big"], "give MODEL before it"),
         (["--allowed-origins", "[*]"], "allowed_origins is not JSON"),
     ],

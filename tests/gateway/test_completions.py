@@ -109,7 +109,7 @@ def test_tokenize_gives_the_template_the_constraint_that_chat_does(tiny_server, 
 
 def test_tokenize_lets_every_other_field_of_a_chat_body_pass(tiny_server):
     others = {*ChatRequest.__struct_fields__} - {*ConstraintFields.__struct_fields__, *ChatOptions.__struct_fields__}
-    fields = dict.fromkeys(others - {"model", "messages", "response_format"}, 7)
+    fields = dict.fromkeys(others - {"model", "messages", "response_format", "truncate_prompt_tokens"}, 7)
     assert tokens_of(tiny_server, messages=HELLO, **fields) == tokens_of(tiny_server, messages=HELLO)
 
 

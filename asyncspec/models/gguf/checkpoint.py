@@ -19,7 +19,7 @@ from asyncspec.models.gguf.names import renamed
 from asyncspec.models.gguf.vocabulary import Vocabulary
 from asyncspec.models.gguf.weights import open_tensors
 from asyncspec.models.tensor import FLOAT_BYTES, Tensors
-from asyncspec.types.config import EngineConfig
+from asyncspec.types.config import EngineConfig, HubAccess
 from asyncspec.types.errors import StartupError, UnsupportedError
 
 _TEMPLATE = "tokenizer.chat_template"
@@ -29,7 +29,7 @@ _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
 
 
 class GgufCheckpoint(Checkpoint):
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(self, name: str, revision: str | None = None, access: HubAccess | None = None) -> None:
         """`name` is a path, or owner/model:TYPE."""
         self.name = name
         self._hub = None
@@ -37,7 +37,8 @@ class GgufCheckpoint(Checkpoint):
         if not path.exists() and name.startswith("hf.co/") and ":" not in name:
             raise StartupError(f"{name} names no one file; add its type, as in {name}:Q4_K_M.")
         if not path.exists() and ":" in name:
-            path = self._download(*name.removeprefix("hf.co/").rsplit(":", 1), revision=revision)
+            repository, tag = name.removeprefix("hf.co/").rsplit(":", 1)
+            path = self._download(repository, tag, revision, access or HubAccess())
         self.folder = path.parent
         self._model = GgufModel(path)
         self.config = read_config(self._model)
@@ -108,10 +109,10 @@ class GgufCheckpoint(Checkpoint):
         except UnsupportedError as obstacle:  # transformers would skip a key that it does not know
             raise StartupError(f"The native runner cannot serve {self.name}: {obstacle}.") from None
 
-    def _download(self, repository: str, tag: str, *, revision: str | None) -> Path:
+    def _download(self, repository: str, tag: str, revision: str | None, access: HubAccess) -> Path:
         from asyncspec.models.hub import Repository
 
-        self._hub = Repository(repository, revision)
+        self._hub = Repository(repository, revision, access)
         self.folder = self._hub.download([])
         cached = (str(path.relative_to(self.folder)) for path in self.folder.rglob("*.gguf"))
         models = _models_among(self._hub.listing or cached)

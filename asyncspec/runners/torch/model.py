@@ -1,5 +1,6 @@
 """Loads a transformers decoder, or says why paged attention cannot serve it."""
 
+import copy
 import logging
 import os
 from collections.abc import Iterator
@@ -48,6 +49,9 @@ def fetch_model(checkpoint: Checkpoint, config: EngineConfig, ranks: int) -> Any
         )
     corrections = checkpoint.corrections(config)
     hf_config = AutoConfig.from_pretrained(checkpoint.source, trust_remote_code=config.trust_remote_code, **options)
+    if checkpoint.overrides and "gguf_file" not in options:  # a GGUF file's are among its corrections
+        built = type(hf_config).from_dict(copy.deepcopy(checkpoint.config))
+        built.name_or_path, hf_config = hf_config.name_or_path, built
     hf_config.update({name: value for name, value in corrections.items() if hasattr(hf_config, name)})
     _check_architecture(hf_config, ranks)
     quantization.check_packages(checkpoint, hf_config, config)
