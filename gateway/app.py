@@ -9,8 +9,10 @@ from starlette.types import ASGIApp
 
 from gateway.completions import routes as completions
 from gateway.http.access import guarded
+from gateway.http.dialects import dialect_of
 from gateway.http.errors import ApiError, as_api_error
 from gateway.http.service import Service
+from gateway.messages import routes as messages
 from gateway.responses import routes as responses
 from gateway.site import demo
 from gateway.site.about import About
@@ -28,6 +30,7 @@ def create_app(service: Service) -> ASGIApp:
     routes: list[BaseRoute] = [
         *completions.routes(service),
         *responses.routes(service),
+        *messages.routes(service),
         Route("/v1/models", about.models),
         Route("/v1/models/{model:path}", about.model),
         *public,
@@ -39,10 +42,10 @@ def create_app(service: Service) -> ASGIApp:
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    response = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}").response()
-    response.headers.update(error.headers or {})
-    return response
+    refusal = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}")
+    refusal.headers.update(error.headers or {})
+    return await _refusal(request, refusal)
 
 
 async def _refusal(request: Request, error: Exception) -> Response:
-    return as_api_error(error).response()
+    return dialect_of(request.scope).response(as_api_error(error))

@@ -10,7 +10,8 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gateway.http.errors import REQUEST_ID, ApiError, logger
+from gateway.http.dialects import ID_HEADERS, dialect_of
+from gateway.http.errors import ApiError, logger
 from gateway.settings import GatewayConfig
 
 # A browser cannot set a WebSocket's headers, so it offers two subprotocols: this one, and the prefix with its key.
@@ -21,9 +22,9 @@ _KEY_PREFIX = "bearer."
 def guarded(app: ASGIApp, config: GatewayConfig, public_paths: Collection[str]) -> ASGIApp:
     """The key is checked inside the CORS layer: a preflight carries none, and a page should be able to read a 401."""
     origins = [origin.lower().rstrip("/") for origin in config.allowed_origins]
-    app = _KeyGuard(app, config.api_key, public_paths)
+    app = _KeyGuard(app, [config.api_key] if config.api_key else [], public_paths)
     if origins:
-        exposed = [REQUEST_ID, "retry-after"]
+        exposed = [*ID_HEADERS, "retry-after"]
         app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)
     return _SiteGuard(app, config, origins)
 
@@ -58,14 +59,16 @@ class _SiteGuard:
 
 
 class _KeyGuard:
-    def __init__(self, app: ASGIApp, key: str | None, public_paths: Collection[str]) -> None:
+    """Any one of the keys lets a request in. With none, all are let in."""
+
+    def __init__(self, app: ASGIApp, keys: Collection[str], public_paths: Collection[str]) -> None:
         self._app = app
-        self._key = (key or "").strip().encode()
-        self._as_subprotocol = _KEY_PREFIX.encode() + base64.urlsafe_b64encode(self._key).rstrip(b"=")
+        self._keys = [key.strip().encode() for key in keys]
+        self._subprotocols = [_KEY_PREFIX.encode() + base64.urlsafe_b64encode(key).rstrip(b"=") for key in self._keys]
         self._public_paths = public_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._key and scope["path"] not in self._public_paths and not self._has_key(scope):
+        if self._keys and scope["path"] not in self._public_paths and not self._has_key(scope):
             error = ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
             await _refuse(error, scope, receive, send)
         else:
@@ -73,10 +76,16 @@ class _KeyGuard:
             await self._app(scope, receive, _naming_subprotocol(send) if offered else send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode("latin-1"), self._key):
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = [headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]
+        if any(_is_among(key.strip().encode("latin-1"), self._keys) for key in given if key):
             return True
-        return any(hmac.compare_digest(offer.encode(), self._as_subprotocol) for offer in scope.get("subprotocols", ()))
+        return any(_is_among(offer.encode(), self._subprotocols) for offer in scope.get("subprotocols", ()))
+
+
+def _is_among(given: bytes, secrets: list[bytes]) -> bool:
+    return any(hmac.compare_digest(given, secret) for secret in secrets)
 
 
 def _naming_subprotocol(send: Send) -> Send:
@@ -97,4 +106,5 @@ def _hostname(authority: str) -> str:
 
 async def _refuse(error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
     logger.info(f"status={error.status} code={error.detail.code}")
-    await error.response()(scope, receive, send)  # Starlette sends it in place of a WebSocket's handshake too
+    response = dialect_of(scope).response(error)
+    await response(scope, receive, send)  # Starlette sends it in place of a WebSocket's handshake too

@@ -11,6 +11,7 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 from websockets.frames import CloseCode
 
 from gateway.http.buffers import REFUSAL
+from gateway.http.dialects import dialect_at
 from gateway.http.errors import ApiError
 from gateway.http.service import Service
 
@@ -53,6 +54,7 @@ class _Http(_DropsStalledReader, HttpToolsProtocol):
     """Also bounds the connections, the bytes of bodies, and the time and the memory that headers take."""
 
     unserved: dict["_Http", None]  # the connections that have no whole request to answer, the longest so first
+    url = b""  # of the latest request; uvicorn sets none before the first
     _awaited: asyncio.TimerHandle | None = None  # None: not in the headers
     _header_bytes = 0  # since the last end of headers or piece of a body, so a chunked body's trailers count too
     _in_body = False
@@ -178,7 +180,7 @@ class _Http(_DropsStalledReader, HttpToolsProtocol):
     def _refuse(self, error: ApiError) -> None:
         """Closes the connection, with the reason unless that would land in the middle of a reply."""
         if not (self.transport.is_closing() or (self._answering and self._answering.response_started)):
-            response = error.response()
+            response = dialect_at(self.url.decode("latin-1")).response(error)
             headers = [date_header(), *response.raw_headers, (b"connection", b"close")]
             self.transport.write(
                 STATUS_LINE[error.status] + b"".join(b"%b: %b\r\n" % each for each in headers) + b"\r\n" + response.body

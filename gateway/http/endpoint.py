@@ -9,7 +9,8 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from gateway.http.buffers import REFUSAL
-from gateway.http.errors import CLIENT_LEFT, REQUEST_ID, ApiError, json_response
+from gateway.http.dialects import dialect_of
+from gateway.http.errors import CLIENT_LEFT, ApiError, json_response
 from gateway.http.job import Job, admit
 from gateway.http.long_json import LongJson
 from gateway.http.parsing import Body, convert, parse_object
@@ -32,24 +33,25 @@ class Endpoint(Generic[Body]):
         self.reply = reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        config = self.service.config
+        config, dialect = self.service.config, dialect_of(scope)
         try:
             with admit(self.service, scope["path"]) as job:
-                headers = {REQUEST_ID: job.id}
+                headers = dialect.id_headers(job.id)
                 body = convert(
                     parse_object(await _read(Request(scope, receive), job), config.max_json_depth), self.body
                 )
                 async with _while_connected(receive):
                     reply = await self.handler(job, body)
                     if isinstance(reply, AsyncIterator):
-                        job.error = await send_frames(send, reply, headers, config.keep_alive_seconds) or job.error
+                        failure = await send_frames(send, reply, dialect, job.id, config.keep_alive_seconds)
+                        job.error = failure or job.error
                     elif isinstance(reply, LongJson):
                         await reply.send(send, headers)
                     else:
                         await json_response(reply, headers=headers)(scope, receive, send)
         except ApiError as error:
             if error.status != CLIENT_LEFT:
-                await error.response()(scope, receive, send)
+                await dialect.response(error)(scope, receive, send)
 
 
 async def _read(request: Request, job: Job) -> bytes:

@@ -7,7 +7,8 @@ import msgspec
 from starlette.datastructures import Headers
 from starlette.types import Send
 
-from gateway.http.errors import ApiError, ErrorBody, as_api_error
+from gateway.http.dialects import Dialect
+from gateway.http.errors import ApiError, as_api_error
 
 DONE = b"data: [DONE]\n\n"
 
@@ -25,7 +26,7 @@ def frame(data: object, event: str | None = None) -> bytes:
 
 
 async def send_frames(
-    send: Send, frames: AsyncIterator[bytes], headers: dict[str, str], keep_alive_seconds: float
+    send: Send, frames: AsyncIterator[bytes], dialect: Dialect, request_id: str, keep_alive_seconds: float
 ) -> ApiError | None:
     """Sends a whole response. A failure after the headers becomes its last event, and is returned."""
     silent = True
@@ -39,9 +40,10 @@ async def send_frames(
             silent = True
             await asyncio.sleep(keep_alive_seconds / 2)
             if silent:
-                await write(b": keep-alive\n\n")
+                await write(dialect.keep_alive)
 
-    await send({"type": "http.response.start", "status": 200, "headers": Headers(_HEADERS | headers).raw})
+    headers = Headers(_HEADERS | dialect.id_headers(request_id))
+    await send({"type": "http.response.start", "status": 200, "headers": headers.raw})
     timer = asyncio.create_task(keep_alive())
     failure = None
     try:
@@ -52,5 +54,5 @@ async def send_frames(
         failure = as_api_error(error)
     finally:
         timer.cancel()
-    await write(frame(ErrorBody(failure.detail)) if failure else b"", more=False)
+    await write(frame(dialect.error_body(failure, request_id), dialect.error_event) if failure else b"", more=False)
     return failure
