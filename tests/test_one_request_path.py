@@ -126,6 +126,49 @@ def through_websocket(server, body):
     return said(last["response"])
 
 
+def messages_body(messages, options, schema):
+    """Each option is said in Anthropic's way, where it has one."""
+
+    def turn(message):
+        if message["role"] == "tool":
+            result = {"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": message["content"]}
+            return {"role": "user", "content": [result]}
+        calls = [(call["id"], *call["function"].values()) for call in message.get("tool_calls", [])]
+        uses = [{"type": "tool_use", "id": id, "name": name, "input": json.loads(text)} for id, name, text in calls]
+        return {"role": message["role"], "content": uses or message["content"]}
+
+    def tool(name, description=None, parameters=None):
+        return {"name": name, "description": description, "input_schema": parameters}
+
+    rest = {name: value for name, value in options.items() if name != "continue_final_message"}
+    choice = rest.pop("tool_choice", "auto")
+    choice = {"type": "tool", "name": "weather"} if choice == NAMED else {"type": choice.replace("required", "any")}
+    body = {
+        "system": [{"type": "text", "text": one["content"]} for one in messages if one["role"] == "developer"],
+        "messages": [turn(message) for message in messages if message["role"] != "developer"],
+        "max_tokens": MAX_TOKENS,
+        "tools": [tool(**one["function"]) for one in rest.pop("tools", [])],
+        "tool_choice": choice | {"disable_parallel_tool_use": not rest.pop("parallel_tool_calls", True)},
+        "thinking": {"type": "disabled"} if rest.pop("reasoning_effort", None) else None,
+        "output_config": schema and {"format": {"type": "json_schema", "schema": schema}},
+    }
+    return body | rest | wire_fields()
+
+
+def through_messages(server, body):
+    """Streamed, since only that shows a call's arguments as text."""
+    texts, calls = {"thinking": "", "text": ""}, []
+    lines = server.http.post("/v1/messages", json=body | {"stream": True}).text.split("\n")
+    for event in (json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: ")):
+        delta = event.get("delta", {})
+        texts = {kind: text + delta.get(kind, "") for kind, text in texts.items()}
+        if name := event.get("content_block", {}).get("name"):
+            calls.append((name, ""))
+        elif "partial_json" in delta:
+            calls[-1] = calls[-1][0], calls[-1][1] + delta["partial_json"]
+    return *texts.values(), calls
+
+
 @pytest.mark.parametrize("name", CONVERSATIONS)
 def test_every_door_gives_the_same_prompt_constraint_and_reply(doors, submitted, name):
     (server, llm), conversation = doors, CONVERSATIONS[name]
@@ -135,12 +178,16 @@ def test_every_door_gives_the_same_prompt_constraint_and_reply(doors, submitted,
     assert any(reply)
     assert said(post(server, "/v1/responses", body)) == reply
     assert through_websocket(server, body) == reply
+    assert through_messages(server, messages_body(*conversation)) == reply
     assert through_class(llm, *conversation) == reply
 
     request = submitted[0]
-    assert submitted == [request] * 4
+    assert submitted == [request] * 5
     assert (request.cache_salt, server.engine.tokenizer.decode(request.prediction)) == ("mine", HINTS["prediction"])
     assert post(server, "/tokenize", chat_body(*conversation))["tokens"] == request.prompt
+    assert post(server, "/v1/messages/count_tokens", messages_body(*conversation)) == {
+        "input_tokens": len(request.prompt)
+    }
 
 
 def test_every_option_changes_the_request(doors, submitted):

@@ -90,8 +90,9 @@ class Toolbox:
         self._removed.add(name)
 
     def load(self, name: str) -> None:
-        if tool := self._tools.get(name):
-            self._tools[name] = replace(tool, defer_loading=False)
+        """It goes last, so that the tools before it stay in the prefix cache."""
+        if name in self._tools and self._tools[name].defer_loading:
+            self._tools[name] = replace(self._tools.pop(name), defer_loading=False)
 
     def shown(self, choice: ToolUseChoice) -> tuple[list[chat.FunctionTool], list[str]]:
         """With a note for each that the model cannot call. Raises RequestError if the choice demands such a one."""

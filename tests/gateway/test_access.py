@@ -5,9 +5,12 @@ import json
 import re
 
 import pytest
+from starlette.responses import Response
+from starlette.testclient import TestClient
 from websockets.exceptions import ConnectionClosedError, InvalidStatus
 from websockets.sync.client import connect
 
+from gateway.http.access import _KeyGuard
 from tests.gateway import wire
 from tests.server import running_server
 
@@ -54,6 +57,27 @@ def test_every_route_but_the_public_ones_needs_the_key(server):
 )
 def test_only_the_right_key_passes(server, authorization, status):
     assert server.http.get("/v1/models", headers={"Authorization": authorization}).status_code == status
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"x-api-key": KEY}, 200),
+        ({"x-api-key": KEY, "Authorization": "Bearer other"}, 200),
+        ({"x-api-key": "other"} | BEARER, 200),
+        ({"x-api-key": f"{KEY}x"}, 401),
+        ({"x-api-key": ""}, 401),
+        ({"x-api-key": b"\xe9"}, 401),
+    ],
+)
+def test_the_key_may_come_as_x_api_key(server, headers, status):
+    assert server.http.get("/v1/models", headers=headers).status_code == status
+
+
+def test_any_of_several_keys_passes():
+    client = TestClient(_KeyGuard(Response(), ["first", "second"], ()))
+    statuses = [client.get("/", headers={"x-api-key": key}).status_code for key in ("first", "second", "third")]
+    assert statuses == [200, 200, 401]
 
 
 def test_a_websocket_takes_the_key_as_a_header_or_as_a_subprotocol(server):

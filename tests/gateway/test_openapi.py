@@ -16,6 +16,7 @@ EXAMPLES = 12
 WAY_IN = {
     "/v1/chat/completions": {"model": "", "messages": HELLO},
     "/v1/completions": {"model": "", "prompt": "The fox"},
+    "/v1/messages": {"model": "", "messages": HELLO},
     "/v1/responses": {"model": "", "input": "Hello"},
 }
 
@@ -29,6 +30,12 @@ def document(tiny_model):
 
 def test_the_document_is_valid_openapi(document):
     document.validate()
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/messages/count_tokens"])
+def test_each_protocols_reply_and_error_match_the_document(document, path):
+    cases = [document[path]["POST"].Case(body={"messages": messages}) for messages in (HELLO, [])]
+    assert [case.call_and_validate(checks=CHECKS).status_code for case in cases] == [200, 400]
 
 
 @pytest.mark.slow
