@@ -23,9 +23,14 @@ _ANTHROPIC_TYPES = {
 }  # for any other status, the type is the same as OpenAI's
 
 
-class AnthropicErrorDetail(Struct):
+class AnthropicErrorCode(Struct):
+    error_code: str
+
+
+class AnthropicErrorDetail(Struct, omit_defaults=True):
     type: str
     message: str
+    details: AnthropicErrorCode | None = None
 
 
 class AnthropicErrorBody(Struct):
@@ -63,7 +68,8 @@ class _Anthropic(Dialect):
 
     def error_body(self, error: ApiError, request_id: str | None) -> Struct:
         kind = _ANTHROPIC_TYPES.get(error.status, error.detail.type)
-        return AnthropicErrorBody("error", AnthropicErrorDetail(kind, error.detail.message), request_id)
+        details = AnthropicErrorCode(error.detail.code) if error.detail.code else None
+        return AnthropicErrorBody("error", AnthropicErrorDetail(kind, error.detail.message, details), request_id)
 
 
 OPENAI, ANTHROPIC = Dialect(), _Anthropic()

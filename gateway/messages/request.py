@@ -9,13 +9,15 @@ from asyncspec.chat.conversation import ChatOptions, Conversation
 from asyncspec.chat.messages import Message
 from asyncspec.types.errors import RequestError
 from asyncspec.types.request import SamplingParams
+from gateway.http.errors import ApiError
 from gateway.http.service import Service
 from gateway.messages.blocks import TextBlock
 from gateway.messages.tools import OfferedTool, Toolbox, ToolUseChoice
 from gateway.messages.turns import Effort, SystemTurn, Turn, change_tools, chat_messages
 from gateway.openai.fields import GenerationFields, StructuredOutputs
 
-_UNSUPPORTED = ("compaction", "container", "thread")
+# With the error's code. At this one the anthropic package's tool runner goes on without a thread.
+_UNSUPPORTED = {"compaction": None, "container": None, "thread": "thread_unsupported_request"}
 
 
 class Thinking(Struct):
@@ -99,9 +101,9 @@ class MessagesRequest(GenerationFields, kw_only=True):
 
     def translate(self, service: Service) -> tuple[Conversation, list[str]]:
         """With notes on what was left out."""
-        for name in _UNSUPPORTED:
+        for name, code in _UNSUPPORTED.items():
             if getattr(self, name):
-                raise RequestError(f"{name} is not supported.", name)
+                raise ApiError(400, f"{name} is not supported.", code=code)
         toolbox = Toolbox(self.tools or [])
         change_tools(self.messages, toolbox)
         tools, notes = toolbox.shown(self.tool_choice)

@@ -24,6 +24,8 @@ class OfferedTool(Struct):
     mcp_server_name: str | None = None
 
     def __post_init__(self) -> None:
+        if self.type == "function":
+            raise RequestError("This tool has OpenAI's shape; here a tool has a name and an input_schema, and no type")
         if not self.label:
             raise RequestError("A tool needs a name")
 
@@ -36,7 +38,7 @@ class OfferedTool(Struct):
     def obstacle(self) -> str | None:
         """Why the model cannot call it, if it cannot."""
         if not self._is_custom:
-            return f"its type, {self.type}, is one of Anthropic's own, which this server does not provide"
+            return f"this server provides no tool of type {self.type}"
         if self.allowed_callers and "direct" not in self.allowed_callers:
             return "its allowed_callers are code, which this server does not run"
         return None

@@ -61,6 +61,7 @@ def failure(call, kind):
         ({"tools": [SEARCH], "tool_choice": {"type": "any"}}, "demands 'web_search'"),
         ({"tools": [CLOCK], "tool_choice": {"type": "tool", "name": "gone"}}, "'gone'"),
         ({"tools": [CLOCK], "tool_choice": {"type": "tool"}}, "needs a name"),
+        ({"tools": [{"type": "function", "function": CLOCK}]}, "OpenAI's shape"),
         ({"tools": [{"input_schema": CITY}]}, "needs a name"),
         ({"tools": [CLOCK, CLOCK | {"description": "Another."}]}, "Two different tools"),
         ({"max_tokens": -1}, "max_tokens"),

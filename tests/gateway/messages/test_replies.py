@@ -3,6 +3,7 @@
 import json
 from typing import Literal
 
+import anthropic
 import pydantic
 import pytest
 
@@ -56,6 +57,19 @@ def test_each_block_starts_grows_and_stops_before_the_next(scripted):
     deltas = [2, 1, 1, 1]  # the thinking has its signature too
     blocks = [(kind, index) for index, count in enumerate(deltas) for kind in ["start", *["delta"] * count, "stop"]]
     assert seen == [("message_start", None), *blocks, ("message_delta", None), ("message_stop", None)]
+
+
+def test_the_packages_tool_runner_goes_on_without_a_thread(scripted):
+    engine, client = scripted
+    engine.steps = ['</think><tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>']
+
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        engine.steps = [f"</think>Snow in {city}."]
+        return "Snow."
+
+    runner = client.beta.messages.tool_runner(**arguments(), tools=[weather], max_iterations=3)
+    assert runner.until_done().content[0].text == "Snow in Oslo."
 
 
 def test_a_call_that_is_cut_has_an_empty_input(client):

@@ -170,6 +170,7 @@ def test_claude_codes_requests_are_served_and_share_their_prefix(server, client)
             thinking={"type": "adaptive", "display": "omitted"},
             context_management={"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
             output_config={"effort": "high"},
+            extra_body={"guided_choice": ["No."], "thinking_token_budget": 0},  # only to keep the test short
         ) as stream:
             return stream.get_final_message().usage
 
