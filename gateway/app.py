@@ -11,6 +11,7 @@ from gateway.completions import routes as completions
 from gateway.http.access import guarded
 from gateway.http.dialects import dialect_of
 from gateway.http.errors import ApiError, as_api_error
+from gateway.http.root_path import also_under
 from gateway.http.service import Service
 from gateway.messages import routes as messages
 from gateway.responses import routes as responses
@@ -19,14 +20,15 @@ from gateway.site.about import About
 
 
 def create_app(service: Service) -> ASGIApp:
-    about = About(service)
+    about, config = About(service), service.config
     public = [
         Route("/health", about.health),
         Route("/version", about.version),
         Route("/metrics", about.metrics),
-        Route("/openapi.json", about.openapi, include_in_schema=False),
         *demo.routes(),
     ]
+    if not config.disable_fastapi_docs:
+        public.append(Route("/openapi.json", about.openapi, include_in_schema=False))
     routes: list[BaseRoute] = [
         *completions.routes(service),
         *responses.routes(service),
@@ -37,7 +39,8 @@ def create_app(service: Service) -> ASGIApp:
     ]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_route, ApiError: _refusal})
     app.state.public_paths = {route.path for route in public}
-    return guarded(app, service.config, app.state.public_paths)
+    app.router.redirect_slashes = not config.prefix  # behind a proxy, its redirects would lose the prefix
+    return also_under(config.prefix, guarded(app, config, app.state.public_paths))
 
 
 async def _no_route(request: Request, error: Exception) -> Response:

@@ -1,8 +1,8 @@
 """`/tokenize` and `/detokenize`, in vLLM's shapes."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from asyncspec.chat.conversation import ChatOptions, Conversation, Verbosity
 from asyncspec.chat.messages import FunctionTool, Message, ToolChoice
@@ -14,13 +14,15 @@ from gateway.openai.fields import ConstraintFields
 from gateway.openai.logprobs import token_text
 from gateway.settings import GatewayConfig
 
+_ON_FOR_A_PROMPT = Meta(description="With messages, the default is false.", extra_json_schema={"default": True})
+
 
 class TokenizeRequest(ConstraintFields, kw_only=True):
     model: str = ""
     return_token_strs: bool = False
 
     prompt: str | None = None
-    add_special_tokens: bool | None = None  # None: for a prompt, and not for messages
+    add_special_tokens: Annotated[bool, _ON_FOR_A_PROMPT] | UnsetType = UNSET
 
     messages: list[Message] | None = None
     response_format: ResponseFormat | None = None
@@ -51,7 +53,8 @@ class TokenizeRequest(ConstraintFields, kw_only=True):
     def translate(self, messages: list[Message], config: GatewayConfig) -> Conversation:
         constraint = self.constraint(config, self.response_format.outputs() if self.response_format else None)
         params = SamplingParams(structured_outputs=constraint)
-        return Conversation(messages, ChatOptions.of(self), params, self.guide_options())
+        options = ChatOptions.of(self, add_special_tokens=self.add_special_tokens is True)
+        return Conversation(messages, options, params, self.guide_options())
 
 
 class Tokenized(Struct):

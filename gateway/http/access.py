@@ -22,10 +22,16 @@ _KEY_PREFIX = "bearer."
 def guarded(app: ASGIApp, config: GatewayConfig, public_paths: Collection[str]) -> ASGIApp:
     """The key is checked inside the CORS layer: a preflight carries none, and a page should be able to read a 401."""
     origins = [origin.lower().rstrip("/") for origin in config.allowed_origins]
-    app = _KeyGuard(app, [config.api_key] if config.api_key else [], public_paths)
+    app = _KeyGuard(app, config.api_keys, public_paths)
     if origins:
-        exposed = [*ID_HEADERS, "retry-after"]
-        app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)
+        app = CORSMiddleware(
+            app,
+            origins,
+            allow_methods=config.allowed_methods or ["*"],
+            allow_headers=config.allowed_headers or ["*"],
+            allow_credentials=config.allow_credentials,
+            expose_headers=[*ID_HEADERS, "retry-after"],
+        )
     return _SiteGuard(app, config, origins)
 
 

@@ -30,7 +30,9 @@ class About:
         return Response(generate_latest(self._service.prometheus.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def openapi(self, request: Request) -> Response:
-        return json_response(openapi.document(request.app.routes, request.app.state.public_paths))
+        document = openapi.document(request.app.routes, request.app.state.public_paths)
+        prefix = self._service.config.prefix
+        return json_response(document | {"servers": [{"url": prefix}]} if prefix else document)
 
     async def models(self, request: Request) -> Response:
         names = self._service.model_names

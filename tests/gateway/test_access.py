@@ -150,3 +150,33 @@ def test_the_demo_needs_no_key_and_has_a_strict_policy(server):
     (script,) = re.findall(r'<script[^>]* src="([^"]+)"', page.text)
     assert server.http.get(script).headers["content-type"].startswith("text/javascript")
     assert server.http.get("/__init__.py", headers=BEARER).status_code == 404
+
+
+def test_under_a_root_path_every_route_answers_and_keeps_its_guard(tiny_model):
+    with running_server(tiny_model, root_path="llm/a/", api_key=["one", "two"]) as server:
+        body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+        for prefix in "", "/llm/a":
+            assert server.http.get(f"{prefix}/health").status_code == server.http.get(f"{prefix}/").status_code == 200
+            for key, status in ("one", 200), ("two", 200), ("three", 401):
+                response = server.http.post(f"{prefix}/v1/messages", json=body, headers={"x-api-key": key})
+                assert response.status_code == status
+            with connect(server.ws_url.replace("/v1", f"{prefix}/v1"), additional_headers={"x-api-key": "two"}) as ws:
+                assert ws.response.status_code == 101
+        assert server.http.get("/llm/a").headers["location"] == "/llm/a/"
+        assert server.http.get("/llm/ahealth", headers={"x-api-key": "one"}).status_code == 404
+        assert server.http.get("/openapi.json").json()["servers"] == [{"url": "/llm/a"}]
+
+
+def test_flags_decide_what_another_origin_may_send_and_whether_the_api_is_described(tiny_model):
+    origin = "https://example.com"
+    flags = {"allowed_methods": ["POST"], "allowed_headers": ["x-mine"], "allow_credentials": True}
+    with running_server(tiny_model, allowed_origins=[origin], disable_fastapi_docs=True, **flags) as server:
+
+        def preflight(method, header):
+            asks = {"origin": origin, "access-control-request-method": method, "access-control-request-headers": header}
+            return server.http.options("/v1/completions", headers=asks)
+
+        assert preflight("POST", "x-mine").headers["access-control-allow-credentials"] == "true"
+        asked = ("POST", "x-mine"), ("DELETE", "x-mine"), ("POST", "x-other")
+        assert [preflight(*ask).status_code for ask in asked] == [200, 400, 400]
+        assert server.http.get("/openapi.json").status_code == 404
