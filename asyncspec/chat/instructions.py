@@ -5,7 +5,8 @@ from typing import Any
 
 from asyncspec.chat.formats.known import BUILT_IN
 from asyncspec.chat.formats.writing import written
-from asyncspec.types.constraint import Constraint
+from asyncspec.chat.messages import TextFunction
+from asyncspec.types.constraint import INPUT, TEXT_PARAMETERS, Constraint, InputGrammar
 from asyncspec.types.format import CallFormat
 
 # The wording matters to a small model. Without the examples it seldom chooses to call; with examples as earlier turns
@@ -26,6 +27,15 @@ VERBOSITY = {
 
 def tool_list(tools: list[dict[str, Any]]) -> str:
     return "\n".join(["You can call these functions:", *(_json(tool["function"]) for tool in tools)])
+
+
+def text_function(name: str, description: str, grammar: InputGrammar | None) -> TextFunction:
+    """The grammar goes in the tool's own description, since not every template shows that of a parameter."""
+    how = f"Give the whole text as the string `{INPUT}`."
+    if grammar:
+        rule = "follow this Lark grammar" if grammar.syntax == "lark" else "match this regular expression"
+        how += f" It must {rule}:\n{grammar.definition}"
+    return TextFunction(name, f"{description}\n\n{how}".lstrip(), TEXT_PARAMETERS, grammar=grammar)
 
 
 def how_to_call(form: CallFormat, answer: Constraint | None, *, must_call: bool) -> str:

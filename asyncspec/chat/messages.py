@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from asyncspec.types.constraint import Tool
+from asyncspec.types.constraint import InputGrammar, Tool
 from asyncspec.types.errors import RequestError
 
 MAX_TOOLS = 128
@@ -105,6 +106,15 @@ class Function(Struct, frozen=True):
         if "object" not in (kind if isinstance(kind, list) else [kind]):
             raise RequestError(f"The parameters of tool {self.name!r} must be a schema of type object.", "tools")
         return Tool(self.name, schema | {"type": "object"}, self.description or "", bool(self.strict))
+
+
+class TextFunction(Function, frozen=True):
+    """A tool that takes text. `instructions.text_function` makes one."""
+
+    grammar: InputGrammar | None = None
+
+    def for_guide(self) -> Tool:
+        return replace(super().for_guide(), grammar=self.grammar)
 
 
 class FunctionTool(Struct, frozen=True):

@@ -21,11 +21,31 @@ _BACKENDS: dict[str, Backend] = {
 }
 
 
+# A tool that takes text is, to the model, a function with this one parameter.
+INPUT = "input"
+TEXT_PARAMETERS = {
+    "type": "object",
+    "properties": {INPUT: {"type": "string"}},
+    "required": [INPUT],
+    "additionalProperties": False,
+}
+
+
+class InputGrammar(Struct, frozen=True):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
 class Tool(Struct, frozen=True):
     name: str
     parameters: Schema
     description: str = ""
     strict: bool = False  # refuse a keyword that cannot be enforced, instead of relaxing it
+    grammar: InputGrammar | None = None
+
+    def __post_init__(self) -> None:
+        if self.grammar and self.parameters != TEXT_PARAMETERS:
+            raise RequestError(f"Tool {self.name} has a grammar, so its one parameter is the string {INPUT}.", "tools")
 
 
 class ToolCalls(Struct, frozen=True):

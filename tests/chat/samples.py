@@ -58,6 +58,15 @@ CITY = {
 WEATHER = {"type": "function", "function": {"name": "weather", "description": "Wind & <rain>.", "parameters": CITY}}
 CLOCK = {"type": "function", "function": {"name": "clock"}}
 HELLO = [{"role": "user", "content": "Hello."}]
+# Lines of open text between fixed ones, as in the grammars of coding agents' patches.
+EDITS = """
+start: "== edits" LF edit+ "== done" LF?
+edit: "new " path LF line+ | "gone " path LF
+path: /(.+)/
+line: ">" /(.*)/ LF -> text
+%import common.LF
+"""
+EDITS_REGEX = r"== edits\n(new .+\n(>.*\n)+|gone .+\n)+== done\n?"
 
 
 def history(*cities, encode=json.dumps):

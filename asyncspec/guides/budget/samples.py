@@ -7,6 +7,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain
 
 from asyncspec.guides.budget.search import EndingSearch
 from asyncspec.guides.grammars.lark import regex_grammar
@@ -32,6 +33,13 @@ def pattern_samples(grammar: str) -> list[bytes]:
 def string_samples(patterns: list[str]) -> list[bytes]:
     """A match of each pattern, as it would stand in a JSON string."""
     return _moves(json.dumps(sample, ensure_ascii=False)[1:-1] for sample in _matches(patterns))
+
+
+def input_samples(grammars: list[str]) -> list[bytes]:
+    """For tools' grammars, raw and as in a JSON string. There, even a line break takes two bytes."""
+    raw = [sample.decode() for grammar in grammars for sample in pattern_samples(grammar)]
+    escaped = (json.dumps(text, ensure_ascii=False)[1:-1] for text in [*'\n"\t\\', *raw])
+    return _moves(chain(escaped, raw)) if grammars else []
 
 
 def _moves(samples: Iterator[str]) -> list[bytes]:

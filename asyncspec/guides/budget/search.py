@@ -120,7 +120,8 @@ class EndingSearch:
                 return move, moved, after
         fallback = None
         for candidate in moves:
-            move = self._useful_part(position, options, candidate) if len(candidate) > 1 else candidate
+            is_escape = len(candidate) == 2 and candidate.startswith(b"\\") and position.admits(list(candidate))
+            move = candidate if len(candidate) == 1 or is_escape else self._useful_part(position, options, candidate)
             moved = position.moved(list(move))
             choice = move, moved, self._options(moved)
             # Closing a nested bracket is progress even though it leaves the options unchanged.

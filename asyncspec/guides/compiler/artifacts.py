@@ -8,14 +8,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from asyncspec.guides.budget.samples import pattern_samples, string_samples
+from asyncspec.guides.budget.samples import input_samples, pattern_samples, string_samples
 from asyncspec.guides.grammars import fixed_text, gbnf, lark, tags, user_lark
 from asyncspec.guides.grammars.calls.rules import write_calls
 from asyncspec.guides.grammars.exact import exact_lark
 from asyncspec.guides.grammars.json_text.builder import Builder
 from asyncspec.guides.grammars.json_text.outline import schema_regex
 from asyncspec.guides.grammars.json_text.rules import JsonRules, write_value
-from asyncspec.guides.grammars.nodes import Grammar
+from asyncspec.guides.grammars.nodes import Grammar, Lexeme
 from asyncspec.guides.grammars.regexes import regex_atom, to_rust
 from asyncspec.guides.positions.base import Position
 from asyncspec.guides.positions.index import Index, build_index
@@ -25,7 +25,7 @@ from asyncspec.guides.schema import Prepared, prepare
 from asyncspec.guides.signals import Signal, signal_rules
 from asyncspec.guides.values.position import JsonPosition
 from asyncspec.guides.values.reader import Reader
-from asyncspec.types.constraint import Constraint, Schema, ToolCalls
+from asyncspec.types.constraint import Constraint, InputGrammar, Schema, ToolCalls
 from asyncspec.types.errors import RequestError
 
 _MAX_CAUSE_LENGTH = 400
@@ -59,6 +59,7 @@ class Artifacts(Struct):
 
     value_grammar: Lark | None = None  # for the JSON schema, regex, choice or grammar
     calls_grammar: Lark | None = None
+    input_grammars: dict[str, Lark] = {}  # by tool name, for the final check
     index: Index | None = None  # the value's automaton, if Outlines serves it
     relaxed: dict[str, list[str]] = {}  # by tool name, the pointers of the keywords that are not enforced
     samples: list[bytes] = []  # moves for the search for an ending; see budget/samples.py
@@ -95,14 +96,10 @@ def build_artifacts(build_input: BuildInput) -> Artifacts:
         schemas += _build_tags(constraint, constraint.structural_tag, whitespace, artifacts)
 
     if calls := constraint.calls:
-        tools, builder = _prepare_tools(constraint, calls, artifacts), Builder()
-        schemas += tools
-        write_calls(constraint, tools, builder, padded=padded)
-        artifacts.calls_grammar = _checked(_built(builder), "A tool's schema", "tools")
-        artifacts.fixed_characters["tools"] = set("".join(tool.name for tool in calls.tools))
+        schemas += _build_calls(constraint, calls, padded, artifacts)
 
     if constraint.finish_within_budget:
-        artifacts.samples = string_samples([pattern for schema in schemas for pattern in schema.patterns])
+        artifacts.samples += string_samples([pattern for schema in schemas for pattern in schema.patterns])
         if artifacts.value_grammar and not value:
             artifacts.samples += pattern_samples(artifacts.value_grammar.text.partition(_JSON_RULES)[0])
     if build_input.outlines and (calls or constraint.has_rule):
@@ -146,8 +143,37 @@ def _build_tags(
     return schemas
 
 
-def _built(builder: Builder) -> Lark:
-    return Lark(builder.text(), frozenset(builder.signals))
+def _build_calls(constraint: Constraint, calls: ToolCalls, padded: bool, artifacts: Artifacts) -> list[Prepared]:
+    """Returns the tools' schemas."""
+    schemas, builder = _prepare_tools(constraint, calls, artifacts), Builder()
+    inputs = {tool.name: _read_input(tool.name, tool.grammar, artifacts) for tool in calls.tools if tool.grammar}
+    write_calls(constraint, schemas, inputs, builder, padded=padded)
+    subject = "A tool's schema or grammar" if inputs else "A tool's schema"
+    artifacts.calls_grammar = _checked(_built(builder, from_user=bool(inputs)), subject, "tools")
+    fixed = fixed_text.in_nodes(*(rule for grammar in inputs.values() for rule in grammar.rules.values()))
+    artifacts.fixed_characters["tools"] = fixed | set("".join(tool.name for tool in calls.tools))
+    if constraint.finish_within_budget:
+        artifacts.samples += input_samples([grammar.text for grammar in artifacts.input_grammars.values()])
+    return schemas
+
+
+def _read_input(name: str, given: InputGrammar, artifacts: Artifacts) -> Grammar:
+    try:
+        if given.syntax == "lark":
+            grammar = _read_grammar(given.definition)
+            alone = _checked(Lark(exact_lark(grammar), from_user=True), "The grammar", "tools")
+        else:
+            regex = to_rust(given.definition, "tools")
+            grammar = Grammar({"start": Lexeme(regex_atom(regex), "regex")})
+            alone = _checked(Lark(lark.regex_grammar(regex)), "The regex", "tools")
+    except RequestError as error:
+        raise RequestError(f"Tool {name}: {error}", "tools") from None
+    artifacts.input_grammars[name] = alone
+    return grammar
+
+
+def _built(builder: Builder, *, from_user: bool = False) -> Lark:
+    return Lark(builder.text(), frozenset(builder.signals), from_user)
 
 
 def _read_grammar(text: str) -> Grammar:

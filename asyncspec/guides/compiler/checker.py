@@ -6,9 +6,10 @@ from asyncspec.guides.calls.reader import read_calls
 from asyncspec.guides.calls.triggers import Triggers, call_triggers, starts_with_calls
 from asyncspec.guides.compiler.artifacts import Artifacts
 from asyncspec.guides.compiler.decoder import decode_start
+from asyncspec.guides.positions.base import Position
 from asyncspec.guides.positions.vocabulary import byte_vocabulary
 from asyncspec.guides.schema import Validator
-from asyncspec.types.constraint import Constraint, ToolCalls
+from asyncspec.types.constraint import INPUT, Constraint, ToolCalls
 from asyncspec.types.errors import GuideError
 
 _CHUNK_BYTES = 64  # the cost of one read grows with its square
@@ -23,6 +24,7 @@ class ReplyChecker:
         self._first = self._grammar.begin(byte_vocabulary()) if schema is None and self._grammar else None
         tools = constraint.calls.tools if constraint.calls else []
         self._tools = {tool.name: Validator(tool.parameters, artifacts.relaxed[tool.name]) for tool in tools}
+        self._inputs = {name: grammar.begin(byte_vocabulary()) for name, grammar in artifacts.input_grammars.items()}
 
     def check(self, text: str) -> None:
         constraint, frame = self._constraint, self._constraint.frame
@@ -57,15 +59,21 @@ class ReplyChecker:
         if len(found) > 1 and not calls.parallel:
             raise GuideError("The reply goes on after its one call.")
         for name, arguments in found:
-            self._tools[name].check(_decoded(arguments))
+            self._tools[name].check(value := _decoded(arguments))
+            if name in self._inputs and not _is_whole(value[INPUT], self._inputs[name]):
+                raise GuideError(f"The input of {name} does not match its grammar.")
 
     def _matches(self, text: str) -> bool:
         if self._constraint.choice is not None:
             return text in self._constraint.choice
-        position, data = self._first, text.encode()
-        for start in range(0, len(data), _CHUNK_BYTES):
-            position = position and position.read(data[start : start + _CHUNK_BYTES])
-        return position is not None and position.can_end
+        return _is_whole(text, self._first)
+
+
+def _is_whole(text: str, position: Position | None) -> bool:
+    data = text.encode()
+    for start in range(0, len(data), _CHUNK_BYTES):
+        position = position and position.read(data[start : start + _CHUNK_BYTES])
+    return position is not None and position.can_end
 
 
 def _decoded(text: str) -> Any:

@@ -87,7 +87,7 @@ class CompiledConstraint:
         assert grammar
         first = JsonPosition(
             vocabulary,
-            first_position(grammar.complete(vocabulary), vocabulary),
+            first_position(grammar.complete(vocabulary), vocabulary, from_user=grammar.from_user),
             Reader(frozenset([Signal.START, *(grammar.signals or ())])),
             None if all(form.is_json for form in calls.formats) else CallReader(calls, self._frame.markers),
             open_ended=bool(calls.formats[0].marker),  # without one, a model may put anything between two calls

@@ -68,6 +68,11 @@ class Neighbours:
                     walked[node] = self._after[node]
                     self._walk(node, walked[node])
 
+    def bytes_after(self, lexeme: Lexeme) -> Bytes:
+        """Those with which the next lexeme can start."""
+        lexemes = self.following[lexeme] | self._bits[lexeme] * (lexeme in self.merged)
+        return _union(opening(one.pattern) for one in self._each(lexemes)) & ALL_BYTES
+
     def text_beside_json(self) -> Iterator[Conflict]:
         """Text that can start where one of our own JSON values can, which the reader of that value would misread."""
         for value, rivals in self._rivals().items():

@@ -10,10 +10,12 @@ two words wherever it allows one, and else is refused.
 
 import json
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 from itertools import groupby
 from operator import or_
+from typing import TypeVar
 
 from asyncspec.guides.grammars.conflicts import Conflict, Gaps, Neighbours
 from asyncspec.guides.grammars.gaps import with_ignored_text, written_gaps
@@ -49,36 +51,64 @@ from asyncspec.guides.grammars.patterns import (
 )
 from asyncspec.types.errors import RequestError
 
+Rules = dict[str, Node]
+Result = TypeVar("Result")
+
 _MAX_ADDED_LEXEMES = 2000
 _MAX_PIECES = 16  # a longer chain or choice is split in halves, of which one can often stay whole
 
 
 def exact_lark(grammar: Grammar) -> str:
     grammar = _without_dead_ends(grammar)
+
+    def written(need_blanks: bool, fold_lazy: bool) -> str:
+        rules, gaps = _with_gaps(grammar, need_blanks=need_blanks, fold_lazy=fold_lazy)
+        if grammar.source is not None and not _is_ever_ignored(grammar) and not any(Neighbours(rules).conflicts(gaps)):
+            return grammar.source
+        rules = _exact(rules, gaps, grammar.names, fold_lazy=fold_lazy)
+        return write(rules) + (f"%llguidance {json.dumps(grammar.options)}\n" if grammar.options else "")
+
+    return _first_attempt(grammar, written)
+
+
+def exact_rules(grammar: Grammar, embed: Callable[[Rules], Rules]) -> Rules:
+    """For a grammar within other text. `embed` gets rules without %ignore, and may change their lexemes in place."""
+    grammar = _without_dead_ends(grammar)
+
+    def embedded(need_blanks: bool, fold_lazy: bool) -> Rules:
+        rules, gaps = _with_gaps(grammar, need_blanks=need_blanks, fold_lazy=fold_lazy)
+        return _exact(embed(rules), gaps, grammar.names, fold_lazy=fold_lazy)
+
+    return _first_attempt(grammar, embedded)
+
+
+def _first_attempt(grammar: Grammar, attempt: Callable[[bool, bool], Result]) -> Result:
     attempts = [(False, False), (True, False)]
     if any(isinstance(leaf, Lexeme) and leaf.lazy for leaf in leaves(*grammar.rules.values())):
         attempts.append((False, True))
     refusals = []
     for need_blanks, fold_lazy in attempts:
         try:
-            return _written(grammar, need_blanks=need_blanks, fold_lazy=fold_lazy)
+            return attempt(need_blanks, fold_lazy)
         except RequestError as refusal:
             refusals.append(refusal)
     raise refusals[0]
 
 
-def _written(grammar: Grammar, *, need_blanks: bool, fold_lazy: bool) -> str:
+def _with_gaps(grammar: Grammar, *, need_blanks: bool, fold_lazy: bool) -> tuple[Rules, Gaps]:
     # Splitting changes lexemes, so each attempt has its own.
     rules, gaps = with_ignored_text(replace(grammar, rules={name: _copy(node) for name, node in grammar.rules.items()}))
     if need_blanks:
         gaps = written_gaps(rules) | gaps
     if next(iter(rules)) in _Folder(rules, {}, {}, fold_lazy=fold_lazy).patterns:
         gaps = {}  # one lexeme can match it all, with no need for blanks
-    if grammar.source is not None and not _is_ever_ignored(grammar) and not any(Neighbours(rules).conflicts(gaps)):
-        return grammar.source
-    rules = _Folder(rules, gaps, grammar.names, fold_lazy=fold_lazy).folded()
-    _split_until_exact(rules, gaps, grammar.names)
-    return write(rules) + (f"%llguidance {json.dumps(grammar.options)}\n" if grammar.options else "")
+    return rules, gaps
+
+
+def _exact(rules: Rules, gaps: Gaps, names: dict[Node, str], *, fold_lazy: bool) -> Rules:
+    rules = _Folder(rules, gaps, names, fold_lazy=fold_lazy).folded()
+    _split_until_exact(rules, gaps, names)
+    return rules
 
 
 def _copy(node: Node) -> Node:

@@ -115,16 +115,20 @@ def text_of(node: Node) -> str | None:
     return str(json.loads(re.sub(r"\\(.)", lambda escape: r"\u00" if escape[1] == "x" else escape[0], node.text)))
 
 
-def write(rules: dict[str, Node]) -> str:
-    """Starts at the first rule. Names are numbers, and each pattern has its own, since Lark limits nesting."""
-    names: dict[Node, str] = {Reference(name): f"r{number}" for number, name in enumerate(rules)}
+def write(rules: dict[str, Node], start: str = "start") -> str:
+    """Starts at the first rule. Names are numbers, and each pattern has its own, since Lark limits nesting.
+
+    With another name for the start, no name is that of another grammar's, so it can be part of one.
+    """
+    own = "" if start == "start" else f"_{start}"
+    names: dict[Node, str] = {Reference(name): f"r{number}{own}" for number, name in enumerate(rules)}
     used = (leaf for leaf in leaves(*rules.values()) if isinstance(leaf, Reference))
     parametric = {reference.name for reference in used if reference.argument}
     work = [(names[Reference(name)] + "::_" * (name in parametric), node) for name, node in rules.items()]
 
     def named(key: Node, prefix: str, node: Node, attributes: str = "") -> str:
         if key not in names:
-            names[key] = f"{prefix}{len(names)}"
+            names[key] = f"{prefix}{len(names)}{own.upper() if prefix.isupper() else own}"
             work.append((names[key] + attributes, node))
         return names[key]
 
@@ -143,7 +147,7 @@ def write(rules: dict[str, Node]) -> str:
                 return named(node, "r", pattern, "[lazy]") if lazy else schema or in_pattern(pattern)
         return f"({_expression(node, in_rule)})" if isinstance(node, Choice | Repeat) else _expression(node, in_rule)
 
-    lines = ["start: r0"]
+    lines = [f"{start}: r0{own}"]
     for head, node in work:  # grows as names are given
         lines.append(f"{head}: {_expression(node, in_pattern if head[0] == 'T' or head[-1] == ']' else in_rule)}")
     return "\n".join(lines) + "\n"

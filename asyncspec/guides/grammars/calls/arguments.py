@@ -165,7 +165,8 @@ class ParameterRules(JsonRules):
         options = []
         for ending, shapes in by_ending.items():
             is_raw = spelling.after_value and ending == spelling.after_key and "string" in kinds
-            if values := self._raw(shapes, kinds) if is_raw else self._closed(shapes):
+            given = [self._names[term]] if term in self._names else []
+            if values := given or (self._raw(shapes, kinds) if is_raw else self._closed(shapes)):
                 key = builder.terminal(f"{self._lead}{literal(spelling.before_key)} ({keys}) {literal(ending)}")
                 options.append(f"{key} ({self._signalled(term, ' | '.join(values))})")
         if not options:

@@ -6,12 +6,15 @@ from msgspec.structs import replace
 
 from asyncspec.guides.calls.reader import NUMBERING, PLACEHOLDER
 from asyncspec.guides.grammars.calls.arguments import OwnQuoteRules, ParameterRules
+from asyncspec.guides.grammars.calls.inputs import input_rule
 from asyncspec.guides.grammars.json_text.builder import Builder
 from asyncspec.guides.grammars.json_text.rules import JsonRules
 from asyncspec.guides.grammars.lark import DEFAULT_WHITESPACE, literal, whitespace_regex
+from asyncspec.guides.grammars.nodes import Grammar
 from asyncspec.guides.schema import Prepared
 from asyncspec.guides.schema.shapes import Layout, Shape
-from asyncspec.types.constraint import Constraint, Tool
+from asyncspec.guides.schema.terms import Term
+from asyncspec.types.constraint import INPUT, Constraint, Tool
 from asyncspec.types.errors import RequestError
 from asyncspec.types.format import NAME, CallFormat
 
@@ -19,10 +22,12 @@ _LINE_BREAK = re.compile(r"\s*\n\s*")
 _PIECE = re.compile(r'"[^"]*"|[^\s"{}\[\](),:]+|\S')
 
 
-def write_calls(constraint: Constraint, schemas: list[Prepared], builder: Builder, *, padded: bool) -> None:
-    """One call or more, in any one of the formats."""
+def write_calls(
+    constraint: Constraint, schemas: list[Prepared], inputs: dict[str, Grammar], builder: Builder, *, padded: bool
+) -> None:
+    """One call or more, in any one of the formats. `inputs` has the tools' own grammars, by name."""
     assert constraint.calls
-    rules = _CallRules(constraint, schemas, builder)
+    rules = _CallRules(constraint, schemas, inputs, builder)
     lead = f"{rules.gap} " * padded
     if silent := constraint.frame.markers.silent:
         lead = f"{rules.gap} ({builder.terminal(' | '.join(map(literal, silent)))} {rules.gap}){{0,4}} "
@@ -30,9 +35,12 @@ def write_calls(constraint: Constraint, schemas: list[Prepared], builder: Builde
 
 
 class _CallRules:
-    def __init__(self, constraint: Constraint, schemas: list[Prepared], builder: Builder) -> None:
+    def __init__(
+        self, constraint: Constraint, schemas: list[Prepared], inputs: dict[str, Grammar], builder: Builder
+    ) -> None:
         assert constraint.calls
         self._offered, self._schemas, self._builder = constraint.calls, schemas, builder
+        self._inputs = inputs
         self._has_pattern = constraint.whitespace_pattern is not None
         self._whitespace = whitespace_regex(constraint.whitespace_pattern)
         self._space = builder.terminal(f"/{self._whitespace}/") + "?"  # within JSON
@@ -58,14 +66,24 @@ class _CallRules:
         tail = form.tail.strip() and builder.terminal(f"{before} {self._terminal(form.tail.strip(), form)}")
         try:
             if form.parameters:
-                return f"{head} {ParameterRules(schema, self._whitespace, builder, form, tool, tail).root()}"
+                parameters = ParameterRules(schema, self._whitespace, builder, form, tool, tail)
+                return f"{head} {parameters.given(self._input(form, tool, schema)).root()}"
             if form.own_quote:
-                return f"{head} {OwnQuoteRules(schema, self._whitespace, builder, form).root()} {tail}"
+                quoted = OwnQuoteRules(schema, self._whitespace, builder, form)
+                return f"{head} {quoted.given(self._input(form, tool, schema)).root()} {tail}"
+            if tool.name not in self._objects:
+                in_json = JsonRules(schema, self._whitespace, builder)
+                self._objects[tool.name] = in_json.given(self._input(form, tool, schema)).embedded()
         except RequestError as error:
             raise RequestError(f"Tool {tool.name}: {error}", "tools") from None
-        if tool.name not in self._objects:
-            self._objects[tool.name] = JsonRules(schema, self._whitespace, builder).embedded()
         return f"{head} {self._objects[tool.name]} {tail}"
+
+    def _input(self, form: CallFormat, tool: Tool, schema: Prepared) -> dict[Term, str]:
+        if tool.name not in self._inputs:
+            return {}
+        [layout] = schema.shapes[schema.root]
+        assert isinstance(layout, Layout)
+        return {layout.named[INPUT]: input_rule(self._inputs[tool.name], form, self._builder)}
 
     def _terminal(self, text: str, form: CallFormat, name: str = "") -> str:
         """One of the format's texts. Its layout is fixed but for line breaks, so that most of it can be forced.

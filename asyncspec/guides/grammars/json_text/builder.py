@@ -37,6 +37,9 @@ class Builder:
     def define(self, name: str, definition: str) -> None:
         self._lines.append(f"{name}: {definition}\n")
 
+    def include(self, grammar: str) -> None:
+        self._lines.append(grammar)
+
     def signal(self, signal: Signal) -> str:
         self.signals.add(signal)
         return signal.rule

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Self
 
 from asyncspec.guides.grammars.json_text.any_order import AnyOrder, Progress
 from asyncspec.guides.grammars.json_text.builder import Builder, repeated
@@ -36,6 +37,11 @@ class JsonRules:
         self._closing = {mark: builder.terminal(f'{space} "{mark}"') for mark in "]}"}
         shapes = (shape for shapes in prepared.shapes.values() for shape in shapes)
         self._has_sets = any(isinstance(shape, Array) and shape.unique for shape in shapes)
+
+    def given(self, rules: dict[Term, str]) -> Self:
+        """Takes rules that are already written for some values."""
+        self._names |= rules
+        return self
 
     def root(self) -> str:
         """The rule of the schema's values."""

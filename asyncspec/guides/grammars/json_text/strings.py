@@ -74,6 +74,11 @@ def string(shape: Strings, builder: Builder, quote: str = '"') -> str:
     return f"{literal(quote)} {contents} {literal(quote)}" if quote else contents
 
 
+def character(allowed: Chars) -> str:
+    """A regex for one character of the class, within double quotes."""
+    return _spelled(allowed, _UNPRINTABLE, '"')
+
+
 def _tree(node: Node, builder: Builder, quote: str) -> str:
     """Each group is a terminal of its own, because Lark limits nesting."""
     match node:
