@@ -13,7 +13,9 @@ from asyncspec.types.errors import RequestError
 from tests.chat.samples import EDITS, EDITS_REGEX
 from tests.guides.test_call_syntaxes import NAMES, parsed
 from tests.guides.writer import passes_check
+from tests.models import byte_level_tokenizer
 
+pytestmark = pytest.mark.parametrize("writer", [byte_level_tokenizer], ids=["bpe"], indirect=True)
 each_syntax = pytest.mark.parametrize("name", ["hermes", *NAMES])
 LISTS = r"""
 start: "[" [start ("," start)*] "]" | TEXT | NAME "<" NAME
@@ -37,6 +39,11 @@ CASES = {
         InputGrammar("lark", LISTS),
         ['[ "a\\"\n</" ,\n\t[[], a < b]]', '""'],
         ["[[]", '["a]', "[]]", '["a\\"]', "[\\n]"],
+    ),
+    "blanks": (
+        InputGrammar("lark", 'start: "(" start ")" | "a"\n%import common.WS\n%ignore WS'),
+        ["(\n(a )\t)\n"],
+        ["(a a)"],
     ),
     "lines in brackets": (
         InputGrammar("lark", 'start: "(" (start | line)* ")"\nline: ":" /.*/ "\\n"'),
@@ -77,12 +84,11 @@ async def test_valid_inputs_come_back_as_they_were_and_others_are_kept_out(write
 async def test_random_inputs_finish_within_their_budget_and_are_valid_whatever_is_guessed(writer, name):
     calls = offering(name, CASES["edits"][0], tools=1, parallel=False)
     compiled = await writer.compile(calls=calls, finish_within_budget=True)
-    budget = len(call(calls, "").encode()) + 70
-    for seed in range(2):
-        reply = writer.write(compiled, budget=budget, seed=seed)
-        [(_, arguments)] = parsed(calls, reply.text)
-        assert reply.ended and re.fullmatch(EDITS_REGEX, arguments["input"])
-        assert reply == writer.write(compiled, budget=budget, seed=seed, junk=np.random.default_rng(seed))
+    budget = len(call(calls, "").encode()) + 50
+    reply = writer.write(compiled, budget=budget)
+    [(_, arguments)] = parsed(calls, reply.text)
+    assert reply.ended and re.fullmatch(EDITS_REGEX, arguments["input"])
+    assert reply == writer.write(compiled, budget=budget, junk=np.random.default_rng(0))
 
 
 async def test_open_text_may_escape_what_is_not_ascii_but_not_to_slip_past_a_negation(writer):

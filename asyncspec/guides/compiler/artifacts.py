@@ -4,6 +4,7 @@ This is the costly half of compiling, and its input is untrusted, so it runs in 
 """
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from msgspec import Struct
@@ -160,7 +161,8 @@ def _build_calls(constraint: Constraint, calls: ToolCalls, padded: bool, artifac
 def _read_input(name: str, given: InputGrammar, artifacts: Artifacts) -> Grammar:
     try:
         if given.syntax == "lark":
-            grammar = _read_grammar(given.definition)
+            # Written out, as it is in a call: llguidance's own %ignore would allow no blank at the end.
+            grammar = replace(_read_grammar(given.definition), source=None)
             alone = _checked(Lark(exact_lark(grammar), from_user=True), "The grammar", "tools")
         else:
             regex = to_rust(given.definition, "tools")

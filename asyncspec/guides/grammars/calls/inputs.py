@@ -53,7 +53,7 @@ def input_rule(grammar: Grammar, form: CallFormat, builder: Builder) -> str:
                 raise RequestError("%json is not supported here; use a function tool for JSON.")
             lexeme.pattern = lexeme.pattern if form.raw_ending else _escaped(lexeme.pattern)
         end = Lexeme(Atom(literal(ending)), "end of the input")
-        return {"the input": Chain((Reference(next(iter(rules))), end))} | rules
+        return {"last part": Chain((Reference(next(iter(rules))), end))} | rules
 
     rules = exact_rules(_without_comments(grammar), in_string)
     if form.raw_ending:
