@@ -1,15 +1,19 @@
 """The parser's deltas as output items, and as the events that open, extend and close each."""
 
+import json
+import re
 import secrets
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from asyncspec.chat.parser import Delta, ReplyParser
 from gateway.responses.logprobs import MessageLogprobs
 from gateway.responses.reply import (
     CallItem,
+    CustomCallItem,
     ItemStatus,
     MessageItem,
     OutputItem,
@@ -17,25 +21,53 @@ from gateway.responses.reply import (
     ReasoningItem,
     ReasoningText,
 )
+from gateway.responses.tools import Toolbox
 
 WireEvent = dict[str, Any]
+
+_BEFORE_INPUT = re.compile(r'[^:]*:\s*"')
+_WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]|\\[^u]|\\u(?![dD][89abAB])\w{4}|\\u\w{4}\\u\w{4})*+')
+
+
+class InputReader:
+    """A custom tool's input, from the pieces of its arguments, which are `{"input": "..."}`."""
+
+    def __init__(self) -> None:
+        self._held = ""
+        self._begun = False
+
+    def read(self, piece: str) -> str:
+        self._held += piece
+        if not self._begun and (before := _BEFORE_INPUT.match(self._held)):
+            self._held, self._begun = self._held[before.end() :], True
+        if not (self._begun and (found := _WHOLE_CHARACTERS.match(self._held))):
+            return ""
+        self._held = self._held[found.end() :]
+        return str(json.loads(f'"{found[0]}"'))
 
 
 class Output:
     """One item is open at a time. An event is never changed by what comes later."""
 
-    def __init__(self, parser: ReplyParser, logprobs: MessageLogprobs) -> None:
+    def __init__(self, parser: ReplyParser, logprobs: MessageLogprobs, toolbox: Toolbox) -> None:
         self.items: list[OutputItem] = []  # the closed ones
         self._logprobs = logprobs
         self._parser = parser
+        self._toolbox = toolbox
+        self._input = InputReader()
         self._open: OutputItem | None = None
         self._pieces: list[str] = []
 
     def add(self, delta: Delta) -> Iterator[WireEvent]:
         if delta.kind == "call":
-            yield from self._begin(CallItem(_new_id("fc"), self._parser.calls[delta.index].id or "", delta.text))
+            yield from self._begin(self._new_call(delta))
+            self._input = InputReader()
             return
-        if delta.kind == "arguments":
+        if delta.kind == "arguments" and isinstance(self._open, CustomCallItem):
+            if not (text := self._input.read(delta.text)):
+                return
+            event = self._event("custom_tool_call_input.delta", delta=text)
+        elif delta.kind == "arguments":
             event = self._event("function_call_arguments.delta", delta=delta.text)
         elif delta.kind == "reasoning":
             if not isinstance(self._open, ReasoningItem):
@@ -44,7 +76,7 @@ class Output:
         else:
             yield from self._ensure_message()
             event = self._event("output_text.delta", content_index=0, delta=delta.text, logprobs=self._logprobs.take())
-        self._pieces.append(delta.text)
+        self._pieces.append(event["delta"])
         yield event
 
     def finish(self, status: ItemStatus) -> Iterator[WireEvent]:
@@ -52,6 +84,13 @@ class Output:
         if status == "completed" and not self._parser.calls:
             yield from self._ensure_message()
         yield from self._end(status)
+
+    def _new_call(self, delta: Delta) -> CallItem | CustomCallItem:
+        offered, call_id = self._toolbox[delta.text], self._parser.calls[delta.index].id or ""
+        namespace = offered.namespace_name or UNSET
+        if offered.tool.type == "custom":
+            return CustomCallItem(_new_id("ctc"), call_id, offered.tool.name, namespace=namespace)
+        return CallItem(_new_id("fc"), call_id, offered.tool.name, namespace=namespace)
 
     def _ensure_message(self) -> Iterator[WireEvent]:
         if not isinstance(self._open, MessageItem):
@@ -71,6 +110,9 @@ class Output:
         if isinstance(item, CallItem):
             item = replace(item, arguments=text, status=status)
             yield self._event("function_call_arguments.done", arguments=text, name=item.name)
+        elif isinstance(item, CustomCallItem):
+            item = replace(item, input=text, status=status)
+            yield self._event("custom_tool_call_input.done", input=text)
         else:
             if isinstance(item, MessageItem):
                 logprobs = self._logprobs.whole()

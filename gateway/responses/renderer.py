@@ -1,4 +1,4 @@
-"""One response, from its request to its last event. JSON, SSE and the WebSocket all send these events."""
+"""One response, from its first event to its last. JSON, SSE and the WebSocket all send these events."""
 
 import itertools
 from collections.abc import AsyncIterator, Iterator
@@ -6,44 +6,29 @@ from collections.abc import AsyncIterator, Iterator
 import msgspec
 from msgspec.structs import asdict, replace
 
-from asyncspec.chat.messages import Message
 from asyncspec.chat.prompt import ChatPrompt
 from asyncspec.types.events import Event
 from gateway.http.errors import ApiError
 from gateway.http.job import Job
 from gateway.openai.reasoning import ReasoningTokens
 from gateway.openai.usage import metrics_of, prediction_details
+from gateway.responses.history import History, InputItem
 from gateway.responses.logprobs import MessageLogprobs
 from gateway.responses.output import Output, WireEvent
 from gateway.responses.reply import (
     IncompleteDetails,
     InputDetails,
+    MessageItem,
     OutputDetails,
+    OutputItem,
     Response,
     ResponseFailure,
     ResponseUsage,
 )
-from gateway.responses.request import ResponseRequest, TextFormat, TextOptions
+from gateway.responses.request import ResponseRequest
 from gateway.responses.store import Store, Stored
+from gateway.responses.tools import Toolbox
 from gateway.responses.trace import Tracer
-
-
-async def start_response(
-    job: Job, body: ResponseRequest, shared: Store, private: Store | None = None
-) -> "ResponseRenderer":
-    """Raises whatever is wrong with the request. `private` is a WebSocket's own store, for `store: false`."""
-    body.check()
-    model = job.service.model_name(body.model)
-    history = _history(body.previous_response_id, shared, private)
-    messages = await job.offload(lambda: msgspec.json.decode(history, type=list[Message]) + body.messages())
-    prompt = await job.prepare_chat(body.translate(messages, job.service.config, job.service.defaults))
-    await job.submit(prompt.request, priority=body.priority)
-    response = _new_response(job, body, prompt, model)
-    return ResponseRenderer(job, body, response, prompt, messages, shared if body.store else private)
-
-
-def response_id(job: Job) -> str:
-    return f"resp_{job.id}"
 
 
 class ResponseRenderer:
@@ -53,18 +38,20 @@ class ResponseRenderer:
         body: ResponseRequest,
         response: Response,
         prompt: ChatPrompt,
-        messages: list[Message],
+        history: History,
+        toolbox: Toolbox,
         store: Store | None,
     ) -> None:
         self.response = response
         self._job = job
-        self._messages = messages
+        self._history = history
+        self._generates = body.generates
         self._continues = body.continue_final_message
         self._store = store
         self._tokenizer = job.service.tokenizer
         self._parser = prompt.parser()
         self._logprobs = MessageLogprobs(self._tokenizer, self._parser, prompt.request.params.skip_special_tokens)
-        self._output = Output(self._parser, self._logprobs)
+        self._output = Output(self._parser, self._logprobs, toolbox)
         self._tracer = Tracer(self._tokenizer) if body.trace else None
         self._numbers = itertools.count()
         self._reasoning = ReasoningTokens(prompt, self._tokenizer)
@@ -76,7 +63,7 @@ class ResponseRenderer:
         yield self._stamped(opening)
         try:
             async for _, event in self._job.events():
-                if events := self._stamped(self._step(event)):
+                if self._generates and (events := self._stamped(self._step(event))):
                     yield events
         except ApiError as error:
             self.response = replace(self.response, error=ResponseFailure(error.detail.message))
@@ -93,8 +80,9 @@ class ResponseRenderer:
 
     def _finish(self) -> Iterator[WireEvent]:
         finish = self._job.finishes.get(0)
-        whole = finish is not None and finish.reason == "stop"
-        yield from self._output.finish("completed" if whole else "incomplete")
+        whole = finish is not None and (finish.reason == "stop" or not self._generates)
+        if self._generates:
+            yield from self._output.finish("completed" if whole else "incomplete")
 
         response = replace(self.response, output=self._output.items, usage=self._usage(), metrics=metrics_of(self._job))
         response.guide = self._job.guide
@@ -106,7 +94,7 @@ class ResponseRenderer:
             response.status = "failed" if response.error else "cancelled"
         self.response = response
         if self._store and not response.error:
-            self._store.put(response.id, self._to_store())
+            self._keep(self._store)
         last = "incomplete" if response.status == "cancelled" else response.status
         yield {"type": f"response.{last}", "response": response} | self._trace()
 
@@ -129,40 +117,21 @@ class ResponseRenderer:
             total_tokens=job.prompt_tokens + job.completion_tokens,
         )
 
-    def _to_store(self) -> Stored:
-        *earlier, last = self._messages
-        reply = [self._parser.appended_to(last)] if self._continues else [last, self._parser.message()]
-        return Stored(msgspec.json.encode(self.response), msgspec.json.encode(earlier + reply))
+    def _keep(self, store: Store) -> None:
+        messages, output = self._history.messages, self.response.output
+        if self._generates and self._continues and messages:
+            messages = [*messages[:-1], self._parser.appended_to(messages[-1])]
+        elif self._generates:
+            messages = [*messages, self._parser.message()]
+        for item in output:
+            store.put(item.id, _as_input(item))
+        conversation = msgspec.json.encode(replace(self._history, messages=messages))
+        ids = tuple(item.id for item in output)
+        store.put(self.response.id, Stored(msgspec.json.encode(self.response), conversation, ids))
 
 
-def _history(previous_id: str | None, *stores: Store | None) -> bytes:
-    if not previous_id:
-        return b"[]"
-    for store in stores:
-        if store and (entry := store.get(previous_id)):
-            return entry.conversation
-    message = "The previous response was not stored, or has been dropped; send the whole conversation as input."
-    raise ApiError(400, message, param="previous_response_id", code="previous_response_not_found")
-
-
-def _new_response(job: Job, body: ResponseRequest, prompt: ChatPrompt, model: str) -> Response:
-    text = body.text or TextOptions()
-    return Response(
-        id=response_id(job),
-        created_at=job.created,
-        model=model,
-        instructions=body.instructions,
-        previous_response_id=body.previous_response_id,
-        store=body.store,
-        metadata=body.metadata or {},
-        max_output_tokens=prompt.request.params.max_tokens,
-        temperature=prompt.request.params.temperature,
-        top_p=prompt.request.params.top_p,
-        text=replace(text, format=text.format or TextFormat("text")),
-        tools=body.tools or [],
-        tool_choice=body.tool_choice,
-        parallel_tool_calls=body.parallel_tool_calls,
-        reasoning=body.reasoning,
-        seed=job.seed,
-        guide=job.guide,
+def _as_input(item: OutputItem) -> bytes:
+    """A message goes without its logprobs, which are many times its size."""
+    return msgspec.json.encode(
+        InputItem(role=item.role, content=item.content[0].text) if isinstance(item, MessageItem) else item
     )

@@ -2,12 +2,13 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from asyncspec.types.guide import GuideReport
 from gateway.openai.logprobs import TokenLogprob
 from gateway.openai.usage import CompletionDetails, Metrics
-from gateway.responses.request import ReasoningOptions, ResponseTool, ResponseToolChoice, TextOptions
+from gateway.responses.request import ReasoningOptions, TextOptions
+from gateway.responses.tools import ResponseTool, ResponseToolChoice
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
 Status = Literal["in_progress", "completed", "incomplete", "failed", "cancelled"]
@@ -43,9 +44,19 @@ class CallItem(Struct, tag="function_call"):
     name: str
     arguments: str = ""
     status: ItemStatus = "in_progress"
+    namespace: str | UnsetType = UNSET
 
 
-OutputItem = MessageItem | ReasoningItem | CallItem
+class CustomCallItem(Struct, tag="custom_tool_call"):
+    id: str
+    call_id: str
+    name: str
+    input: str = ""
+    status: ItemStatus = "in_progress"
+    namespace: str | UnsetType = UNSET
+
+
+OutputItem = MessageItem | ReasoningItem | CallItem | CustomCallItem
 
 
 class InputDetails(Struct):
@@ -98,9 +109,12 @@ class Response(Struct, kw_only=True):
     tool_choice: ResponseToolChoice
     parallel_tool_calls: bool
     reasoning: ReasoningOptions | None
+    truncation: Literal["auto", "disabled"]
 
     # Ours, as on a chat completion.
     seed: int
     guide: GuideReport | None
     stop_reason: str | int | None = None
     metrics: Metrics | None = None
+
+    notes: list[str] = []  # ours too: what was left out of the request

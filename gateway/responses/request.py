@@ -10,57 +10,19 @@ from asyncspec.chat.conversation import ChatOptions, Conversation, Verbosity
 from asyncspec.engine.defaults import SamplingDefaults
 from asyncspec.types.errors import RequestError
 from gateway.openai.fields import GenerationFields, StructuredOutputs
+from gateway.responses.history import InputItem
+from gateway.responses.tools import ResponseTool, ResponseToolChoice, Toolbox
 from gateway.settings import GatewayConfig
 
-_UNSUPPORTED = ("background", "context_management", "conversation", "moderation", "prompt")
-
-
-class InputItem(Struct):
-    """One struct for every kind of item, because a message need not say its type."""
-
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] | None = None
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[chat.Part] | None = None
-    call_id: str | None = None
-    name: str | None = None
-    arguments: str | None = None
-    output: str | list[chat.Part] | None = None
-
-    def as_message(self) -> chat.Message:
-        if self.type == "function_call_output":
-            return chat.Message("tool", self.output, tool_call_id=self.call_id)
-        if self.type == "reasoning":
-            return chat.Message("assistant", reasoning_content=chat.text_of(self.content))
-        if self.type == "function_call":
-            if not self.name:
-                raise RequestError("A function_call in input needs a name.", "input")
-            call = chat.ToolCall(id=self.call_id, function=chat.FunctionCall(self.name, self.arguments))
-            return chat.Message("assistant", tool_calls=[call])
-        if not self.role:
-            raise RequestError("A message in input needs a role.", "input")
-        return chat.Message(self.role, self.content)
-
-
-class ResponseTool(chat.Function, frozen=True, tag_field="type", tag="function"):
-    pass
-
-
-class ChosenTool(Struct, tag_field="type", tag="function"):
-    name: str
-
-    def for_chat(self) -> chat.NamedTool:
-        return chat.NamedTool(chat.FunctionName(self.name))
-
-
-class ChosenTools(Struct, tag_field="type", tag="allowed_tools"):
-    tools: list[ChosenTool]
-    mode: Literal["auto", "required"] = "auto"
-
-    def for_chat(self) -> chat.AllowedTools:
-        return chat.AllowedTools(chat.Subset([tool.for_chat() for tool in self.tools], self.mode))
-
-
-ResponseToolChoice = Literal["auto", "none", "required"] | ChosenTool | ChosenTools
+_UNSUPPORTED = (
+    "background",
+    "context_management",
+    "conversation",
+    "enable_response_messages",
+    "moderation",
+    "previous_input_messages",
+    "prompt",
+)
 
 
 class TextFormat(Struct, omit_defaults=True):
@@ -82,6 +44,14 @@ class TextOptions(Struct, omit_defaults=True):
 
 class ReasoningOptions(Struct):
     effort: str | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    # Declared so that they can be refused.
+    mode: Literal["standard"] | None = None
+    experimental: dict[str, None] | None = None
+
+
+class CacheOptions(Struct):
+    prewarm: bool | None = None
 
 
 class ResponseRequest(GenerationFields, kw_only=True):
@@ -90,6 +60,9 @@ class ResponseRequest(GenerationFields, kw_only=True):
     previous_response_id: str | None = None
     store: bool = True
     metadata: dict[str, Any] | None = None
+    generate: bool = True
+    prompt_cache_options: CacheOptions | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
 
     max_output_tokens: int | None = None
     text: TextOptions | None = None
@@ -102,6 +75,8 @@ class ResponseRequest(GenerationFields, kw_only=True):
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     thinking_token_budget: int | None = None
+    documents: list[dict[str, str]] | None = None
+    add_special_tokens: bool | None = None
 
     include: list[str] | None = None
     include_reasoning: bool = True
@@ -112,39 +87,43 @@ class ResponseRequest(GenerationFields, kw_only=True):
     background: bool = False
     context_management: Any = None
     conversation: Any = None
+    enable_response_messages: bool = False
     moderation: Any = None
+    previous_input_messages: Any = None
     prompt: Any = None
+
+    @property
+    def generates(self) -> bool:
+        return self.generate and not (self.prompt_cache_options and self.prompt_cache_options.prewarm)
 
     def check(self) -> None:
         for name in _UNSUPPORTED:
             if getattr(self, name):
                 raise RequestError(f"{name} is not supported.", name)
-        if not self.input and not self.previous_response_id:
+        if self.generates and not self.input and not self.previous_response_id:
             raise RequestError("Give input, or a previous_response_id.", "input")
         if self.max_output_tokens is not None and self.max_output_tokens < 1:
             raise RequestError("max_output_tokens must be at least 1.", "max_output_tokens")
 
-    def messages(self) -> list[chat.Message]:
-        """Here reasoning, text and calls are separate items. A template expects them as one assistant message."""
+    def items(self) -> list[InputItem]:
         if isinstance(self.input, str):
-            return [chat.Message("user", self.input)] if self.input else []
-        messages: list[chat.Message] = []
-        for item in self.input:
-            message = item.as_message()
-            if messages and _same_message(messages[-1], message):
-                message = _joined(messages.pop(), message)
-            messages.append(message)
-        return messages
+            return [InputItem(role="user", content=self.input)] if self.input else []
+        return self.input
 
     def translate(
-        self, messages: list[chat.Message], config: GatewayConfig, defaults: SamplingDefaults
+        self, messages: list[chat.Message], toolbox: Toolbox, config: GatewayConfig, defaults: SamplingDefaults
     ) -> Conversation:
         """`messages` are the history and the input."""
         instructions = [chat.Message("system", self.instructions)] if self.instructions else []
+        last_user = max((at for at, message in enumerate(messages) if message.role == "user"), default=None)
+        if last_user is None and not self.generates:  # many a template needs one
+            messages = [*messages, chat.Message("user", "")]
+        if last_user and self.reasoning and self.reasoning.context == "current_turn":
+            messages = [replace(one, reasoning_content=None) for one in messages[:last_user]] + messages[last_user:]
         options = ChatOptions.of(
             self,
-            tools=[chat.FunctionTool(tool) for tool in self.tools or []],
-            tool_choice=self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.for_chat(),
+            tools=toolbox.functions(),
+            tool_choice=toolbox.choice,
             reasoning_effort=(self.reasoning and self.reasoning.effort) or self.reasoning_effort,
             verbosity=self.text and self.text.verbosity,
         )
@@ -163,14 +142,3 @@ class ResponseRequest(GenerationFields, kw_only=True):
     def _logprobs(self) -> int | None:
         wanted = self.top_logprobs or "message.output_text.logprobs" in (self.include or [])
         return self.top_logprobs if wanted else None
-
-
-def _same_message(first: chat.Message, second: chat.Message) -> bool:
-    both_speak = first.content and second.content
-    return first.role == second.role == "assistant" and not both_speak and not second.reasoning_content
-
-
-def _joined(first: chat.Message, second: chat.Message) -> chat.Message:
-    calls = first.tool_calls or []
-    calls += second.tool_calls or []  # in place, so that a long run of calls takes linear time
-    return replace(first, content=first.content or second.content, tool_calls=calls)

@@ -12,9 +12,10 @@ from gateway.http.endpoint import Endpoint
 from gateway.http.errors import ApiError, json_response
 from gateway.http.job import Job
 from gateway.http.service import Service
-from gateway.responses.renderer import ResponseRenderer, start_response
+from gateway.responses.renderer import ResponseRenderer
 from gateway.responses.reply import Response
 from gateway.responses.request import ResponseRequest
+from gateway.responses.start import start_response
 from gateway.responses.store import Store
 from gateway.responses.websocket import Connection
 

@@ -20,8 +20,8 @@ from gateway.http.job import Job, admit
 from gateway.http.parsing import convert, parse_object
 from gateway.http.service import Service
 from gateway.responses.output import WireEvent
-from gateway.responses.renderer import response_id, start_response
 from gateway.responses.request import ResponseRequest
+from gateway.responses.start import response_id, start_response
 from gateway.responses.store import Store
 
 MAX_REQUESTS = 256  # on one socket, running or waiting

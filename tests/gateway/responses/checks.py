@@ -11,7 +11,9 @@ _EVENT = TypeAdapter(ResponseStreamEvent)
 
 
 def text_of(item):
-    return item["arguments"] if item["type"] == "function_call" else "".join(part["text"] for part in item["content"])
+    if "call_id" in item:
+        return item["arguments" if item["type"] == "function_call" else "input"]
+    return "".join(part["text"] for part in item["content"])
 
 
 def checked(events):
@@ -34,6 +36,10 @@ def checked(events):
         assert {event["item_id"] for event in between} == {item["id"]}
         assert "".join(event.get("delta", "") for event in between) == text_of(item)
     return response
+
+
+def user(text):
+    return {"role": "user", "content": text}
 
 
 def said(response):

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from asyncspec.types.errors import EngineError
 from gateway.responses.store import Store, Stored
 from tests.chat.samples import CITY, WEATHER
-from tests.gateway.responses.checks import TOOL, checked, said
+from tests.gateway.responses.checks import TOOL, checked, said, user
 
 SHORT = {"model": "tiny", "max_output_tokens": 12, "temperature": 0}
 
@@ -20,10 +20,6 @@ def chat_reply(server, messages, **options):
     return server.client.chat.completions.create(
         model="tiny", messages=messages, max_tokens=12, temperature=0, **options
     )
-
-
-def user(text):
-    return {"role": "user", "content": text}
 
 
 def test_a_response_says_what_a_chat_completion_says(server):
@@ -95,6 +91,43 @@ def test_a_full_store_drops_what_was_used_longest_ago():
     store.get("a")
     store.put("d", Stored(b"12345", b"67890"))
     assert [name for name in "abcd" if store.get(name)] == ["a", "c", "d"]
+
+
+def test_an_item_that_is_cited_outlasts_its_response():
+    store = Store(max_bytes=25)
+    store.put("item", b"12345")
+    for name in "abc":
+        store.put(name, Stored(b"12345", b"67890"))
+        assert store.item("item") == b"12345"
+    assert (store.get("a"), store.get("item"), store.item("c")) == (None, None, None)
+
+
+def test_truncation_drops_the_fewest_old_turns_that_leave_room_and_keeps_the_system_message(thinker):
+    system, last = {"role": "developer", "content": "Be brief."}, user("And?")
+    turns = [[user(f"{n} " + "x" * 200), {"role": "assistant", "content": "y" * 100}] for n in range(200)]
+    whole = [system, *(message for turn in turns for message in turn), last]
+    cut = thinker.client.responses.create(input=whole, truncation="auto", **SHORT)
+    expected = thinker.client.responses.create(input=[system, *whole[-7:]], truncation="auto", **SHORT)
+    assert (said(cut.to_dict()), cut.usage.input_tokens) == (said(expected.to_dict()), expected.usage.input_tokens)
+    assert (cut.notes, expected.notes) == (["Messages left out to fit the context: 394."], [])
+    with pytest.raises(openai.BadRequestError, match="context"):
+        thinker.client.responses.create(input=[system, *whole[-9:]], **SHORT)
+
+
+def test_the_reasoning_of_earlier_turns_is_dropped_on_request_and_noted_if_it_cannot_be_kept(server, thinker):
+    thought = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "So."}]}
+    plain = [user("Hello."), {"role": "assistant", "content": "Yes."}, user("And?")]
+
+    def ask(running, items, context):
+        return running.client.responses.create(input=items, reasoning={"context": context}, **SHORT)
+
+    items = [plain[0], thought, *plain[1:]]
+    kept, dropped = ask(thinker, items, "all_turns"), ask(thinker, items, "current_turn")
+    assert kept.usage.input_tokens > dropped.usage.input_tokens == ask(thinker, plain, "auto").usage.input_tokens
+    assert (kept.notes, ask(server, items, "all_turns").notes) == (
+        [],
+        ["The chat template left out earlier reasoning."],
+    )
 
 
 def test_a_call_and_its_result_go_back_by_id_or_as_items(server):
@@ -187,9 +220,22 @@ def test_calls_follow_reasoning_and_speculation_does_not_change_them(thinker, to
         ({"input": [user([{"type": "input_image", "image_url": "data:,"}])]}, "input_image"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference"),
         ({"input": "long " * 9000}, "context"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"text": {"format": {"type": "json_schema", "name": "a"}}}, "needs a schema"),
         ({"text": {"format": {"type": "json_object"}}, "guided_regex": "a"}, "one constraint"),
+        ({"input": [{"type": "item_reference"}]}, "needs an id"),
+        ({"input": [{"type": "configuration_update", "reasoning": {"effort": "low"}}]}, "configuration_update"),
+        ({"input": "long " * 9000, "truncation": "auto"}, "context"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "demands the web_search"),
+        ({"tools": [TOOL, {"type": "mcp"}], "tool_choice": {"type": "mcp", "server_label": "a"}}, "demands the mcp"),
+        ({"tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [{"type": "shell"}]}}, "the shell"),
+        ({"tools": [TOOL], "tool_choice": {"type": "custom", "name": "other"}}, "'other'"),
+        ({"tools": [TOOL | {"type": "fnuction"}]}, "fnuction"),
+        ({"tools": [WEATHER]}, "needs a name"),
+        ({"tools": [{"type": "custom", "name": "a", "format": {"type": "grammar", "syntax": "lark"}}]}, "definition"),
+        ({"reasoning": {"mode": "pro"}}, "reasoning.mode"),
+        ({"reasoning": {"experimental": {"persistent": {"deadline": "24h"}}}}, "reasoning.experimental"),
+        ({"previous_input_messages": [user("Hello.")]}, "previous_input_messages"),
+        ({"enable_response_messages": True}, "enable_response_messages"),
         ({"background": True}, "background"),
         ({"max_output_tokens": 0}, "max_output_tokens"),
     ],
