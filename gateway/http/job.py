@@ -73,7 +73,7 @@ class Job:
         messages = conversation.messages
         calls = [message.tool_calls for message in messages if message.tool_calls]
         characters = sum(len(text_of(message.content)) for message in messages)
-        characters += len(msgspec.json.encode([calls, conversation.options.tools]))
+        characters += len(msgspec.json.encode([calls, conversation.options.tools, conversation.options.documents]))
         self.service.check_length(0 if any_length else characters, len(messages))
         self.service.check_length(len(conversation.prediction))
         return await self.offload(lambda: self.service.chat.prepare(conversation))
