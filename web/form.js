@@ -1,95 +1,100 @@
-// The request form: examples in, a Responses request out, and each error beside its field.
+// The request form: it shows an example with its edits, and each error beside its control.
 
-import { Failure } from "./connection.js";
-import { $, fromTemplate } from "./dom.js";
-import { CONSTRAINTS, PRESETS } from "./presets.js";
+import { $, fromTemplate, isTyping, setEnabled } from "./dom.js";
+import { Edits } from "./edits.js";
+import { Failure, LABELS } from "./failure.js";
+import { PRESETS } from "./presets.js";
+import { toRequest } from "./request.js";
 
-const FIELD_OF_PARAM = { input: "prompt", prompt: "prompt", max_tokens: "budget", max_output_tokens: "budget" };
-const REQUEST_FIELDS = {
-  none: () => ({}),
-  json: (text) => ({ structured_outputs: { json: parseJson(text) } }),
-  regex: (text) => ({ structured_outputs: { regex: text.replace(/\n+$/, "") } }),
-  choice: (text) => ({ structured_outputs: { choice: lines(text) } }),
-  grammar: (text) => ({ structured_outputs: { grammar: text } }),
-  tools: (text) => ({ tools: [parseJson(text)].flat(), tool_choice: "required", parallel_tool_calls: false }),
-};
+const PLAIN_FIELDS = ["prompt", "kind", "prediction", "temperature", "seed", "budget"];
 
 export class RequestForm {
   #form;
   #fields;
-  #texts = {}; // the constraint of each kind, so that switching kinds loses no edit
+  #edits = new Edits();
 
-  constructor(form) {
+  /** `onEdit` follows each edit, and `onReplace` a change of the whole request. */
+  constructor(form, { onEdit, onReplace }) {
     this.#form = form;
     this.#fields = form.elements;
-    for (const preset of PRESETS) {
+    for (const { name } of PRESETS) {
       const choice = fromTemplate("preset");
-      $("span", choice).textContent = preset.name;
-      $("input", choice).onchange = () => this.#fill(preset);
+      $("span", choice).textContent = $("input", choice).value = name;
       $("#presets").append(choice);
     }
-    this.#fields.kind.onchange = () => this.#showConstraint();
-    this.#fields.constraint.oninput = ({ target }) => (this.#texts[this.#fields.kind.value] = target.value);
-    form.oninput = () => this.clearErrors();
-    $("#presets input").click();
-  }
-
-  /** Throws a Failure if the constraint cannot be read. */
-  read() {
-    const { prompt, kind, constraint, prediction, temperature, seed, budget, finish } = this.#fields;
-    if (!constraint.disabled && !constraint.value.trim())
-      throw new Failure({ message: "The constraint is empty." }, 400);
-    return {
-      input: prompt.value,
-      temperature: temperature.valueAsNumber,
-      max_output_tokens: budget.valueAsNumber,
-      ...(seed.value && { seed: seed.valueAsNumber }),
-      ...REQUEST_FIELDS[kind.value](constraint.value),
-      ...(finish.checked && !finish.disabled && { finish_within_budget: true }),
-      ...(prediction.value && { prediction: { type: "content", content: prediction.value } }),
+    const replace = () => {
+      this.#fill();
+      onReplace();
     };
+    form.oninput = ({ target }) => {
+      if (target.name === "preset") {
+        this.#edits.choose(target.value);
+        return replace();
+      }
+      this.#keep(target);
+      onEdit();
+    };
+    $("#revert").onclick = () => {
+      if (!this.#edits.canReset && !this.#edits.canUndo) return;
+      this.#edits.resetOrUndo();
+      replace();
+    };
+    this.#fill();
   }
 
-  /** Shows a refusal beside the field at fault, if there is one. */
-  blame({ message, param, status }) {
-    const field = this.#fields[FIELD_OF_PARAM[param] ?? "constraint"];
-    if (status !== 400 || field.disabled) return;
-    $(`#${field.name}-error`).textContent = message;
+  /** The request. Throws a Failure if a control holds something that cannot be sent. */
+  read(spareSeed) {
+    this.#clearErrors();
+    const invalid = $("[name]:invalid", this.#form);
+    if (invalid) throw new Failure(invalid.validationMessage, invalid.name);
+    return toRequest(this.#edits.values, spareSeed);
+  }
+
+  /** Shows a failure beside the control at fault, if there is one. */
+  blame({ message, field: name }) {
+    if (!name) return;
+    const field = this.#fields[name];
+    const error = document.getElementById(field.getAttribute("aria-describedby"));
+    error.textContent = message;
     field.ariaInvalid = "true";
-    field.focus();
+    if (!isTyping()) field.focus();
+    error.scrollIntoView({ block: "nearest" });
   }
 
-  clearErrors() {
-    for (const error of this.#form.querySelectorAll(".error")) error.textContent = "";
-    for (const field of this.#fields) field.ariaInvalid = null;
+  #keep({ name, value, checked }) {
+    const { kind, constraints } = this.#edits.values;
+    if (name === "constraint") this.#edits.change({ constraints: { ...constraints, [kind]: value } });
+    else this.#edits.change({ [name]: name === "finish" ? checked : value });
+    if (name === "kind") this.#showConstraint();
+    this.#showState();
   }
 
-  #fill({ prompt, kind, prediction = "", temperature = 0, seed = 1, budget = 256 }) {
-    for (const [name, value] of Object.entries({ prompt, kind, prediction, temperature, seed, budget })) {
-      this.#fields[name].value = value;
-    }
-    this.#texts = { ...CONSTRAINTS };
-    $("#prediction").open = Boolean(prediction);
+  #fill() {
+    const { example, values } = this.#edits;
+    this.#fields.preset.value = example;
+    for (const name of PLAIN_FIELDS) this.#fields[name].value = values[name];
+    this.#fields.finish.checked = values.finish;
+    $("#prediction").open = Boolean(values.prediction);
     this.#showConstraint();
+    this.#showState();
   }
 
   #showConstraint() {
-    const { kind, constraint, finish } = this.#fields;
-    constraint.value = this.#texts[kind.value] ?? "";
-    constraint.hidden = constraint.disabled = finish.disabled = kind.value === "none";
+    const { kind, constraints } = this.#edits.values;
+    const { constraint, finish } = this.#fields;
+    constraint.value = constraints[kind] ?? "";
+    constraint.hidden = finish.disabled = kind === "none";
+  }
+
+  #showState() {
+    const { canReset, canUndo } = this.#edits;
+    $("#revert").textContent = canUndo ? "Undo the reset" : "Reset the example";
+    setEnabled($("#revert"), canReset || canUndo);
+    this.#clearErrors();
+  }
+
+  #clearErrors() {
+    for (const error of this.#form.querySelectorAll(".error")) error.textContent = "";
+    for (const name of Object.keys(LABELS)) this.#fields[name].ariaInvalid = null;
   }
 }
-
-function parseJson(text) {
-  try {
-    return JSON.parse(text);
-  } catch (error) {
-    throw new Failure({ message: `This is not JSON: ${error.message}` }, 400);
-  }
-}
-
-const lines = (text) =>
-  text
-    .split("\n")
-    .map((line) => line.trim())
-    .filter(Boolean);

@@ -1,5 +1,7 @@
 // A request as code. The key is read from the environment, so it never reaches the clipboard.
 
+import { write } from "./json.js";
+
 const KEY_VARIABLE = "ASYNCSPEC_API_KEY";
 const OPENAI_FIELDS = [
   "model",
@@ -10,6 +12,9 @@ const OPENAI_FIELDS = [
   "tool_choice",
   "parallel_tool_calls",
 ];
+const PRINT_CALLS = `for item in response.output:
+    if item.type == "function_call":
+        print(item.name, item.arguments)`;
 
 const baseUrl = () => new URL("v1", location.href).href;
 
@@ -19,7 +24,7 @@ export function curl(body, needsKey) {
     `curl ${quote(`${baseUrl()}/responses`)}`,
     "-H 'Content-Type: application/json'",
     ...(needsKey ? [`-H "Authorization: Bearer $${KEY_VARIABLE}"`] : []),
-    `-d ${quote(JSON.stringify(body, null, 2))}`,
+    `-d ${quote(write(body, "  "))}`,
   ].join(" \\\n  ");
 }
 
@@ -27,20 +32,17 @@ export function python(body, needsKey) {
   const entries = Object.entries(body);
   const extensions = Object.fromEntries(entries.filter(([name]) => !OPENAI_FIELDS.includes(name)));
   const fields = [...entries.filter(([name]) => !(name in extensions)), ["extra_body", extensions]];
+  const key = needsKey ? `os.environ["${KEY_VARIABLE}"]` : '"unused"';
   return [
     ...(needsKey ? ["import os", ""] : []),
     "from openai import OpenAI",
     "",
-    `client = OpenAI(base_url="${baseUrl()}", api_key=${needsKey ? `os.environ["${KEY_VARIABLE}"]` : '"unused"'})`,
+    `client = OpenAI(base_url=${literal(baseUrl())}, api_key=${key})`,
     "response = client.responses.create(",
     ...fields.map(([name, value]) => `    ${name}=${literal(value).replaceAll("\n", "\n    ")},`),
     ")",
-    `print(response.${body.tools ? "output" : "output_text"})`,
+    body.tools ? PRINT_CALLS : "print(response.output_text)",
   ].join("\n");
 }
 
-/** Turns true, false and null into Python's. Strings are matched too, so that their contents are left alone. */
-function literal(value) {
-  const words = { true: "True", false: "False", null: "None" };
-  return JSON.stringify(value, null, 4).replace(/"(?:[^"\\]|\\.)*"|true|false|null/g, (match) => words[match] ?? match);
-}
+const literal = (value) => write(value, "    ", { true: "True", false: "False", null: "None" });
