@@ -26,14 +26,16 @@ def server(tiny_model):
 @pytest.fixture
 def visit(browser):
     """Opens a server's page. The test fails if a script throws, or the page reaches beyond its own policy."""
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], ignore_https_errors=True)
     context.set_default_timeout(PATIENCE * 1000)
     faults = []
     context.on("weberror", lambda error: faults.append(error.error))
     context.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
 
-    def open_page(server):
+    def open_page(server, clock=False):
         page = context.new_page()
+        if clock:  # which the test can then put forward
+            page.clock.install()
         page.goto(server.url)
         return page
 
