@@ -31,7 +31,7 @@ export const CONSTRAINTS = {
   ]
 }`,
   regex: "The order number is [A-Z]{2}-[0-9]{4}-[0-9]{5}\\.",
-  choice: "Yes\nNo\nNot sure",
+  choice: "Refund\nReplacement\nRepair",
   grammar: `start: "Customer: " NAME " " NAME "\\nWants: " ACTION
 NAME: /[A-Z][a-z]{1,20}/
 ACTION: "a refund" | "a replacement"`,

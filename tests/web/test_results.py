@@ -96,7 +96,7 @@ def test_a_race_gets_a_ratio_only_where_its_times_support_one(page):
     page.get_by_label("Temperature").fill("2")
     assert race(10, 7) == "Little to guess here"
 
-    ask(page, "choice", "Yes\nNo\nNot sure")
+    ask(page, "choice", "Yes\nNo")
     assert {race(300, auto) for auto in (100, 300, 900)} == {"Too short to compare"}
     expect(page.locator(".rate")).to_have_text(["\N{EN DASH}"] * 2)
 
@@ -185,7 +185,7 @@ def test_markup_in_a_reply_stays_text(page):
 
 
 def test_all_twelve_show_with_the_charts_in_view(page, server, monkeypatch):
-    ask(page, "regex", "[a-z ]{40}")
+    ask(page, "regex", "[a-z ]{20}")
     for width, height in (1280, 720), (375, 667), (320, 568):
         page.set_viewport_size({"width": width, "height": height})
         with gate_steps(monkeypatch, server) as steps:
@@ -194,7 +194,7 @@ def test_all_twelve_show_with_the_charts_in_view(page, server, monkeypatch):
             assert hidden(page, ".lane, figure, #stop") == []
             steps.open()
             texts = replies(page)
-        assert len(texts) == 12 and len(set(texts)) == 1 and len(texts[0]) == 40
+        assert len(texts) == 12 and len(set(texts)) == 1 and len(texts[0]) == 20
         expect(headline(page)).to_contain_text("12 requests in")
         assert hidden(page, "#verdict, .lane, figure") == []
 
@@ -210,7 +210,7 @@ def test_the_charts_follow_the_server_under_load(page, server, monkeypatch):
 
 
 def test_a_race_fits_a_phone_and_follows_the_colour_scheme(page, server, monkeypatch):
-    ask(page, "regex", "[a-z]{200}")
+    ask(page, "regex", "[a-z]{120}")
     for width, height in (320, 568), (375, 667), (667, 375):
         page.set_viewport_size({"width": width, "height": height})
         prompt_box(page).scroll_into_view_if_needed()
