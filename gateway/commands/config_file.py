@@ -16,7 +16,7 @@ def config_words(path: str) -> list[str]:
         loader = yaml.SafeLoader(Path(path).expanduser().read_bytes())
         root = loader.get_single_node()
         if root is None:
-            return []
+            raise StartupError("it is empty.")
         if not isinstance(root, yaml.MappingNode):
             raise StartupError("each line must be a name and a value, as in `port: 8000`.")
         loader.flatten_mapping(root)

@@ -165,6 +165,7 @@ def test_the_command_line_wins_over_the_file(tmp_path):
     [
         (None, "cannot be read: No such file"),
         (b"port: 1\n\thost: x", "in line 2"),
+        (b"\n", "it is empty"),
         (b"--port 8000", "a name and a value"),
         (b"port:8000", "a name and a value"),
         (b"model: caf\xe9\n", "not YAML"),
