@@ -5,20 +5,23 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from contextlib import aclosing, closing
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing, contextmanager
 from numbers import Integral
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tqdm.auto import tqdm
 
-from asyncspec.async_engine import AsyncEngine, Messages, Outputs
+from asyncspec.async_engine import AsyncEngine, Messages, Outputs, Prepared
 from asyncspec.chat.messages import Message
 from asyncspec.inputs import PromptLike
 from asyncspec.outputs import RequestOutput
 from asyncspec.types.errors import EngineError, RequestError
 from asyncspec.types.events import Stats
 from asyncspec.types.request import SamplingParams
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 T = TypeVar("T")
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -43,7 +46,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. `sampling_params` is one for all, or one for each."""
         batch = [prompts] if isinstance(prompts, str | Mapping) else _batch(prompts, Integral)
-        return self._run(self._engine.generate, batch, sampling_params, use_tqdm, output_type=output_type)
+        return self._run(self._engine._prepare, batch, sampling_params, use_tqdm, output_type=output_type)
 
     def chat(
         self,
@@ -56,7 +59,13 @@ class LLM:
     ) -> list[RequestOutput]:
         """One output for each conversation. `options` are those of AsyncEngine.chat."""
         batch = _batch(messages, Mapping | Message)
-        return self._run(self._engine.chat, batch, sampling_params, use_tqdm, output_type=output_type, **options)
+        return self._run(
+            self._engine._prepare_chat, batch, sampling_params, use_tqdm, output_type=output_type, **options
+        )
+
+    def get_tokenizer(self) -> "PreTrainedTokenizerFast":
+        """See AsyncEngine.get_tokenizer."""
+        return self._engine.get_tokenizer()
 
     def stats(self) -> Stats:
         async def read() -> Stats:
@@ -76,12 +85,23 @@ class LLM:
         self.close()
 
     def _run(
-        self, start: Callable[..., Outputs], batch: list[Any], params: Params, use_tqdm: bool, **options: Any
+        self,
+        prepare: Callable[..., Awaitable[Prepared]],
+        batch: list[Any],
+        params: Params,
+        use_tqdm: bool,
+        **options: Any,
     ) -> list[RequestOutput]:
         each = list(params) if isinstance(params, Sequence) else [params] * len(batch)
         if len(each) != len(batch):
             raise RequestError(f"There are {len(batch)} prompts and {len(each)} sampling_params.", "sampling_params")
-        streams = [start(prompt, own, **options) for prompt, own in zip(batch, each, strict=True)]
+
+        async def check(index: int) -> Prepared:
+            prepared = await prepare(batch[index], each[index], **options)
+            await self._engine._check(prepared)
+            return prepared
+
+        streams = [self._engine._run(one) for one in self._thread.call(lambda: _check_all(check, len(batch)))]
         with tqdm(total=len(batch), desc="Processed prompts", unit="prompt", disable=not use_tqdm) as bar:
             return self._thread.call(lambda: _collect(streams, bar))
 
@@ -127,6 +147,31 @@ def _batch(given: Any, part: Any) -> list[Any]:
     return [items] if items and isinstance(items[0], part) else items
 
 
+async def _check_all(check: Callable[[int], Coroutine[None, None, Prepared]], count: int) -> list[Prepared]:
+    """Raises the fault of the first prompt that has one."""
+    tasks = [asyncio.create_task(check(index)) for index in range(count)]
+    try:
+        for index, task in enumerate(tasks):
+            with _naming(index, count):
+                await task
+        return [task.result() for task in tasks]
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+@contextmanager
+def _naming(index: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except (RequestError, EngineError) as error:
+        if count > 1:  # a note shows only in a traceback
+            error.args = (f"Prompt at index {index}: {error}",)
+        error.add_note(f"The prompt's index is {index}.")
+        raise
+
+
 async def _collect(streams: list[Outputs], bar: "tqdm[Any]") -> list[RequestOutput]:
     """The last output of each stream. One failure ends them all."""
     started = time.monotonic()
@@ -134,13 +179,10 @@ async def _collect(streams: list[Outputs], bar: "tqdm[Any]") -> list[RequestOutp
 
     async def finish(index: int, stream: Outputs) -> RequestOutput:
         nonlocal tokens
-        try:
+        with _naming(index, len(streams)):
             async with aclosing(stream):
                 async for output in stream:
                     last = output
-        except (RequestError, EngineError) as error:
-            error.add_note(f"The prompt's index is {index}.")
-            raise
         tokens += sum(len(choice.token_ids) for choice in last.outputs)
         bar.set_postfix_str(f"{tokens / (time.monotonic() - started):.1f} output tokens/s", refresh=False)
         bar.update()

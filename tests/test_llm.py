@@ -16,6 +16,7 @@ import pytest
 from asyncspec import LLM, Constraint, EngineError, RequestError, SamplingParams, StartupError
 from tests.models import EOS_IDS, byte_level_tokenizer
 from tests.server import running_server, wait_until
+from tests.weights.gguf_files import tiny_llama, write_gguf
 
 SETTINGS = {"threads": 1, "quantization": "none", "kv_cache_tokens": 8192}
 PROMPTS = ["The quick brown fox", "How are you?", "What is the answer?"]
@@ -181,12 +182,42 @@ def test_bad_input_is_refused_by_name(llm, call, message):
         call(llm)
 
 
-def test_one_bad_prompt_ends_its_batch_and_is_pointed_out(llm):
-    before = llm.stats().generation_tokens
-    with pytest.raises(RequestError, match="index is 2"):
-        llm.generate(["a", "b", "fox " * 5000], ENDLESS)
-    wait_until(lambda: llm.stats().pages_used == 0)
-    assert llm.stats().generation_tokens - before < 2000
+@pytest.mark.parametrize(
+    ("text", "params", "cause"),
+    [
+        ("fox " * 5000, ENDLESS, "maximum context length"),
+        ("a", SamplingParams(logit_bias={10**6: 1}), "token id 1000000"),
+        ("a", SamplingParams(structured_outputs=Constraint(regex="(")), "regex"),
+    ],
+    ids=["length", "token", "constraint"],
+)
+def test_the_first_bad_prompt_is_pointed_out_before_any_step(llm, text, params, cause):
+    texts, each = [*PROMPTS * 20, text, "fox " * 5000], [*[ENDLESS] * 60, params, ENDLESS]
+    before = llm.stats()
+    for call, batch in (llm.generate, texts), (llm.chat, [[{"role": "user", "content": one}] for one in texts]):
+        with pytest.raises(RequestError, match=cause) as refusal:
+            call(batch, each)
+        assert str(refusal.value).startswith("Prompt at index 60: ")
+    assert (llm.stats().steps, llm.stats().prompt_tokens) == (before.steps, before.prompt_tokens)
+
+
+@pytest.mark.parametrize("kind", ["folder", "gguf"])
+def test_the_tokenizer_agrees_with_the_engine(kind, tiny_model, tmp_path):
+    metadata, tensors = tiny_llama("Q8_0")
+    with_bos = metadata | {"tokenizer.ggml.add_bos_token": True, "tokenizer.ggml.bos_token_id": 0}
+    model = tiny_model if kind == "folder" else write_gguf(tmp_path / "model.gguf", with_bos, tensors)
+    with LLM(model, threads=1, kv_cache_tokens=1024) as llm:
+        tokenizer = llm.get_tokenizer()
+        [plain], [chat] = llm.generate("Zoë's fox", GREEDY), llm.chat(HELLO, GREEDY)
+        assert tokenizer.encode("Zoë's fox") == tokenizer("Zoë's fox").input_ids == plain.prompt_token_ids
+        assert (plain.prompt_token_ids[0] == tokenizer.bos_token_id) == (kind == "gguf")
+        assert tokenizer.decode(plain.prompt_token_ids, skip_special_tokens=True) == "Zoë's fox"
+        assert tokenizer.apply_chat_template(HELLO, tokenize=False, add_generation_prompt=True) == chat.prompt
+        [ended] = llm.generate("a", SamplingParams(logit_bias={tokenizer.eos_token_id: 100}))
+        assert (ended.outputs[0].token_ids, ended.outputs[0].finish_reason) == ([tokenizer.eos_token_id], "stop")
+
+        tokenizer.add_tokens(["Zoë"])
+        assert llm.generate("Zoë's fox", GREEDY)[0].prompt_token_ids == plain.prompt_token_ids
 
 
 def test_ctrl_c_ends_the_batch_and_leaves_the_model_usable(llm):
@@ -227,6 +258,7 @@ def test_a_chat_template_may_be_a_path(tiny_model, tmp_path):
     (tmp_path / "own.jinja").write_text("Said: {{ messages[0].content }}")
     with LLM(tiny_model, **SETTINGS, chat_template=tmp_path / "own.jinja") as llm:
         assert llm.chat(HELLO, GREEDY)[0].prompt == "Said: How are you?"
+        assert llm.get_tokenizer().apply_chat_template(HELLO, tokenize=False) == "Said: How are you?"
 
 
 @pytest.mark.parametrize(
