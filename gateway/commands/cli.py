@@ -7,6 +7,8 @@ import sys
 import asyncspec
 from asyncspec.types.errors import StartupError
 from gateway.commands.arguments import Parser, read_settings
+from gateway.commands.batch.flags import read_batch_flags
+from gateway.commands.client.commands import chat, complete
 
 
 def _serve(arguments: list[str]) -> None:
@@ -17,8 +19,20 @@ def _serve(arguments: list[str]) -> None:
     serve(engine, gateway)
 
 
+def _run_batch(arguments: list[str]) -> None:
+    batch, rest = read_batch_flags(arguments)
+    engine, gateway = read_settings(rest, os.environ)
+
+    from gateway.commands.batch.job import run_batch
+
+    run_batch(batch, engine, gateway)
+
+
 _COMMANDS = {
     "serve": (_serve, "serve a model over OpenAI's API"),
+    "run-batch": (_run_batch, "answer a file of requests in OpenAI's batch format"),
+    "chat": (chat, "chat with a running server"),
+    "complete": (complete, "have a running server continue texts"),
 }
 
 

@@ -1,0 +1,1 @@
+"""`asyncspec run-batch`: a file of requests in OpenAI's batch format to a file of replies."""

@@ -1,0 +1,1 @@
+"""`asyncspec chat` and `asyncspec complete`, which talk to a running server."""
