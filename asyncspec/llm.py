@@ -98,7 +98,8 @@ class LLM:
 
         async def check(index: int) -> Prepared:
             prepared = await prepare(batch[index], each[index], **options)
-            await self._engine._check(prepared)
+            if len(batch) > 1:  # a lone prompt is refused before its first step anyway
+                await self._engine._check(prepared)
             return prepared
 
         streams = [self._engine._run(one) for one in self._thread.call(lambda: _check_all(check, len(batch)))]
