@@ -79,7 +79,7 @@ class Answering:
                 self._progress.leave(failure.message)
             else:
                 self._backlog.answer(line, output_line(line, response, failure))
-                self._progress.count(failed=bool(failure))
+                self._progress.count(response, failed=bool(failure))
             self._answered.set()
             await asyncio.sleep(0)  # a run of bad lines never waits, and would hold up the engine and Ctrl-C
 
@@ -110,6 +110,8 @@ async def _post(app: ASGIApp, url: str, body: bytes) -> Response:
     sent: list[Message] = []
 
     async def send(message: Message) -> None:
+        if message["type"] == "http.response.start":  # a second one is the error of a reply that failed midway
+            sent.clear()
         sent.append(message)
 
     await app(scope, inbox.get, send)

@@ -23,7 +23,6 @@ from gateway.commands.batch.progress import Progress, counts
 from gateway.settings import GatewayConfig
 
 _FOREVER = 10**7  # seconds
-_RESUME = "The same command goes on from here."
 
 
 class _Start(Struct, frozen=True):
@@ -76,7 +75,7 @@ def _answer(
     ):
         gc.freeze()  # as in a server
         at_once = batch.max_inflight or 2 * service.engine.info.max_sequences * (gateway.replicas or 1)
-        progress = Progress(start.total, start.done, start.errors, service.engine.stats)
+        progress = Progress(start.total, start.done, start.errors)
 
         async def run() -> None:
             task = asyncio.create_task(Answering(service, backlog, progress, start.foreign_model).run(output, at_once))
@@ -87,12 +86,13 @@ def _answer(
                 progress.close()
                 await service.engine.close()
 
+        advice = " The same command goes on from here." if output.resumable else ""
         try:
             runner.run(run())
         except StartupError as error:
-            raise StartupError(f"{error} {_RESUME}") from None
+            raise StartupError(f"{error}{advice}") from None
         except (KeyboardInterrupt, asyncio.CancelledError) as stop:
-            _say(f"Stopped. {_RESUME}")
+            _say(f"Stopped.{advice}")
             sys.exit(128 + (signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM))
         output.sync()
         _say(progress.summary())

@@ -47,14 +47,14 @@ class Output:
         self._path = path
         with self._explained():
             self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-        self._is_file = stat.S_ISREG(os.fstat(self._descriptor).st_mode)  # a pipe cannot be resumed
+        self.resumable = stat.S_ISREG(os.fstat(self._descriptor).st_mode)  # a pipe is not
 
     def close(self) -> None:
         os.close(self._descriptor)
 
     def resume(self, backlog: Backlog) -> int:
         """Locks the file, and removes from the backlog the lines that it has. Returns how many of them are errors."""
-        if not self._is_file:
+        if not self.resumable:
             return 0
         with self._explained():
             try:
@@ -73,7 +73,7 @@ class Output:
                 data = data[os.write(self._descriptor, data) :]
 
     def sync(self) -> None:
-        if self._is_file:
+        if self.resumable:
             with self._explained():
                 os.fsync(self._descriptor)
 

@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import json
+import os
 import resource
 import signal
 import subprocess
@@ -14,10 +15,27 @@ from asyncspec.types.errors import EngineError, OverloadedError
 from gateway.commands import loading
 from gateway.commands.batch import answering
 from gateway.commands.cli import main
-from tests.server import PATIENCE, running_server, wait_until
+from tests.server import PATIENCE, running_server
 
 FLAGS = ["--threads", "1", "--kv-cache-tokens", "8192"]
 HELLO = [{"role": "user", "content": "How are you?"}]
+# The command, frozen in the middle of its third write.
+FREEZING = """
+import itertools, os, signal
+from gateway.commands.batch.output import Output
+from gateway.commands.cli import main
+
+write, numbers = Output.write, itertools.count(1)
+
+def in_two_parts(output, data):
+    write(output, data[:100])
+    if next(numbers) == 3:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    write(output, data[100:])
+
+Output.write = in_two_parts
+main()
+"""
 
 
 def request(name, url="/v1/completions", **body):
@@ -49,8 +67,8 @@ class Job:
         finally:
             gc.unfreeze()
 
-    def start(self, *flags, **options):
-        command = [sys.executable, "-m", "gateway", *self.words, *flags]
+    def start(self, *flags, program=("-m", "gateway"), **options):
+        command = [sys.executable, *program, *self.words, *flags]
         return subprocess.Popen(command, stderr=subprocess.PIPE, **options)
 
     def forbid_loading(self):
@@ -103,6 +121,8 @@ def test_each_route_gives_the_servers_reply(job, tiny_model, capsys, monkeypatch
             assert answer(record["response"]["body"]) == answer(server.http.post(line["url"], json=line["body"]).json())
     out, err = capsys.readouterr()
     assert not out and "5/5" in err and "Replies: 5. Errors: 0." in err and "route=" not in err
+    chat, guided, text, response, _ = (record["response"]["body"].get("usage") for record in job.records())
+    assert f"wrote {sum(u['completion_tokens'] for u in (chat, guided, text)) + response['output_tokens']} tok" in err
 
 
 def test_a_bad_line_gets_an_error_line_and_the_rest_go_on(job, tiny_model):
@@ -208,18 +228,16 @@ def test_a_line_that_was_cut_anywhere_is_dropped(job, finished):
 
 def test_a_job_that_is_stopped_again_and_again_loses_and_doubles_nothing(job, finished):
     job.input.write_bytes(finished[0])
-    job.output.touch()
     for number, code in (signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, 143):
-        before = job.output.read_bytes().count(b"\n")
-        with job.start("--max-inflight", "1") as process:
-            wait_until(lambda before=before: job.output.read_bytes().count(b"\n") > before)
-            process.send_signal(signal.SIGSTOP)
-            assert "Another job is writing" in job.run()
-            process.send_signal(number)
-            process.send_signal(signal.SIGCONT)
+        with job.start("--max-inflight", "1", program=["-c", FREEZING]) as process:
+            assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
+            second = job.run()
+            os.kill(process.pid, number)
+            os.kill(process.pid, signal.SIGCONT)
+            assert "Another job is writing" in second
             assert b"Traceback" not in process.communicate(timeout=PATIENCE)[1] and process.returncode == code
-    kept = job.output.read_bytes()
-    assert job.run() is None and job.output.read_bytes().startswith(kept)
+    kept = b"".join(job.output.read_bytes().rpartition(b"\n")[:2])
+    assert kept and job.run() is None and job.output.read_bytes().startswith(kept)
     assert_equals_an_unbroken_run(job, finished)
 
 
