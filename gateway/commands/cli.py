@@ -29,7 +29,7 @@ def _run_batch(arguments: list[str]) -> None:
 
 
 _COMMANDS = {
-    "serve": (_serve, "serve a model over OpenAI's API"),
+    "serve": (_serve, "serve a model over OpenAI's and Anthropic's APIs"),
     "run-batch": (_run_batch, "answer a file of requests in OpenAI's batch format"),
     "chat": (chat, "chat with a running server"),
     "complete": (complete, "have a running server continue texts"),

@@ -6,27 +6,25 @@ import logging
 import resource
 import signal
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import uvloop
 from msgspec.structs import replace
 from tqdm import tqdm
 
 from asyncspec.engine.defaults import load_defaults
-from asyncspec.engine.driver import Engine
 from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.models.files import ModelFiles
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
 from gateway.app import create_app
+from gateway.commands.loading import loaded
 from gateway.http.access import is_loopback
 from gateway.http.errors import logger
 from gateway.http.listener import bind
 from gateway.http.server import Server
-from gateway.http.service import Service, load_chat
+from gateway.http.service import Service
 from gateway.http.tls import Tls
-from gateway.replicas.cluster import connected, cpus_of
 from gateway.settings import GatewayConfig
 
 
@@ -40,7 +38,7 @@ def serve(engine: EngineConfig, gateway: GatewayConfig) -> None:
     with (
         bind(gateway) as listener,
         asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner,
-        _loaded(engine, _as_bound(gateway, listener), listener, runner) as (service, files),
+        loaded(engine, _as_bound(gateway, listener), str(listener.getsockname()[1]), runner) as (service, files),
     ):
         server = Server(create_app(service), service, listener, tls)
         gc.freeze()  # a full collection would walk all that was loaded, in the middle of some step
@@ -54,25 +52,6 @@ def serve(engine: EngineConfig, gateway: GatewayConfig) -> None:
             await server.run_until_stopped()
 
         runner.run(run())
-
-
-@contextmanager
-def _loaded(
-    engine: EngineConfig, gateway: GatewayConfig, listener: socket.socket, runner: asyncio.Runner
-) -> Iterator[tuple[Service, ModelFiles]]:
-    files = ModelFiles.of(engine)
-    chat, defaults = load_chat(files, gateway), load_defaults(engine, files.checkpoint)
-    if not gateway.replicas:
-        yield Service(Engine(engine, files), chat, defaults, gateway), files
-        return
-    with connected(gateway.ray_address, cpus=gateway.replicas * cpus_of(engine)):
-        from gateway.replicas.app import deployed  # imports Ray, which has to wait for `connected`
-
-        # A server that was killed leaves its replicas on a cluster. The next one on its port takes their place.
-        name = f"asyncspec-{socket.gethostname()}-{listener.getsockname()[1]}"
-        engine = replace(engine, revision=files.checkpoint.revision)  # the commit that the tokenizer came from
-        with deployed(engine, chat, defaults, gateway, name, runner) as service:
-            yield service, files
 
 
 def _as_bound(config: GatewayConfig, listener: socket.socket) -> GatewayConfig:
