@@ -91,6 +91,8 @@ class GatewayConfig(Struct, frozen=True, kw_only=True):
             raise StartupError("max_buffered_bytes must be at least max_body_bytes.")
 
     def _check_tls(self) -> None:
+        if self.ssl_certfile == "":
+            raise StartupError("--ssl-certfile is empty; leave it out to serve without TLS.")
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs or self.ssl_ciphers):
             raise StartupError("TLS needs a certificate, so give ssl_certfile.")
         if self.ssl_cert_reqs not in (0, 1, 2):

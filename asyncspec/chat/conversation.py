@@ -44,3 +44,4 @@ class Conversation(Struct, frozen=True):
     guide_options: GuideOptions | None = None  # for the answer and for tool calls; None: the constraint's own
     prediction: str = ""
     cache_salt: str = ""
+    kept_text: slice | None = None  # of the prompt, where it may be truncated

@@ -117,6 +117,7 @@ class Chat:
         if (guide := params.structured_outputs) and (guide.calls or guide.has_rule) and conversation.guide_options:
             params = replace(params, structured_outputs=conversation.guide_options.apply(guide))
         prediction = self.tokenizer.encode(conversation.prediction) if conversation.prediction else []
+        text = text[conversation.kept_text or slice(None)]
         tokens = self.tokenizer.encode(text, add_special_tokens=bool(options.add_special_tokens))
         request = Request(tokens, params, prediction, conversation.cache_salt)
         return ChatPrompt(text, request, framing)

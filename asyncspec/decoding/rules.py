@@ -52,6 +52,10 @@ def check_request(request: Request, tokenizer: Tokenizer, max_model_len: int) ->
         )
     if len(request.committed) not in (0, params.n):
         raise RequestError("committed needs one list of tokens for each choice.", "committed")
+    constraint, detection = params.structured_outputs, params.repetition_detection
+    if constraint and constraint.finish_within_budget and detection and detection.max_pattern_size:
+        message = "repetition_detection would cut a reply that finish_within_budget must end validly; give one of them."
+        raise RequestError(message, "repetition_detection")
     tokenizer.check_ids(request.prompt, "prompt")
     for name in "logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids":
         tokenizer.check_ids(getattr(params, name) or (), name)

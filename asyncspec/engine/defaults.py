@@ -21,6 +21,9 @@ _KEYS: dict[str, type] = {
     "top_p": float,
     "min_p": float,
     "repetition_penalty": float,
+    "presence_penalty": float,
+    "frequency_penalty": float,
+    "skip_special_tokens": bool,
     "max_new_tokens": int,
     "do_sample": bool,
 }

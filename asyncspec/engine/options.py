@@ -7,11 +7,11 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 
-from asyncspec.engine.vllm_options import DEFAULTS, IGNORED, LIMITED, OBJECTS, RENAMED, SYNONYMS
+from asyncspec.engine.vllm_options import IGNORED, IGNORED_AT, LIMITED, OBJECTS, RENAMED, SYNONYMS
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
 
@@ -21,6 +21,7 @@ SpeculativeMethod = Literal["ngram", "suffix", "draft_model"]
 # Options that are checked like settings, and then folded into others.
 FOLDED: dict[str, Any] = {"spec_method": SpeculativeMethod, "rope_scaling": dict[str, Any] | None, "rope_theta": float}
 
+_SHORT_COUNT = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)([kKmMgG])|\d{1,3}(?:_\d{3}){1,6}")
 _MULTIPLIERS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list[str]: "a list of texts"}
 
@@ -69,7 +70,7 @@ class _Reader:
             self.problems.append(str(error))
 
     def _read(self, name: str, value: Any, shown: str) -> None:
-        if name in IGNORED or (name in DEFAULTS and str(value) == str(DEFAULTS[name])):
+        if name in IGNORED or str(value) in IGNORED_AT.get(name, ()):
             self.ignored.append(shown)
         elif name in LIMITED:
             _check_limit(name, value, shown)
@@ -88,7 +89,7 @@ class _Reader:
                 raise StartupError(f"{self._givers[field]} is {self.values[field]}, but {shown} makes it {value}.")
             self._givers[field] = shown
         else:
-            known = {*self._types, *IGNORED, *LIMITED, *OBJECTS, *RENAMED} - {name}
+            known = () if name in RENAMED else {*self._types, *IGNORED, *LIMITED, *OBJECTS, *RENAMED}
             close = difflib.get_close_matches(shown, map(self._spell, known), n=1, cutoff=0.8)
             raise StartupError(f"There is no option {shown}" + (f"; did you mean {close[0]}?" if close else "."))
 
@@ -120,8 +121,8 @@ def convert_option(name: str, value: Any, kind: Any, shown: str | None = None) -
     if value is not None and dict[str, Any] in get_args(kind):
         return _as_object(shown or name, value)
     value = SYNONYMS.get(name, {}).get(str(value), value)
-    if int in (kind, *get_args(kind)) and (short := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmMgG])", str(value))):
-        value = int(Fraction(short[1]) * _MULTIPLIERS[short[2]])
+    if int in (kind, *get_args(kind)) and (short := _SHORT_COUNT.fullmatch(str(value))):
+        value = int(Fraction(short[1]) * _MULTIPLIERS[short[2]]) if short[2] else int(value)
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError:
@@ -131,4 +132,7 @@ def convert_option(name: str, value: Any, kind: Any, shown: str | None = None) -
 def _describe(kind: Any) -> str:
     if get_origin(kind) is Literal:
         return f"one of {', '.join(get_args(kind))}"
+    if get_origin(kind) is Annotated:
+        _, bounds = get_args(kind)
+        return f"between {bounds.ge} and {bounds.le}"
     return _KINDS.get(kind) or _describe(get_args(kind)[0])

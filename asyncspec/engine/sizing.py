@@ -63,6 +63,8 @@ def size_cache(config: EngineConfig, runners: list[RunnerInfo], memory: int) -> 
             f"There is memory for a cache of {max(0, affordable) * PAGE_SIZE} tokens, "
             f"not the {config.kv_cache_tokens} of kv_cache_tokens."
         )
+    if pages < 1 and memory == config.kv_cache_memory_bytes:
+        raise StartupError(f"kv_cache_memory_bytes is {memory}, which is too little for one page.")
     if pages < 1:
         raise StartupError(f"There is too little memory: the weights of {config.model} leave none for the cache.")
     if config.max_model_len and pages < pages_for(wanted):

@@ -95,7 +95,7 @@ _LIMITS: dict[str, dict[str, tuple[object, ...]]] = {
         "config_format": ("auto", "hf"),
         "disable_sliding_window": _OFF,
         "hf_config_path": (),
-        "load_format": ("auto", "hf", "safetensors", "pt", "gguf", "fastsafetensors", "runai_streamer"),
+        "load_format": ("auto", "hf", "safetensors", "pt", "gguf", "bitsandbytes", "fastsafetensors", "runai_streamer"),
         "model_share_config": (),
         "quantization_config": (),
         "skip_tokenizer_init": _OFF,
@@ -178,6 +178,7 @@ LIMITED = {name: (values, reason) for reason, options in _LIMITS.items() for nam
 RENAMED = {
     "data_parallel_size": "replicas",
     "device_memory_utilization": "gpu_memory_utilization",
+    "kv_cache_memory": "kv_cache_memory_bytes",  # as vLLM's own log shortens it
     "max_num_queued_reqs": "max_waiting_requests",
     "served_model_name": "served_model_names",
     "shutdown_timeout": "drain_seconds",
@@ -185,8 +186,12 @@ RENAMED = {
     "spec_tokens": "num_speculative_tokens",
     "sse_keep_alive_interval": "keep_alive_seconds",
 }
-# At these, vLLM's defaults, a renamed option leaves ours at its own.
-DEFAULTS = {"data_parallel_size": 1, "sse_keep_alive_interval": 0}
+# At these values an option is ignored: vLLM's default, or what a checkpoint says of itself.
+IGNORED_AT = {
+    "data_parallel_size": ["1"],
+    "quantization": _words("awq awq_marlin bitsandbytes compressed-tensors fp8 gguf gptq gptq_marlin mxfp4"),
+    "sse_keep_alive_interval": ["0"],
+}
 
 _IGNORED_FOR_DRAFTS = _words(
     """
@@ -218,14 +223,13 @@ OBJECTS: dict[str, dict[str, str | None]] = {
     },
 }
 
-_STATED_BY_CHECKPOINTS = ["awq", "awq_marlin", "compressed-tensors", "fp8", "gguf", "gptq", "gptq_marlin", "mxfp4"]
 # vLLM's spellings of values. Prompt lookup is always on, so asking for it means no draft model.
 SYNONYMS: dict[str, dict[str, object]] = {
     "dtype": {"half": "float16", "float": "float32"},
     "guided_decoding_backend": {"guidance": "llguidance", "xgrammar": "llguidance", "lm-format-enforcer": "auto"},
+    "hf_token": dict.fromkeys(["True", "true", "False", "false"]),  # the stored one
     "log_level": {"trace": "debug"},
     "max_model_len": {"auto": None, "-1": None},
-    "quantization": dict.fromkeys([*_STATED_BY_CHECKPOINTS, "None", ""], "int8"),
     "runner": {"generate": "auto"},
     "spec_method": {"ngram_gpu": "ngram"},
     "speculative_model": {"[ngram]": None, "ngram": None, "suffix": None, "": None},

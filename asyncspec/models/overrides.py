@@ -14,7 +14,8 @@ def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, A
     own = config.get("rope_parameters")
     for name in overrides.keys() & _ROPE:
         if isinstance(own, dict) and isinstance(rope := overrides[name] or {}, dict):
-            result["rope_parameters"] = {key: own[key] for key in _KEPT if key in own} | rope
+            kept = {key: own[key] for key in _KEPT if key in own}
+            result["rope_parameters"] = kept | {"rope_type" if key == "type" else key: rope[key] for key in rope}
         else:
             result["rope_scaling"] = overrides[name]
     if isinstance(own, dict) and "rope_theta" in own and "rope_theta" in overrides:

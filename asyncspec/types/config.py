@@ -1,9 +1,9 @@
 """The engine's settings. The command line and the LLM class both end up here."""
 
 import os
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from asyncspec.types.constraint import Backend
 from asyncspec.types.errors import StartupError
@@ -61,7 +61,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     kv_cache_tokens: int | None = None  # None: from the memory available
     kv_cache_memory_bytes: int | None = None  # the most that the cache may take
     enable_prefix_caching: bool = True
-    max_logprobs: int = 20
+    max_logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] = 20
     scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
     hung_step_seconds: float | None = None  # None: a minute, and four times the forecast of the longest step
 
@@ -96,7 +96,5 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             raise StartupError("ngram_prompt_lookup_min must not exceed ngram_prompt_lookup_max.")
         if self.hung_step_seconds is not None and not self.hung_step_seconds > 0:
             raise StartupError(f"hung_step_seconds must be above 0, not {self.hung_step_seconds}.")
-        if not 0 <= self.max_logprobs <= MAX_LOGPROBS:
-            raise StartupError(f"max_logprobs must be between 0 and {MAX_LOGPROBS}, not {self.max_logprobs}.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError("gpu_memory_utilization must be above 0 and at most 1.")

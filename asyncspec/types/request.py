@@ -26,8 +26,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "prompt_logprobs": (0, MAX_LOGPROBS),
 }
 MAX_STOP_STRINGS = 32
-MAX_STOP_LENGTH = 256  # also of a bad word
-MAX_BAD_WORDS = 4096
+MAX_STOP_LENGTH = 256
+MAX_BAD_WORDS, MAX_BAD_CHARACTERS = 1024, 16384
 MAX_PATTERN_SIZE = 1024
 MAX_LOGPROB_TOKENS = 128
 
@@ -91,13 +91,17 @@ class SamplingParams(Struct, kw_only=True):
         if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
             raise RequestError(f"stop takes up to {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters.", "stop")
         words = self.bad_words or []
-        if len(words) > MAX_BAD_WORDS or any(len(word) > MAX_STOP_LENGTH or not word.strip() for word in words):
-            message = f"bad_words takes up to {MAX_BAD_WORDS} words of {MAX_STOP_LENGTH} characters, none blank."
+        if (
+            len(words) > MAX_BAD_WORDS
+            or sum(map(len, words)) > MAX_BAD_CHARACTERS
+            or any(not word.strip() for word in words)
+        ):
+            message = (
+                f"bad_words takes up to {MAX_BAD_WORDS} words, none blank, of {MAX_BAD_CHARACTERS} characters in all."
+            )
             raise RequestError(message, "bad_words")
-        tokens = self.logprob_token_ids
-        if tokens is not None and (len(tokens) > MAX_LOGPROB_TOKENS or (len(tokens) and self.logprobs is None)):
-            message = f"logprob_token_ids needs logprobs beside it, and takes up to {MAX_LOGPROB_TOKENS} ids."
-            raise RequestError(message, "logprob_token_ids")
+        if self.logprob_token_ids is not None and len(self.logprob_token_ids) > MAX_LOGPROB_TOKENS:
+            raise RequestError(f"logprob_token_ids takes up to {MAX_LOGPROB_TOKENS} ids.", "logprob_token_ids")
 
     @property
     def stop_strings(self) -> list[str]:

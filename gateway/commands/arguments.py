@@ -4,13 +4,18 @@ import argparse
 import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NoReturn
 
+from asyncspec.engine.vllm_options import IGNORED_LISTS
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
 from gateway.commands.config_file import config_words
-from gateway.commands.flags import NAME_OF_ALIAS, add_flags, flag
+from gateway.commands.flags import MAY_BE_BLANK, NAME_OF_ALIAS, SWITCHES, add_flags, flag
 from gateway.settings import DEFAULT_MODEL, GatewayConfig, settings_from
+
+_SWITCHES = {*map(flag, SWITCHES)}
+_TRUTHS = ("true", "false")
 
 
 class Parser(argparse.ArgumentParser):
@@ -27,13 +32,12 @@ def read_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> t
         except StartupError as error:
             raise StartupError(f"In the --config file {path}: {error}") from None
     if "model" not in options:
-        for name, shown in ("served_model_names", "--served-model-name"), ("api_key", "--api-key"):
+        for name in "served_model_names", "api_key", *IGNORED_LISTS:
             if len(options.get(name, ())) > 1:  # the last may be meant as the model
+                shown = flag(name).replace("-names", "-name")
                 raise StartupError(f"{shown} takes every word after it, so give MODEL before it.")
     if len(options.get("api_key", ())) == 1:
         [options["api_key"]] = options["api_key"]
-    if options.get("hf_token") is True:  # without a value it means the stored one, as without the flag
-        del options["hf_token"]
     return settings_from(options, environment, flag)
 
 
@@ -57,11 +61,13 @@ def _parse(parser: Parser, arguments: Sequence[str]) -> dict[str, Any]:
     """By the options' names. An unknown flag is among them, so that it is refused together with all else."""
     parsed, left = parser.parse_known_args(_normalised(arguments))
     options = {name: value for name, value in vars(parsed).items() if value is not None}
+    options = {name: value for name, value in options.items() if name not in MAY_BE_BLANK or value not in ("", "None")}
     model = options.pop("positional_model", None)
     if unknown := [word.partition("=")[0].removeprefix("--") for word in left if _is_flag(word)]:
         return {"model": model or DEFAULT_MODEL} | options | dict.fromkeys(unknown, True)
     if left:
-        raise StartupError(f"{left[0]} follows no flag, and the model is already given.")
+        word = "A word" if options.keys() & {"api_key", "hf_token"} else left[0]  # it may be a second key
+        raise StartupError(f"{word} follows no flag, and the model is already given.")
     if model is not None and options.setdefault("model", model) != model:
         raise StartupError(f"Give one model, not {model} and {options['model']}.")
     return options
@@ -78,12 +84,24 @@ def _normalised(arguments: Sequence[str]) -> list[str]:
         if not _is_flag(word):
             plain.append(word)
         elif not keys:
-            plain.append(name.replace("_", "-") + equals + value)
+            dashed = name.replace("_", "-")
+            plain += [dashed, value] if dashed in _SWITCHES and value.lower() in _TRUTHS else [dashed + equals + value]
         elif (text := value if equals else next(words, None)) is None:
             raise StartupError(f"{head} needs a value.")
         else:
             _put(objects, [flag(NAME_OF_ALIAS.get(name, name)), *keys], text)
-    return [*plain, *(f"{name}={json.dumps(fields)}" for name, fields in objects.items())]
+    return [*_without_truths(plain), *(f"{name}={json.dumps(fields)}" for name, fields in objects.items())]
+
+
+def _without_truths(words: list[str]) -> list[str]:
+    """Older releases of vLLM let true or false follow a switch."""
+    kept: list[str] = []
+    for before, word in pairwise(["", *words]):
+        if before not in _SWITCHES or word.lower() not in _TRUTHS:
+            kept.append(word)
+        elif word.lower() == "false":
+            kept[-1] = f"--no-{before[2:]}"
+    return kept
 
 
 def _is_flag(word: str) -> bool:

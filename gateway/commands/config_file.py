@@ -1,6 +1,7 @@
 """A --config file: YAML with the flags' names for its keys, as vLLM reads it."""
 
 import json
+import re
 from pathlib import Path
 
 import yaml
@@ -26,7 +27,8 @@ def config_words(path: str) -> list[str]:
         raise StartupError(f"it cannot be read: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         place = f" in line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise StartupError(f"this is not YAML: {error.problem}{place}.") from None
+        problem = re.sub(r" '[^']{3,}'", "", str(error.problem))  # an alias or a tag, which a key may look like
+        raise StartupError(f"this is not YAML: {problem}{place}.") from None
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         raise StartupError(f"this is not YAML of plain values: {str(error).splitlines()[0]}.") from None
 
@@ -35,7 +37,7 @@ def _words(loader: yaml.SafeLoader, name: str, node: yaml.Node) -> list[str]:
     """A plain value stays as it is written, since YAML would read `off` as false and a key 0123 as 83."""
     value = loader.construct_object(node, deep=True)
     if value is None or value == []:
-        return []
+        return [f"{flag(name)}="] if name in ("api_key", "ssl_certfile") else []  # which are refused as empty
     if name == "config":
         raise StartupError("it cannot name another file.")
     if (switch := name if name in SWITCHES else name.removeprefix("no_")) in SWITCHES:
@@ -44,9 +46,7 @@ def _words(loader: yaml.SafeLoader, name: str, node: yaml.Node) -> list[str]:
     if isinstance(node, yaml.SequenceNode):
         if name in SINGLE_VALUED:
             raise StartupError(f"{name} takes one value, not a list.")
-        return [flag(name), *(_text(loader, item) for item in node.value)]
-    if name == "hf_token" and isinstance(value, bool):  # the stored one
-        return []
+        return [f"{flag(name)}={_text(loader, item)}" for item in node.value]
     return [f"{flag(name)}={_text(loader, node)}"]
 
 

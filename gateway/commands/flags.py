@@ -147,6 +147,9 @@ _KINDS: dict[str, Any] = {
 }
 SWITCHES = {name for name, kind in _KINDS.items() if kind is bool}
 SINGLE_VALUED = {name for name, kind in _KINDS.items() if kind not in (bool, list[str])}
+# These count as not given if they are "" or None, as a compose file may leave them. A key or TLS must not vanish so.
+_OPTIONAL = {name for name in SINGLE_VALUED if name not in _SETTINGS or _SETTINGS[name].default in (None, "")}
+MAY_BE_BLANK = (_OPTIONAL | {"quantization"}) - {"ssl_certfile", "ray_address"}
 NAME_OF_ALIAS = {alias: name for name, alias in _ALIASES.items()}
 
 
@@ -160,13 +163,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             text += f" (default: {_SETTINGS[name].default})"
         options = _argparse_options(_KINDS[name])
         if name == "hf_token":
-            options |= {"nargs": "?", "const": True}
+            options |= {"nargs": "?", "const": "true"}
         group.add_argument(*_ALIASES.get(name, "").split(), flag(name), dest=name, help=text, **options)
 
 
 def flag(name: str) -> str:
-    dashed = name.replace("_", "-")
-    return dashed if dashed.startswith("-") else f"--{dashed}"
+    head, dot, keys = name.partition(".")
+    return ("" if head.startswith("-") else "--") + head.replace("_", "-") + dot + keys
 
 
 def _argparse_options(kind: Any) -> dict[str, Any]:

@@ -96,7 +96,8 @@ async def create_chat_completion(job: Job, body: ChatRequest) -> object:
     model = service.model_name(body.model)
     service.check_choices(body.n)
     truncation = body.truncation
-    prompt = await job.prepare_chat(body.translate(service.config, service.defaults), any_length=bool(truncation))
+    conversation = body.translate(service.config, service.defaults)
+    prompt = await job.prepare_chat(replace(conversation, kept_text=truncation and truncation.characters(service)))
     request, text = prompt.request, prompt.text
     if truncation:
         kept = truncation.apply(service, request.prompt, request.params, has_added=bool(body.add_special_tokens))
@@ -107,7 +108,7 @@ async def create_chat_completion(job: Job, body: ChatRequest) -> object:
     renderers = [_ChoiceRenderer(index, body, prompt, service) for index in range(body.n)]
     reply = ReplyRenderer(
         job,
-        f"chatcmpl-{body.request_id or job.id}",
+        body.reply_id("chatcmpl", job.id),
         model,
         "chat.completion",
         "chat.completion.chunk",

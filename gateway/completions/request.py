@@ -58,12 +58,15 @@ class CompletionFields(GenerationFields, kw_only=True):
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "left"
     echo: bool = False
-    request_id: Any = None
+    request_id: Any = None  # used only if it is text
 
     @property
     def truncation(self) -> Truncation | None:
         limit = self.truncate_prompt_tokens
         return None if limit is None else Truncation(limit, self.truncation_side)
+
+    def reply_id(self, prefix: str, job_id: str) -> str:
+        return f"{prefix}-{self.request_id if isinstance(self.request_id, str) else job_id}"
 
     def names_tokens_by_id(self, config: GatewayConfig) -> bool:
         asked = self.return_tokens_as_token_ids
@@ -72,6 +75,8 @@ class CompletionFields(GenerationFields, kw_only=True):
     def params(self, config: GatewayConfig, defaults: SamplingDefaults, **own: Any) -> SamplingParams:
         if self.stream and self.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs cannot be streamed.", "prompt_logprobs")
+        if self.logprob_token_ids and own["logprobs"] is None:
+            raise RequestError("logprob_token_ids needs logprobs beside it.", "logprob_token_ids")
         outputs = self.response_format.outputs() if self.response_format else None
         constraint = self.constraint(config, outputs)
         return self.sampling_params(defaults, constraint, n=self.n, logprob_token_ids=self.logprob_token_ids, **own)

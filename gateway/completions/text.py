@@ -86,7 +86,7 @@ async def create_completion(job: Job, body: TextRequest) -> object:
         for number, prompt in enumerate(prompts)
         for index in range(body.n)
     ]
-    reply = ReplyRenderer(job, f"cmpl-{body.request_id or job.id}", model, "text_completion", "text_completion")
+    reply = ReplyRenderer(job, body.reply_id("cmpl", job.id), model, "text_completion", "text_completion")
     return await reply.render(body, renderers)
 
 
@@ -94,7 +94,8 @@ async def _encode(job: Job, body: TextRequest, params: SamplingParams, prompt: P
     """The prompt as `echo` shows it, and its tokens."""
     truncation, adds = body.truncation, isinstance(prompt, str) and body.add_special_tokens
     if isinstance(prompt, str):
-        tokens = await job.tokenize(prompt, add_special_tokens=adds, any_length=bool(truncation))
+        prompt = prompt[truncation.characters(job.service)] if truncation else prompt
+        tokens = await job.tokenize(prompt, add_special_tokens=adds)
     else:
         tokens = prompt
     kept = truncation.apply(job.service, tokens, params, has_added=adds) if truncation else tokens

@@ -41,14 +41,8 @@ class TokenizeRequest(ConstraintFields, kw_only=True):
     max_completion_tokens: Any = None
     max_tokens: Any = None
     n: Any = None
-    allowed_token_ids: Any = None
-    bad_words: Any = None
-    repetition_detection: Any = None
     echo: Any = None
-    include_reasoning: Any = None
-    logprob_token_ids: Any = None
     prompt_logprobs: Any = None
-    return_tokens_as_token_ids: Any = None
 
     def translate(self, messages: list[Message], config: GatewayConfig) -> Conversation:
         constraint = self.constraint(config, self.response_format.outputs() if self.response_format else None)

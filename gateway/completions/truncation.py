@@ -17,6 +17,12 @@ class Truncation(Struct, frozen=True):
         if self.limit < 1 and self.limit != -1:
             raise RequestError("truncate_prompt_tokens must be at least 1, or -1.", "truncate_prompt_tokens")
 
+    def characters(self, service: Service) -> slice:
+        """As much of a text as could be kept, so that the rest need not be tokenized."""
+        context = service.engine.info.max_model_len
+        most = service.longest_token * (context if self.limit == -1 else min(self.limit, context))
+        return slice(-most, None) if self.side == "left" else slice(most)
+
     def apply(self, service: Service, tokens: list[int], params: SamplingParams, *, has_added: bool) -> list[int]:
         """With `has_added`, the tokenizer has put its special tokens around the text, and those stay."""
         context = service.engine.info.max_model_len

@@ -68,18 +68,18 @@ class Job:
         async with self.unless_cut():
             return await self.service.offload(work)
 
-    async def prepare_chat(self, conversation: Conversation, *, any_length: bool = False) -> ChatPrompt:
-        """`Chat.prepare`, off the loop. `any_length` is for a prompt that will be cut."""
+    async def prepare_chat(self, conversation: Conversation) -> ChatPrompt:
+        """`Chat.prepare`, off the loop."""
         messages = conversation.messages
         calls = [message.tool_calls for message in messages if message.tool_calls]
         characters = sum(len(text_of(message.content)) for message in messages)
         characters += len(msgspec.json.encode([calls, conversation.options.tools, conversation.options.documents]))
-        self.service.check_length(0 if any_length else characters, len(messages))
+        self.service.check_length(0 if conversation.kept_text else characters, len(messages))
         self.service.check_length(len(conversation.prediction))
         return await self.offload(lambda: self.service.chat.prepare(conversation))
 
-    async def tokenize(self, text: str, *, add_special_tokens: bool = False, any_length: bool = False) -> list[int]:
-        self.service.check_length(0 if any_length else len(text))
+    async def tokenize(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        self.service.check_length(len(text))
         tokenizer = self.service.tokenizer
         return await self.offload(lambda: tokenizer.encode(text, add_special_tokens=add_special_tokens))
 

@@ -16,9 +16,7 @@ MAX_BRACKETS = 2**17  # parsing blocks the loop for about a microsecond for each
 # Fields of other servers that change the output, each with the value at which it does nothing.
 # Any other value is refused, unless the endpoint declares the field itself.
 _NEUTRAL: dict[str, object] = {
-    "allowed_token_ids": None,
     "audio": None,
-    "bad_words": None,
     "best_of": 1,
     "chat_template": None,
     "documents": None,
@@ -26,10 +24,8 @@ _NEUTRAL: dict[str, object] = {
     "echo": False,
     "function_call": "none",
     "functions": None,
-    "include_reasoning": True,
     "length_penalty": 1,
     "logits_processors": None,
-    "logprob_token_ids": None,
     "lora_path": None,
     "max_completion_tokens": None,
     "max_new_tokens": None,
@@ -45,9 +41,7 @@ _NEUTRAL: dict[str, object] = {
     "prompt_embeds": None,
     "prompt_logprobs": None,
     "repeat_penalty": 1,
-    "repetition_detection": None,
     "response_format": {"type": "text"},
-    "return_tokens_as_token_ids": False,
     "return_weight_versions": False,
     "suffix": None,
     "thinking_token_budget": None,

@@ -38,7 +38,7 @@ class Service:
         self._drained = asyncio.Event()
         self._threads = ThreadPoolExecutor(_TOKENIZER_THREADS, "tokenizer")
         self._offloaded = 0
-        self._longest_token = max(map(len, chat.tokenizer.pieces))
+        self.longest_token = max(map(len, chat.tokenizer.pieces))
 
     def model_name(self, asked: str) -> str:
         """The name to put in a reply."""
@@ -88,7 +88,7 @@ class Service:
     def check_length(self, characters: int, messages: int = 1) -> None:
         """Refuses, without tokenizing it, a prompt that is too long even if every token were the longest."""
         context = self.engine.info.max_model_len
-        if characters > context * self._longest_token or messages > context:
+        if characters > context * self.longest_token or messages > context:
             size = f"{messages} messages" if messages > context else f"{characters} characters"
             message = f"A prompt of {size} cannot fit the model's maximum context length of {context} tokens."
             raise ApiError(400, message, param="prompt", code="context_length_exceeded")

@@ -40,7 +40,7 @@ class Tls:
         subject = ""
         try:
             for name, path in paths.items():  # the ssl module does not say which file is missing
-                subject = f"{name} {path}"
+                subject = name  # not its value, which may be the key itself
                 open(path).close()
             subject = "ssl_certfile and ssl_keyfile must be a certificate and its key, in PEM"
             context.load_cert_chain(paths["ssl_certfile"], paths.get("ssl_keyfile"), _no_password)

@@ -30,6 +30,7 @@ DRAFT = {"speculative_model": "small", "num_speculative_tokens": 5}
             {"max_model_len": 25600, "kv_cache_memory_bytes": 2**31},
         ),
         ({"data_parallel_size": 1, "kv_cache_dtype": "auto", "enable_lora": False, "task": "generate"}, {}),
+        ({"hf_token": True, "quantization": "awq"}, {}),
         ({"max_model_len": -1}, {}),
         ({"speculative_model": Path("models/small")}, {"speculative_model": "models/small"}),
     ],

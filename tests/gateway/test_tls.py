@@ -84,8 +84,9 @@ def test_a_renewed_certificate_is_used_once_its_key_is_there_too(tiny_model, key
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
+        ({"ssl_certfile": "", "ssl_keyfile": None}, "is empty"),
         ({"ssl_certfile": None}, "give ssl_certfile"),
-        ({"ssl_keyfile": "{}/none.key"}, r"ssl_keyfile .*none.key \(No such file"),
+        ({"ssl_keyfile": "{}/none.key"}, r"up: ssl_keyfile \(No such file"),
         ({"ssl_keyfile": "{}/other.key"}, "a certificate and its key"),
         ({"ssl_keyfile": None}, "a certificate and its key"),
         ({"ssl_certfile": "{}/locked.crt", "ssl_keyfile": "{}/locked.key"}, "encrypted"),

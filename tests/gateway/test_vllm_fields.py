@@ -104,6 +104,21 @@ def test_token_ids_and_conversations_are_truncated_too(server):
     assert reply["prompt_text"].endswith("forest.<|im_end|>\n<|im_start|>assistant\n")
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_what_truncation_will_drop_is_never_tokenized(server, monkeypatch, side):
+    lengths, encode = [], server.service.tokenizer.encode
+    monkeypatch.setattr(
+        server.service.tokenizer, "encode", lambda text, **o: lengths.append(len(text)) or encode(text, **o)
+    )
+    fields = {"truncate_prompt_tokens": 10, "truncation_side": side}
+    replies = (
+        complete(server, prompt=LONG, **fields),
+        chat(server, messages=[{"role": "user", "content": LONG}], **fields).json(),
+    )
+    assert [reply["usage"]["prompt_tokens"] for reply in replies] == [10, 10]
+    assert max(lengths) == 10 * server.service.longest_token
+
+
 def test_only_allowed_tokens_are_written_and_no_bad_word(server):
     tokenizer = server.service.tokenizer
     allowed = [*tokenizer.encode("x"), *tokenizer.encode("z"), *tokenizer.encode("q")]
@@ -178,6 +193,12 @@ def test_verbosity_reaches_the_prompt(server):
         {"logprob_token_ids": [99999], "logprobs": True},
         {"allowed_token_ids": [-1]},
         {"bad_words": [" "]},
+        {"bad_words": ["x" * 200] * 100},
+        {
+            "repetition_detection": {"max_pattern_size": 1, "min_count": 2},
+            "guided_regex": "a",
+            "finish_within_budget": True,
+        },
         {"repetition_detection": {"max_pattern_size": 2}},
         {"repetition_detection": {"max_pattern_size": 10**9, "min_count": 2}},
         {"documents": [{"text": "a"}]},
@@ -191,7 +212,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, fields):
     assert (response.status_code, response.json()["error"]["param"]) == (400, next(iter(fields)))
 
 
-@pytest.mark.parametrize("field", ["prompt_logprobs", "truncate_prompt_tokens", "logprob_token_ids"])
+@pytest.mark.parametrize("field", ["prompt_logprobs", "truncate_prompt_tokens"])
 def test_a_route_without_a_field_refuses_it(server, field):
     response = server.http.post("/v1/responses", json={"input": "Hi", field: 1})
     assert (response.status_code, response.json()["error"]["param"]) == (400, field)

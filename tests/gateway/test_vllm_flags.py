@@ -36,7 +36,7 @@ hf-token: true
 default-chat-template-kwargs:
   enable_thinking: false
   motto: café
-speculative-config: '{"method": "ngram", "num_speculative_tokens": 3}'
+speculative-config.num_speculative_tokens: 3
 """
 SAME_FLAGS = """org/big --port 9000 --max-model-len 8000 --served-model-name a 2024 --api-key 0123 --speculation off
 --trust-remote-code --no-enable-prefix-caching --num-speculative-tokens 3
@@ -81,14 +81,15 @@ def test_a_compose_files_flags_are_honoured_or_named_in_one_line(caplog):
 
 def test_all_that_cannot_be_honoured_is_in_one_message():
     message = refusal(
-        """m --enable-lora --lora-modules a=b c=d --kv-cache-dtype fp8 -pp 2 --made-up 3 -z --quantization bitsandbytes
-        --speculative-config.method eagle3 --kv-transfer-config '{"password": "secret"}' --swap-space 4 --port x"""
+        """m --enable-lora --lora-modules a=b c=d --kv-cache-dtype fp8 -pp 2 --made-up 3 -z --quantization torchao
+        --speculative-config.method eagle3 --kv-transfer-config '{"password": "secret"}' --swap-space 4 --port x
+        --max-logprobs -1"""
     )
     first, *lines = message.splitlines()
-    assert first == "10 options cannot be used:"
+    assert first == "11 options cannot be used:"
     assert {re.search(r"-[\w.-]*\w", line)[0] for line in lines} == {
         *("--enable-lora", "--lora-modules", "--kv-cache-dtype", "--pipeline-parallel-size", "--made-up", "-z"),
-        *("--quantization", "--speculative-config.method", "--kv-transfer-config", "--port"),
+        *("--quantization", "--speculative-config.method", "--kv-transfer-config", "--port", "--max-logprobs"),
     }
     assert "secret" not in message
 
@@ -106,6 +107,10 @@ def test_all_that_cannot_be_honoured_is_in_one_message():
         ),
         ("--structured-outputs-config.reasoning_parser qwen3", "--reasoning-parser qwen3"),
         ("--uvicorn-log-level ERROR --disable-log-requests", "--log-level error"),
+        ("--enable-prefix-caching=False --enforce-eager True", "--no-enable-prefix-caching --enforce-eager"),
+        ("--kv-cache-memory 1G --max-model-len 8_192", "--kv-cache-memory-bytes 1073741824 --max-model-len 8K"),
+        ("--seed None --max-model-len '' --revision None --hf-overrides '' --root-path None", ""),
+        ("-q bitsandbytes --load-format bitsandbytes", ""),
         ("--quantization '' --sse-keep-alive-interval 0 --no-disable-log-requests", ""),
     ],
 )
@@ -166,6 +171,7 @@ def test_the_command_line_wins_over_the_file(tmp_path):
         (None, "cannot be read: No such file"),
         (b"port: 1\n\thost: x", "in line 2"),
         (b"\n", "it is empty"),
+        (b"api-key:", "--api-key is empty"),
         (b"--port 8000", "a name and a value"),
         (b"port:8000", "a name and a value"),
         (b"model: caf\xe9\n", "not YAML"),
@@ -180,3 +186,15 @@ def test_a_bad_config_file_gets_its_cause(tmp_path, data, cause):
     if data:
         (tmp_path / "config.yaml").write_bytes(data)
     assert cause in refusal(f"--config {tmp_path}/config.yaml")
+
+
+@pytest.mark.parametrize(
+    "text", ["api-key: *SECRET", "api-key: !SECRET", "api-key: [a, -SECRET]\nport: x", "api-key: a"]
+)
+def test_no_refusal_shows_a_key(tmp_path, text):
+    (file := tmp_path / "config.yaml").write_text(text)
+    assert "SECRET" not in refusal(f"m --config {file} {'--api-key=b SECRET' * (text == 'api-key: a')}")
+
+
+def test_a_list_does_not_swallow_the_model_unnoticed():
+    assert "give MODEL before it" in refusal("--cuda-graph-sizes 2048 org/model")

@@ -57,15 +57,22 @@ def test_a_converted_model_gives_the_same_logprobs(name, file, converted):
     )
 
 
+def prompt_logprobs(folder, runner, **options):
+    options |= {"runner": runner, "quantization": "none", "kv_cache_tokens": 1024, "tokenizer": folder}
+    with LLM(folder / "plain.gguf", **options) as llm:
+        (output,) = llm.generate(random_tokens(60), SamplingParams(max_tokens=1, prompt_logprobs=0))
+    return [each.logprob for position in output.prompt_logprobs[1:] for each in position.values()]
+
+
 @pytest.mark.parametrize("name", ON_TORCH)
 def test_the_torch_runner_gives_them_too(name, converted):
-    def logprobs(runner):
-        options = {"runner": runner, "quantization": "none", "kv_cache_tokens": 1024, "tokenizer": converted[name]}
-        with LLM(converted[name] / "plain.gguf", **options) as llm:
-            (output,) = llm.generate(random_tokens(60), SamplingParams(max_tokens=1, prompt_logprobs=0))
-        return [each.logprob for position in output.prompt_logprobs[1:] for each in position.values()]
+    np.testing.assert_allclose(*(prompt_logprobs(converted[name], runner) for runner in ("torch", "native")), atol=2e-4)
 
-    np.testing.assert_allclose(logprobs("torch"), logprobs("native"), atol=2e-4)
+
+@pytest.mark.parametrize("runner", ["torch", "native"])
+def test_an_override_equals_a_file_that_says_so(converted, runner):
+    overridden = prompt_logprobs(converted["llama"], runner, rope_scaling={"type": "linear", "factor": 4.0})
+    np.testing.assert_allclose(overridden, prompt_logprobs(converted["linear rope"], "native"), atol=2e-4)
 
 
 def test_a_long_context_takes_the_long_factors(converted):
