@@ -169,7 +169,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def flag(name: str) -> str:
     head, dot, keys = name.partition(".")
-    return ("" if head.startswith("-") else "--") + head.replace("_", "-") + dot + keys
+    return ("" if head.startswith(("-", "_")) else "--") + head.replace("_", "-") + dot + keys
 
 
 def _argparse_options(kind: Any) -> dict[str, Any]:
