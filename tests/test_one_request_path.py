@@ -31,6 +31,7 @@ CONVERSATIONS = {
     "results, no more calls": (history("Oslo", "Rome"), {"tools": TOOLS, "tool_choice": "none"}, None),
     "no reasoning": (HELLO, {"reasoning_effort": "none"}, CITY),
     "template variable": (HELLO, {"chat_template_kwargs": {"enable_thinking": False}}, {"type": "boolean"}),
+    "verbosity": (HELLO, {"verbosity": "low"}, None),
     "no generation prompt": (HELLO, {"add_generation_prompt": False}, None),
     "continued": ([*HELLO, {"role": "assistant", "content": "I am"}], {"continue_final_message": True}, None),
 }
@@ -106,7 +107,8 @@ def responses_body(messages, options, schema):
     body["tools"] = [flat(tool) for tool in options.get("tools", [])]
     if options.get("tool_choice") == NAMED:
         body["tool_choice"] = flat(NAMED)
-    return body | {"text": schema and {"format": {"type": "json_schema", "name": "answer", "schema": schema}}}
+    answer = schema and {"type": "json_schema", "name": "answer", "schema": schema}
+    return body | {"text": {"format": answer, "verbosity": options.get("verbosity")}, "verbosity": None}
 
 
 def said(response):

@@ -9,7 +9,6 @@ from asyncspec.types.constraint import GuideOptions
 from asyncspec.types.request import SamplingParams
 
 Verbosity = Literal["low", "medium", "high"]
-_OF_SOME_PROTOCOLS = ("verbosity", "documents", "add_special_tokens")
 
 
 class ChatOptions(Struct, frozen=True, kw_only=True):
@@ -31,10 +30,11 @@ class ChatOptions(Struct, frozen=True, kw_only=True):
     def of(cls, body: Struct, **translated: Any) -> Self:
         """Takes each option from `translated`, or else from the body's field of that name.
 
-        A body that lacks one that all protocols have raises AttributeError, so it cannot drop the option unnoticed.
+        A body that has no such field raises AttributeError, so a protocol cannot drop an option unnoticed.
         """
-        names = (name for name in cls.__struct_fields__ if name not in _OF_SOME_PROTOCOLS or hasattr(body, name))
-        return cls(**{name: getattr(body, name) for name in names if name not in translated}, **translated)
+        return cls(
+            **{name: getattr(body, name) for name in cls.__struct_fields__ if name not in translated}, **translated
+        )
 
 
 class Conversation(Struct, frozen=True):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
-from asyncspec.chat.conversation import ChatOptions, Conversation
+from asyncspec.chat.conversation import ChatOptions, Conversation, Verbosity
 from asyncspec.chat.messages import Message
 from asyncspec.types.errors import RequestError
 from asyncspec.types.request import SamplingParams
@@ -90,6 +90,9 @@ class MessagesRequest(GenerationFields, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
     thinking_token_budget: int | None = None
+    verbosity: Verbosity | None = None
+    documents: list[dict[str, str]] | None = None
+    add_special_tokens: bool | None = None
     include_reasoning: bool = True
 
     # Declared so that they can be refused.
@@ -138,7 +141,9 @@ class MessagesRequest(GenerationFields, kw_only=True):
             return messages, self.continue_final_message
         if last.tool_calls:
             raise RequestError("The last message has a tool_use, so a tool_result must follow it.", "messages")
-        return (messages, True) if last.content or last.reasoning_content else (messages[:-1], None)
+        if last.reasoning_content and not last.content:  # under a template that drops it, it would come again as text
+            raise RequestError("The last message has only thinking, which cannot be continued.", "messages")
+        return (messages, True) if last.content else (messages[:-1], None)
 
     def _effort(self) -> str | None:
         if self.thinking.is_off:
@@ -157,9 +162,8 @@ class MessagesRequest(GenerationFields, kw_only=True):
         if self.output_format not in (None, wanted):
             raise RequestError("Give one constraint, not output_config.format and output_format.", "output_format")
         constraint = self.constraint(service.config, StructuredOutputs(json=wanted.schema) if wanted else None)
-        max_tokens = 1 if self.max_tokens == 0 else self.max_tokens
         body = replace(self, stop=self.stop_sequences or self.stop)
-        return body.sampling_params(service.defaults, constraint, max_tokens=max_tokens)
+        return body.sampling_params(service.defaults, constraint, max_tokens=self.max_tokens or None)
 
 
 def _reasons(service: Service) -> bool:

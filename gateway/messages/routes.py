@@ -14,6 +14,7 @@ from gateway.http.service import Service
 from gateway.messages.renderer import MessageRenderer
 from gateway.messages.reply import MessageReply, TokenCount
 from gateway.messages.request import MessagesRequest
+from gateway.openai.warming import for_warming
 
 # Anthropic's words, at which Claude Code shortens its conversation. It reads the two numbers too.
 _TOO_LONG = "prompt is too long"
@@ -32,7 +33,7 @@ async def _create(job: Job, body: MessagesRequest) -> object:
     prompt, notes = await _prepare(job, body)
     job.hides_output = body.max_tokens == 0
     try:
-        await job.submit(prompt.request, priority=body.priority)
+        await job.submit(for_warming(prompt.request) if job.hides_output else prompt.request, priority=body.priority)
     except RequestError:
         tokens, most = len(prompt.request.prompt), job.service.engine.info.max_model_len - 1
         if tokens > most:

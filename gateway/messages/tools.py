@@ -22,9 +22,10 @@ class OfferedTool(Struct):
     defer_loading: bool | None = None
     allowed_callers: list[str] | None = None
     mcp_server_name: str | None = None
+    parameters: Any = None  # declared so that it can be refused
 
     def __post_init__(self) -> None:
-        if self.type == "function":
+        if self.type == "function" or (self._is_custom and self.parameters and not self.input_schema):
             raise RequestError("This tool has OpenAI's shape; here a tool has a name and an input_schema, and no type")
         if not self.label:
             raise RequestError("A tool needs a name")

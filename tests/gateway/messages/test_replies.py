@@ -147,6 +147,11 @@ def test_no_tokens_fills_the_cache_and_cached_tokens_are_counted_apart(client):
     assert 0 < usage.input_tokens <= 16
 
 
+def test_filling_the_cache_takes_a_request_whose_reply_would_need_many_tokens(client):
+    warming = create(client, max_tokens=0, min_tokens=5, guided_regex="[ab]{20}", finish_within_budget=True)
+    assert (warming.content, warming.usage.output_tokens) == ([], 0)
+
+
 def test_parse_gives_the_object(client):
     class Answer(pydantic.BaseModel):
         colour: Literal["red", "green"]
