@@ -20,6 +20,7 @@ from gateway.responses.reply import (
     OutputText,
     ReasoningItem,
     ReasoningText,
+    SummaryText,
 )
 from gateway.responses.tools import Toolbox
 
@@ -49,11 +50,13 @@ class InputReader:
 class Output:
     """One item is open at a time. An event is never changed by what comes later."""
 
-    def __init__(self, parser: ReplyParser, logprobs: MessageLogprobs, toolbox: Toolbox) -> None:
+    def __init__(self, parser: ReplyParser, logprobs: MessageLogprobs, toolbox: Toolbox, *, with_summary: bool) -> None:
+        """A summary is the whole reasoning once more, for clients that show nothing else of it."""
         self.items: list[OutputItem] = []  # the closed ones
         self._logprobs = logprobs
         self._parser = parser
         self._toolbox = toolbox
+        self._with_summary = with_summary
         self._input = InputReader()
         self._open: OutputItem | None = None
         self._pieces: list[str] = []
@@ -72,12 +75,15 @@ class Output:
         elif delta.kind == "reasoning":
             if not isinstance(self._open, ReasoningItem):
                 yield from self._begin(ReasoningItem(_new_id("rs")), ReasoningText(""))
+                yield from self._summary_event("part.added", part=SummaryText(""))
             event = self._event("reasoning_text.delta", content_index=0, delta=delta.text)
         else:
             yield from self._ensure_message()
             event = self._event("output_text.delta", content_index=0, delta=delta.text, logprobs=self._logprobs.take())
         self._pieces.append(event["delta"])
         yield event
+        if delta.kind == "reasoning":
+            yield from self._summary_event("text.delta", delta=delta.text)
 
     def finish(self, status: ItemStatus) -> Iterator[WireEvent]:
         """A whole reply that says nothing still has its message."""
@@ -119,12 +125,19 @@ class Output:
                 item = replace(item, content=[OutputText(text, logprobs)], status=status)
                 yield self._event("output_text.done", content_index=0, text=text, logprobs=logprobs)
             else:
-                item = replace(item, content=[ReasoningText(text)], status=status)
+                summary = [SummaryText(text)] if self._with_summary else []
+                item = replace(item, content=[ReasoningText(text)], summary=summary, status=status)
+                yield from self._summary_event("text.done", text=text)
+                yield from self._summary_event("part.done", part=SummaryText(text))
                 yield self._event("reasoning_text.done", content_index=0, text=text)
             yield self._event("content_part.done", content_index=0, part=item.content[0])
         yield {"type": "response.output_item.done", "output_index": len(self.items), "item": item}
         self.items.append(item)
         self._open, self._pieces = None, []
+
+    def _summary_event(self, kind: str, **fields: object) -> Iterator[WireEvent]:
+        if self._with_summary:
+            yield self._event(f"reasoning_summary_{kind}", summary_index=0, **fields)
 
     def _event(self, kind: str, **fields: object) -> WireEvent:
         assert self._open

@@ -1,5 +1,6 @@
 """One response, from its first event to its last. JSON, SSE and the WebSocket all send these events."""
 
+import asyncio
 import itertools
 from collections.abc import AsyncIterator, Iterator
 
@@ -21,6 +22,7 @@ from gateway.responses.reply import (
     MessageItem,
     OutputDetails,
     OutputItem,
+    ReasoningItem,
     Response,
     ResponseFailure,
     ResponseUsage,
@@ -51,7 +53,7 @@ class ResponseRenderer:
         self._tokenizer = job.service.tokenizer
         self._parser = prompt.parser()
         self._logprobs = MessageLogprobs(self._tokenizer, self._parser, prompt.request.params.skip_special_tokens)
-        self._output = Output(self._parser, self._logprobs, toolbox)
+        self._output = Output(self._parser, self._logprobs, toolbox, with_summary=body.wants_summary)
         self._tracer = Tracer(self._tokenizer) if body.trace else None
         self._numbers = itertools.count()
         self._reasoning = ReasoningTokens(prompt, self._tokenizer)
@@ -67,6 +69,9 @@ class ResponseRenderer:
                     yield events
         except ApiError as error:
             self.response = replace(self.response, error=ResponseFailure(error.detail.message))
+        except (asyncio.CancelledError, GeneratorExit):  # the client has left, but its next turn may cite what it got
+            self._stamped(self._finish())
+            raise
         yield self._stamped(self._finish())
 
     def _step(self, event: Event) -> Iterator[WireEvent]:
@@ -93,7 +98,7 @@ class ResponseRenderer:
         else:
             response.status = "failed" if response.error else "cancelled"
         self.response = response
-        if self._store and not response.error:
+        if self._store:
             self._keep(self._store)
         last = "incomplete" if response.status == "cancelled" else response.status
         yield {"type": f"response.{last}", "response": response} | self._trace()
@@ -119,19 +124,21 @@ class ResponseRenderer:
 
     def _keep(self, store: Store) -> None:
         messages, output = self._history.messages, self.response.output
+        for item in output:
+            store.put(item.id, _as_input(item))
+        if self.response.error:
+            return
         if self._generates and self._continues and messages:
             messages = [*messages[:-1], self._parser.appended_to(messages[-1])]
         elif self._generates:
             messages = [*messages, self._parser.message()]
-        for item in output:
-            store.put(item.id, _as_input(item))
         conversation = msgspec.json.encode(replace(self._history, messages=messages))
         ids = tuple(item.id for item in output)
         store.put(self.response.id, Stored(msgspec.json.encode(self.response), conversation, ids))
 
 
 def _as_input(item: OutputItem) -> bytes:
-    """A message goes without its logprobs, which are many times its size."""
-    return msgspec.json.encode(
-        InputItem(role=item.role, content=item.content[0].text) if isinstance(item, MessageItem) else item
-    )
+    """Without logprobs or a summary, which no prompt needs."""
+    if isinstance(item, MessageItem):
+        return msgspec.json.encode(InputItem(role=item.role, content=item.content[0].text))
+    return msgspec.json.encode(replace(item, summary=[]) if isinstance(item, ReasoningItem) else item)

@@ -24,6 +24,10 @@ class ReasoningText(Struct, tag="reasoning_text"):
     text: str
 
 
+class SummaryText(Struct, tag="summary_text"):
+    text: str
+
+
 class MessageItem(Struct, tag="message"):
     id: str
     status: ItemStatus = "in_progress"
@@ -35,7 +39,7 @@ class ReasoningItem(Struct, tag="reasoning"):
     id: str
     status: ItemStatus = "in_progress"
     content: list[ReasoningText] = []
-    summary: list[Any] = []
+    summary: list[SummaryText] = []
 
 
 class CallItem(Struct, tag="function_call"):

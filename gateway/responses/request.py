@@ -44,6 +44,7 @@ class TextOptions(Struct, omit_defaults=True):
 
 class ReasoningOptions(Struct):
     effort: str | None = None
+    summary: str | None = None
     context: Literal["auto", "current_turn", "all_turns"] | None = None
     # Declared so that they can be refused.
     mode: Literal["standard"] | None = None
@@ -95,6 +96,10 @@ class ResponseRequest(GenerationFields, kw_only=True):
     @property
     def generates(self) -> bool:
         return self.generate and not (self.prompt_cache_options and self.prompt_cache_options.prewarm)
+
+    @property
+    def wants_summary(self) -> bool:
+        return self.reasoning is not None and self.reasoning.summary not in (None, "", "none")
 
     def check(self) -> None:
         for name in _UNSUPPORTED:

@@ -5,14 +5,14 @@ from msgspec.structs import replace
 
 from asyncspec.chat.conversation import Conversation
 from asyncspec.chat.prompt import ChatPrompt
-from asyncspec.types.request import Request
 from gateway.http.errors import ApiError
 from gateway.http.job import Job
+from gateway.openai.warming import for_warming
 from gateway.responses.history import History, InputItem
 from gateway.responses.renderer import ResponseRenderer
 from gateway.responses.reply import Response
 from gateway.responses.request import ResponseRequest, TextFormat, TextOptions
-from gateway.responses.store import Store
+from gateway.responses.store import MAX_BYTES, Store
 from gateway.responses.tools import Toolbox
 from gateway.responses.truncation import prepare_truncated, without_oldest
 
@@ -43,7 +43,7 @@ async def start_response(
     else:
         prompt, dropped = await job.prepare_chat(conversation), 0
     job.hides_output = not body.generates
-    await job.submit(prompt.request if body.generates else _for_warming(prompt.request), priority=body.priority)
+    await job.submit(prompt.request if body.generates else for_warming(prompt.request), priority=body.priority)
 
     response = _new_response(job, body, prompt, model)
     response.notes = toolbox.notes + [f"Messages left out to fit the context: {dropped}."] * bool(dropped)
@@ -62,6 +62,9 @@ def _previous(previous_id: str | None, stores: list[Store]) -> bytes:
         return b"{}"
     for store in stores:
         if entry := store.get(previous_id):
+            if len(entry.conversation) > MAX_BYTES:  # the context does not limit what a template leaves out
+                message = f"The conversation has more than {MAX_BYTES} bytes; send what it still needs as input."
+                raise ApiError(400, message, param="previous_response_id")
             return entry.conversation
     message = "The previous response was not stored, or has been dropped; send the whole conversation as input."
     raise ApiError(400, message, param="previous_response_id", code="previous_response_not_found")
@@ -83,13 +86,6 @@ def _check_size(job: Job, subject: str, size: int) -> None:
     """For what the store adds to a request, which the limit on a body does not cover."""
     if size > (limit := job.service.config.max_body_bytes):
         raise ApiError(400, f"{subject} have more than {limit} bytes.", param="input")
-
-
-def _for_warming(request: Request) -> Request:
-    """The engine has to pick one token, which the job hides. The constraint stays, so that it is compiled too."""
-    constraint = request.params.structured_outputs
-    constraint = constraint and replace(constraint, finish_within_budget=False)
-    return replace(request, params=replace(request.params, max_tokens=1, min_tokens=0, structured_outputs=constraint))
 
 
 def _new_response(job: Job, body: ResponseRequest, prompt: ChatPrompt, model: str) -> Response:

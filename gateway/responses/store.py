@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 from msgspec import Struct
 
-_MAX_BYTES = 64 * 2**20
+MAX_BYTES = 64 * 2**20
 
 
 class Stored(Struct, frozen=True):
@@ -19,13 +19,13 @@ class Stored(Struct, frozen=True):
 
 
 class Store:
-    """Drops what was used longest ago. The newest entry stays whatever its size, which the context length limits.
+    """Drops what was used longest ago. The newest entry stays whatever its size.
 
     An item is an entry of its own. It is small, and a conversation that goes on citing it keeps it after its response
     is gone.
     """
 
-    def __init__(self, max_bytes: int = _MAX_BYTES) -> None:
+    def __init__(self, max_bytes: int = MAX_BYTES) -> None:
         self._entries: OrderedDict[str, Stored | bytes] = OrderedDict()
         self._room = max_bytes
 

@@ -13,6 +13,7 @@ from asyncspec.types.errors import RequestError
 
 _CALLABLE = ("function", "custom")
 _DEFAULT_NAMESPACE = "functions"  # OpenAI's name for the tools that have none
+_MAX_NAMESPACE = 128  # characters, as for a whole name; each of its tools repeats it
 
 # Any text, because there are ever new types of hosted tool. The OpenAPI document lists those that are served.
 _SERVED = {"enum": [*_CALLABLE, "namespace"]}
@@ -43,11 +44,19 @@ class SingleTool(Struct):
     strict: bool | None = None
     format: InputFormat | UnsetType | None = UNSET
     allowed_callers: list[str] | UnsetType | None = UNSET
+    input_schema: dict[str, Any] | UnsetType | None = UNSET  # Anthropic's name, declared so that it can be refused
 
     def function(self, name: str) -> chat.Function:
+        grammar = self.format.grammar() if self.format else None
+        if self.input_schema and not self.parameters:
+            raise RequestError("A tool's schema goes in parameters, not in input_schema.", "tools")
         if self.type == "function":
+            if grammar:
+                raise RequestError("A tool with a grammar needs the type custom.", "tools")
             return chat.Function(name, self.description, self.parameters, self.strict)
-        return text_function(name, self.description or "", self.format.grammar() if self.format else None)
+        if self.parameters:
+            raise RequestError("A tool with parameters needs the type function.", "tools")
+        return text_function(name, self.description or "", grammar)
 
 
 class ResponseTool(SingleTool):
@@ -127,6 +136,8 @@ class Toolbox:
             if outer.is_hosted:
                 continue
             namespace = outer if outer.type == "namespace" else None
+            if namespace and len(namespace.name) > _MAX_NAMESPACE:
+                raise RequestError(f"A namespace's name takes up to {_MAX_NAMESPACE} characters.", "tools")
             for tool in (outer.tools or []) if namespace else [outer]:
                 if tool.type not in _CALLABLE:
                     raise RequestError(

@@ -34,8 +34,17 @@ def checked(events):
         assert (added["type"], text_of(added["item"])) == ("response.output_item.added", "")
         assert (done["type"], done["item"]) == ("response.output_item.done", item)
         assert {event["item_id"] for event in between} == {item["id"]}
-        assert "".join(event.get("delta", "") for event in between) == text_of(item)
+        of_summary = [event for event in between if "summary_index" in event]
+        assert _deltas(event for event in between if "summary_index" not in event) == text_of(item)
+        assert _deltas(of_summary) == "".join(part["text"] for part in item.get("summary", []))
+        assert [event["part"]["text"] for event in of_summary if "part" in event] == [
+            text for part in item.get("summary", []) for text in ("", part["text"])
+        ]
     return response
+
+
+def _deltas(events):
+    return "".join(event.get("delta", "") for event in events)
 
 
 def user(text):

@@ -1,4 +1,4 @@
-"""Requests in the shapes that Codex 0.177 and the AI SDK 6.0 send."""
+"""Requests in the shapes that Codex 0.177 and the AI SDK 7.1 send."""
 
 import json
 import re
@@ -8,9 +8,12 @@ import pytest
 from openai.types.responses import Response
 
 from asyncspec.chat.prompt import Chat
+from asyncspec.engine.stream import Stream
+from asyncspec.types.errors import EngineError
 from gateway.responses.output import InputReader
 from tests.chat.samples import EDITS, EDITS_REGEX
 from tests.gateway.responses.checks import ENDINGS, TOOL, checked, said, user
+from tests.server import wait_until
 
 SHORT = {"model": "tiny", "max_output_tokens": 12, "temperature": 0}
 EDIT = {
@@ -180,6 +183,58 @@ def test_only_the_items_of_a_stored_response_can_be_cited(server):
         with pytest.raises(openai.BadRequestError, match=gone.output[0].id) as refusal:
             server.client.responses.create(input=[{"type": "item_reference", "id": gone.output[0].id}], **SHORT)
         assert refusal.value.code == "item_not_found"
+
+
+def test_a_reply_that_the_user_stopped_can_be_cited_and_deleted(server, prompts):
+    request = {"model": "tiny", "input": "Hello.", "extra_body": {"guided_regex": "[ab]{9000}"}}
+    with server.client.responses.create(**request, stream=True) as events:
+        response = next(events).response
+        item_id = next(event.item_id for event in events if event.type == "response.output_text.delta")
+    wait_until(lambda: server.http.get(f"/v1/responses/{response.id}").status_code == 200)
+    stopped = server.client.responses.retrieve(response.id)
+    items = [user("Hello."), {"type": "item_reference", "id": item_id}, user("Shorter.")]
+    stream(server, **SHORT, input=items)
+    assert stopped.status == "cancelled" and f"\n{stopped.output_text}<|im_end|>" in prompts[-1]
+    server.client.responses.delete(response.id)
+    assert server.http.post("/v1/responses", json=SHORT | {"input": items}).status_code == 400
+
+
+def test_what_came_before_a_failure_can_be_cited(server, prompts, monkeypatch):
+    read, steps = Stream.__anext__, iter(range(2))
+
+    async def fail_later(stream):
+        if next(steps, None) is None:
+            raise EngineError("The runner failed.")
+        return await read(stream)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Stream, "__anext__", fail_later)
+        failed = stream(server, input="Hello.", guided_regex="[ab]{9000}")
+    stream(server, **SHORT, input=[user("Hello."), {"id": failed["output"][0]["id"]}, user("Again.")])
+    assert failed["status"] == "failed" and f"\n{said(failed)[0][1]}<|im_end|>" in prompts[-1]
+
+
+def test_a_client_that_asks_for_a_summary_gets_the_reasoning_as_one_too(thinker, prompts):
+    request = {"input": "Hello.", "guided_choice": ["Yes."], "thinking_token_budget": 8, "seed": 1}
+    plain = stream(thinker, **request, reasoning={"effort": "low"})
+    request["reasoning"] = {"effort": "low", "summary": "detailed"}
+    with thinker.client.responses.stream(model="tiny", input="Hello.", extra_body=request) as events:
+        assert events.get_final_response().output[0].summary[0].text == said(plain)[0][1]
+    summed = stream(thinker, **request)
+    assert (said(summed), plain["output"][0]["summary"]) == (said(plain), [])
+
+    for items in plain["output"], summed["output"], [{"id": item["id"]} for item in summed["output"]]:
+        stream(thinker, **SHORT, input=[user("Hello."), *items, user("And?")])
+    assert prompts[-1] == prompts[-2] == prompts[-3]
+
+
+def test_a_conversation_cannot_outgrow_the_store_with_reasoning_that_the_template_drops(server, monkeypatch):
+    monkeypatch.setattr("gateway.responses.start.MAX_BYTES", 1500)
+    request = SHORT | {"input": [{"type": "reasoning", "content": "x" * 1000}, user("And?")]}
+    for _ in range(2):
+        request["previous_response_id"] = stream(server, **request)["id"]
+    refusal = server.http.post("/v1/responses", json=request).json()["error"]
+    assert refusal["param"] == "previous_response_id" and "1500 bytes" in refusal["message"]
 
 
 @pytest.mark.parametrize("ensure_ascii", [True, False])
