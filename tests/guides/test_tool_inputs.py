@@ -91,6 +91,13 @@ async def test_random_inputs_finish_within_their_budget_and_are_valid_whatever_i
     assert reply == writer.write(compiled, budget=budget, junk=np.random.default_rng(0))
 
 
+async def test_the_search_for_an_ending_does_not_hang_in_an_ambiguous_grammar(writer):
+    """A run of letters can be split in every way, so the cost of reading one grows with its cube."""
+    calls = offering("hermes", InputGrammar("lark", 'start: /a[^0\\n]*/ start "\\\\/" | ""'), tools=1, parallel=False)
+    compiled = await writer.compile(calls=calls, finish_within_budget=True)
+    assert writer.write(compiled, budget=100, bias={writer.token("a"): 100}).ended
+
+
 async def test_open_text_may_escape_what_is_not_ascii_but_not_to_slip_past_a_negation(writer):
     for case, is_valid in ("any text", True), ("negation", False):
         calls = offering("hermes", CASES[case][0])

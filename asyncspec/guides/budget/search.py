@@ -14,6 +14,7 @@ import numpy as np
 from asyncspec.guides.positions.matcher import MatcherPosition
 from asyncspec.guides.positions.track import DeadEndError
 from asyncspec.guides.signals import Signal
+from asyncspec.types.errors import GuideError
 
 _END = 256  # the byte vocabulary's EOS
 _REQUIRED = _END + 1 + Signal.REQUIRED
@@ -22,6 +23,7 @@ _PUNCTUATION = _CLOSERS + b",:"  # where these are allowed, they nearly always l
 _LIKELY = _PUNCTUATION + f"0a@{string.digits}{string.ascii_letters}{string.punctuation}".encode().replace(b"\\", b"")
 _OPEN_TEXT = 60  # with this many bytes allowed, the position is in free text and not in syntax
 _FILLERS = [char * 4096 for char in (b"a", b"0", b"A")]  # moves that meet a minimum length in one go
+_FIRST_PROBE = 32  # bytes of a long move that are read before its ambiguity is first tested
 _REJOIN_TRIES = 6  # tails of the hint that are tested at one position
 _DETOURS = 12  # other bytes that `shorten` tries at one position
 _BYTES_PER_STEP = 256  # testing this much of an ending counts as a step
@@ -32,6 +34,19 @@ def _ranked_bytes(bitmask: bytes) -> bytes:
     allowed = np.unpackbits(np.frombuffer(bitmask, np.uint8), bitorder="little").tobytes()
     first = b'"a0@' if sum(allowed) >= _OPEN_TEXT else b""
     return bytes(byte for byte in dict.fromkeys([*first, *_LIKELY, *b" \n", *range(256)]) if allowed[byte])
+
+
+def _is_too_ambiguous(position: MatcherPosition, data: bytes) -> bool:
+    """Only a mask applies the limit on ambiguity. With none on the way, reading a filler could take hours."""
+    done, size = 0, _FIRST_PROBE
+    try:
+        while size < len(data) and position.admits(part := list(data[done:size])):
+            position = position.moved(part)
+            position.bitmask()
+            done, size = size, size * 2
+    except GuideError as error:
+        return not isinstance(error, DeadEndError)
+    return False
 
 
 class EndingSearch:
@@ -147,6 +162,9 @@ class EndingSearch:
             moved = position.moved(list(candidate[:size]))
             return self._options(moved) != options or moved.can_end
 
+        if _is_too_ambiguous(position, candidate):
+            self._samples = [sample for sample in self._samples if sample != candidate]
+            return candidate[:1]
         low, high = 0, position.admitted(list(candidate))
         if not changes(high):
             return candidate[:1]
