@@ -91,6 +91,15 @@ async def test_random_inputs_finish_within_their_budget_and_are_valid_whatever_i
     assert reply == writer.write(compiled, budget=budget, junk=np.random.default_rng(0))
 
 
+@each_syntax
+async def test_open_text_that_one_character_ends_finishes_within_its_budget(writer, name):
+    calls = offering(name, InputGrammar("lark", 'start: "n" /./* ";"'), tools=1, parallel=False)
+    compiled = await writer.compile(calls=calls, finish_within_budget=True)
+    reply = writer.write(compiled, budget=len(call(calls, "").encode()) + 20, bias={writer.token("a"): 100})
+    [(_, arguments)] = parsed(calls, reply.text)
+    assert reply.ended and re.fullmatch("n.*a;", arguments["input"])
+
+
 async def test_the_search_for_an_ending_does_not_hang_in_an_ambiguous_grammar(writer):
     """A run of letters can be split in every way, so the cost of reading one grows with its cube."""
     calls = offering("hermes", InputGrammar("lark", 'start: /a[^0\\n]*/ start "\\\\/" | ""'), tools=1, parallel=False)

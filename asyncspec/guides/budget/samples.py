@@ -26,8 +26,7 @@ def pattern_samples(grammar: str) -> list[bytes]:
     """A match of each pattern in a Lark grammar, as it would stand in the reply."""
     if "%json" in grammar:
         return string_samples([json.loads(text) for text in re.findall(f'"pattern": ({_STRING})', grammar)])
-    parts = re.findall(rf"({_STRING})|/((?:\\.|[^/\\\n])+)/", grammar)
-    return _moves(_matches([regex or re.sub(r"[^\w\\]", _hex, literal[1:-1]) for literal, regex in parts]))
+    return _moves(_matches(_patterns_in(grammar)))
 
 
 def string_samples(patterns: list[str]) -> list[bytes]:
@@ -36,10 +35,18 @@ def string_samples(patterns: list[str]) -> list[bytes]:
 
 
 def input_samples(grammars: list[str]) -> list[bytes]:
-    """For tools' grammars, raw and as in a JSON string. There, even a line break takes two bytes."""
-    raw = [sample.decode() for grammar in grammars for sample in pattern_samples(grammar)]
+    """For tools' grammars, raw and as in a JSON string. There, even a line break takes two bytes.
+
+    A single byte counts too: in a raw string, only the tag after it shows that `.*;` has been met.
+    """
+    raw = [sample for grammar in grammars for sample in _matches(_patterns_in(grammar))]
     escaped = (json.dumps(text, ensure_ascii=False)[1:-1] for text in [*'\n"\t\\', *raw])
-    return _moves(chain(escaped, raw)) if grammars else []
+    return [sample.encode() for sample in dict.fromkeys(chain(escaped, raw)) if sample] if grammars else []
+
+
+def _patterns_in(grammar: str) -> list[str]:
+    parts = re.findall(rf"({_STRING})|/((?:\\.|[^/\\\n])+)/", grammar)
+    return [regex or re.sub(r"[^\w\\]", _hex, literal[1:-1]) for literal, regex in parts]
 
 
 def _moves(samples: Iterator[str]) -> list[bytes]:
