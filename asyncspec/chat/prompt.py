@@ -105,7 +105,9 @@ class Chat:
             switched_off = variables.get("enable_thinking") is False and not has_switch
             reasoning = self._reasoning(self._markers, conversation, text, switched_off=switched_off)
             budget = options.thinking_token_budget if reasoning != "none" else None
-            framing = Framing(self._markers, reasoning, None if budget == -1 else budget)
+            # A model that always saw the marker on a line of its own may not know it in the middle of one.
+            own_line = adapter.habits.prompt_without_reasoning.endswith(f"\n{self._markers.closing}")
+            framing = Framing(self._markers, reasoning, None if budget == -1 else budget, own_line)
         elif options.thinking_token_budget not in (None, -1):
             raise RequestError("thinking_token_budget needs --reasoning-parser.", "thinking_token_budget")
         else:

@@ -81,3 +81,4 @@ class Framing(Struct, frozen=True):
     markers: Markers = Markers()
     reasoning: Literal["none", "optional", "begun"] = "none"  # "optional": only if the reply starts with the opening
     budget: int | None = None  # the tokens of reasoning after which it is closed
+    own_line: bool = False  # whether a newline is forced before a forced closing marker

@@ -132,7 +132,7 @@ class Toolbox:
         return list(map(chat.FunctionTool, shown))
 
     def _flattened(self, tools: list[ResponseTool]) -> Iterator[Offered]:
-        for outer in tools:
+        for place, outer in enumerate(tools):
             if outer.is_hosted:
                 continue
             namespace = outer if outer.type == "namespace" else None
@@ -144,7 +144,8 @@ class Toolbox:
                         f"A tool of type {tool.type!r} is not supported; use function or custom.", "tools"
                     )
                 if not (tool.name and outer.name):
-                    raise RequestError(f"A {(outer if tool.name else tool).type} in tools needs a name.", "tools")
+                    kind = (outer if tool.name else tool).type
+                    raise RequestError(f"A {kind} needs a `name` - at `$.tools[{place}]`.", "tools")
                 if tool.allowed_callers and "direct" not in tool.allowed_callers:
                     self.notes.append(f"The tool {tool.name} was left out, since only a hosted program may call it.")
                 else:

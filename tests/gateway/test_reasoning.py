@@ -1,5 +1,9 @@
 """How a reply shows its reasoning, and how it hides it."""
 
+import itertools
+import re
+
+import openai
 import pytest
 
 from asyncspec.types.events import Event, Logprob
@@ -7,7 +11,7 @@ from gateway.openai.reasoning import ReasoningTokens
 from tests.chat.samples import TAGGED_TEMPLATE, open_chat, prepare, tokenizer_with
 from tests.gateway.responses.checks import checked, said
 from tests.gateway.wire import HELLO
-from tests.models import save_tiny_model
+from tests.models import CHAT_TEMPLATE, save_tiny_model
 from tests.server import running_server
 
 NAMES = ("reasoning", "reasoning_content")
@@ -119,6 +123,24 @@ def test_a_thinking_budget_closes_the_reasoning_with_speculation_on_or_off(serve
     assert on == off
     assert 9 <= on["token_ids"].index(marker(server)) <= 12  # a character is finished first
     assert on["message"]["content"]
+
+
+def test_a_forced_closing_gets_its_own_line_if_the_template_gives_it_one(server):
+    switch = "{% if enable_thinking is false %}<think>\n\n</think>\n{% endif %}"
+    newline, biased = server.engine.tokenizer.encode("\n"), {"logit_bias": {70: 100}}
+    with running_server(
+        server.engine.info.model, chat_template=CHAT_TEMPLATE + switch, reasoning_parser="think"
+    ) as own:
+        for running, lead in (server, []), (own, newline):
+            tokens = chat(running, thinking_token_budget=2, **biased)["choices"][0]["token_ids"]
+            assert tokens[: tokens.index(marker(server))] == [70, 70, *lead]
+        with pytest.raises(openai.BadRequestError, match="at least") as caught:
+            chat(own, finish_within_budget=True, max_tokens=1)
+        least = int(re.search(r"at least (\d+)", caught.value.message)[1])
+        for budget, thought in itertools.product(range(least, least + 5), [None, 0, 2]):
+            fields = {"finish_within_budget": True, "max_tokens": budget, "thinking_token_budget": thought}
+            (choice,) = chat(own, **fields, **biased)["choices"]
+            assert choice["finish_reason"] == "stop" and re.fullmatch(r"\s*[0-9]{6}", choice["message"]["content"])
 
 
 def respond(server, **fields):

@@ -67,7 +67,9 @@ class CompiledConstraint:
             return answer
         required = bool(constraint.calls) or constraint.has_rule
         free = Marker(vocabulary, markers.closing.encode(), answer, required=required).waiting()
-        reasoning = free if reasoning_tokens is None else Countdown(free, reasoning_tokens)
+        reasoning = (
+            free if reasoning_tokens is None else Countdown(free, reasoning_tokens, b"\n" * self._frame.own_line)
+        )
         if self._frame.reasoning == "begun":
             return reasoning
         return self._if_opened(vocabulary, markers.opening, reasoning, answer)

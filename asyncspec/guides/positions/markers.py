@@ -109,13 +109,17 @@ class BeforeMarker(Position):
 class Countdown(Position):
     """Free text with a number of tokens left, after which its marker is forced, though not within a character."""
 
-    def __init__(self, free: BeforeMarker, left: int, unfinished: bytes = b"", closing: Collection[int] = ()) -> None:
+    def __init__(
+        self, free: BeforeMarker, left: int, lead: bytes, unfinished: bytes = b"", closing: Collection[int] = ()
+    ) -> None:
+        """`lead` is forced before the marker."""
         self._free = free
+        self._lead = lead
         self._vocabulary = free.marker.vocabulary
         self._left = left
         self._unfinished = unfinished
         is_due = left <= (-3 if unfinished else 0)
-        self._closing = list(closing) or (self._vocabulary.tokenize(free.marker.text) if is_due else [])
+        self._closing = list(closing) or (self._vocabulary.tokenize(lead + free.marker.text) if is_due else [])
 
     @property
     def can_end(self) -> bool:
@@ -138,7 +142,7 @@ class Countdown(Position):
         if not isinstance(moved, BeforeMarker) or moved.marker is not self._free.marker:
             return moved
         text = self._unfinished + data
-        return Countdown(moved, self._left - 1, text[codecs.utf_8_decode(text, "replace")[1] :], closing)
+        return Countdown(moved, self._left - 1, self._lead, text[codecs.utf_8_decode(text, "replace")[1] :], closing)
 
 
 class Expected(Position):

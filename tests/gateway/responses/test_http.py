@@ -230,7 +230,7 @@ def test_calls_follow_reasoning_and_speculation_does_not_change_them(thinker, to
         ({"tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [{"type": "shell"}]}}, "the shell"),
         ({"tools": [TOOL], "tool_choice": {"type": "custom", "name": "other"}}, "'other'"),
         ({"tools": [TOOL | {"type": "fnuction"}]}, "fnuction"),
-        ({"tools": [WEATHER]}, "needs a name"),
+        ({"tools": [WEATHER]}, "needs a `name`"),
         ({"tools": [{"type": "custom", "name": "a", "format": {"type": "grammar", "syntax": "lark"}}]}, "definition"),
         ({"tools": [TOOL | {"format": {"type": "grammar", "syntax": "regex", "definition": "a"}}]}, "type custom"),
         ({"tools": [TOOL | {"type": "custom"}]}, "type function"),
