@@ -1,6 +1,7 @@
 """Sends each line through the server's own app, without a socket, and writes the replies in the lines' order."""
 
 import asyncio
+import random
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
@@ -23,6 +24,7 @@ from gateway.http.service import Service
 _ATTEMPTS = 3  # at a line on which the server fails
 _PAUSE_SECONDS = 0.5  # before another attempt
 _LAST_WRITE_SECONDS = 1  # that a stopped job waits for a pipe that nobody reads
+_ABSENT = (None, Raw(b"null"), Raw(b'""'))
 
 
 class _Detail(Struct):
@@ -84,11 +86,7 @@ class Answering:
             await asyncio.sleep(0)  # a run of bad lines never waits, and would hold up the engine and Ctrl-C
 
     async def _ask(self, line: Line) -> tuple[Response | None, Failure | None]:
-        body = line.body
-        if line.model == self._foreign_model:
-            fields = msgspec.json.decode(body, type=dict[str, Raw])
-            body = msgspec.json.encode({**fields, "model": self._service.model_names[0]})
-        attempts = 0
+        body, attempts = self._body(line), 0
         while (response := await _post(self._app, line.url, body)).status_code != 200:
             if not response.request_id and response.status_code < 429:  # no endpoint has seen it
                 return None, Failure("invalid_line", f"There is no POST route {line.url[:200]}.")
@@ -100,6 +98,16 @@ class Answering:
                 return response, Failure(detail.code or detail.type, detail.message)
             await asyncio.sleep(_PAUSE_SECONDS)
         return response, None
+
+    def _body(self, line: Line) -> bytes:
+        fields = msgspec.json.decode(line.body, type=dict[str, Raw])
+        own: dict[str, object] = {}
+        if line.model == self._foreign_model:
+            own["model"] = self._service.model_names[0]
+        # The server deals out seeds in order, so a resumed job would draw its first samples again.
+        if (seed := self._service.config.seed) is not None and fields.get("seed") in _ABSENT:
+            own["seed"] = random.Random(f"{seed} {line.id}").getrandbits(31)
+        return msgspec.json.encode(fields | own)
 
 
 async def _post(app: ASGIApp, url: str, body: bytes) -> Response:

@@ -1,6 +1,7 @@
 """The input file, as lines that are each a request or a fault."""
 
 import hashlib
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from typing import Any, TextIO
 
@@ -40,7 +41,7 @@ def read_lines(path: str, model: str, max_bytes: int) -> Iterator[Line]:
     first = last = b""
     place = 0
     try:
-        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+        with open(path, encoding="utf-8", errors="surrogateescape") as file:
             for place, (number, last) in enumerate(_numbered(file, max_bytes), 1):
                 first = first or last
                 if place == 1 and b"\0" in first:
@@ -62,7 +63,9 @@ def _numbered(file: TextIO, max_bytes: int) -> Iterator[tuple[int, bytes]]:
         while rest and not rest.endswith("\n"):
             rest = file.readline(max_bytes)
         data = text.removesuffix("\n").encode(errors="surrogateescape")
-        if data := data if len(data) > max_bytes else data.strip():
+        if len(data) <= max_bytes:
+            data = data.removeprefix(BOM_UTF8).strip()  # files that were joined have a mark each
+        if data:
             yield number, data
 
 

@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import sys
+from codecs import BOM_UTF8
 
 import pytest
 
@@ -125,6 +126,28 @@ def test_each_route_gives_the_servers_reply(job, tiny_model, capsys, monkeypatch
     assert f"wrote {sum(u['completion_tokens'] for u in (chat, guided, text)) + response['output_tokens']} tok" in err
 
 
+def test_a_tool_call_that_the_model_spreads_over_lines_takes_one(job):
+    tool = {"name": "nod", "input_schema": {"properties": {"times": {"const": 2}}, "required": ["times"]}}
+    call = {"messages": HELLO, "tools": [tool], "tool_choice": {"type": "any", "disable_parallel_tool_use": True}}
+    job.input.write_bytes(jsonl([request("a", "/v1/messages", **call, guided_whitespace_pattern="\r\n")]))
+    assert job.run() is None
+    [record] = job.records()
+    assert record["response"]["body"]["content"][0]["input"] == {"times": 2}
+    assert job.run() is None and job.records() == [record]
+
+
+def test_with_a_seed_a_resumed_job_draws_the_samples_of_an_unbroken_one(job):
+    same = {"prompt": "Once", "max_tokens": 12, "ignore_eos": True}
+    job.input.write_bytes(jsonl(request(f"r{n}", **same, seed=seed) for n, seed in enumerate([None] * 3 + [0])))
+    assert job.run("--seed", "0") is None
+    unbroken = job.records()
+    seeds = [record["response"]["body"]["seed"] for record in unbroken]
+    assert len(set(seeds)) == 4 and seeds[-1] == 0
+    job.output.write_bytes(job.output.read_bytes().splitlines(keepends=True)[0])
+    assert job.run("--seed", "0") is None
+    assert texts(job.records()) == texts(unbroken)
+
+
 def test_a_bad_line_gets_an_error_line_and_the_rest_go_on(job, tiny_model):
     def nested(name, depth):
         return json.dumps(request(name, deep="X")).replace('"X"', "[" * depth + "]" * depth).encode()
@@ -171,7 +194,9 @@ def test_a_finished_job_does_nothing_however_its_input_is_saved(job, finished, c
     clean, output = finished
     job.output.write_bytes(output)
     job.forbid_loading()
-    for form in clean, b"\xef\xbb\xbf" + clean.replace(b"\n", b"\r\n"), clean.replace(b"\n", b"\n \n\n"), clean[:-1]:
+    windows = BOM_UTF8 + clean.replace(b"\n", b"\r\n")
+    joined = windows.replace(b"\n", b"\n" + BOM_UTF8)  # as `cat` joins such files
+    for form in clean, windows, joined, clean.replace(b"\n", b"\n \n\n"), clean[:-1]:
         job.input.write_bytes(form)
         assert job.run() is None
         assert "Nothing to do" in capsys.readouterr().err and job.output.read_bytes() == output
