@@ -44,7 +44,9 @@ def _parser(name: str, description: str) -> Parser:
     parser = Parser(prog=f"asyncspec {name}", description=description, allow_abbrev=False)
     keys = ", ".join(f"${variable}" for variable in _KEY_VARIABLES)
     add_flag(parser, "--url", default=_URL, help=f"of the server's API (default: {_URL})")
-    add_flag(parser, "--model-name", type=_text, metavar="NAME", help="(default: the first that the server lists)")
+    add_flag(
+        parser, "--model", "--model-name", dest="model_name", type=_text, metavar="NAME", help="(default: first listed)"
+    )
     add_flag(parser, "--api-key", metavar="KEY", help=f"(default: the first of {keys})")
     add_flag(parser, "-q", "--quick", type=_text, metavar="TEXT", help="send only this; - is all of standard input")
     add_flag(parser, "--max-tokens", type=positive, metavar="N", help="of each reply (default: the server's)")

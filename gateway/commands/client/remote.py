@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from http.client import HTTPException
+from ssl import SSLCertVerificationError
 from typing import Any, BinaryIO
 from urllib.error import HTTPError, URLError
 from urllib.parse import urlsplit
@@ -99,8 +100,15 @@ class Remote:
                 with error:
                     cause = _message(error.read()) or f"{error.reason}."
                 advice = " Give it with --api-key." if error.code == 401 else ""
+                if error.code == 404 and not self._url.endswith("/v1"):
+                    advice = "; --url usually ends in /v1."
                 raise RemoteError(f"{request.full_url} answered {error.code}: {cause}{advice}") from None
         except URLError as error:
+            if isinstance(error.reason, SSLCertVerificationError):
+                raise RemoteError(
+                    f"The certificate of {self._url} is refused ({error.reason.verify_message}); "
+                    "to trust one of your own, set SSL_CERT_FILE to its file."
+                ) from None
             cause = getattr(error.reason, "strerror", None) or str(error.reason)
             raise RemoteError(f"No server answers at {self._url} ({cause}); start one, or give --url.") from None
         except (OSError, HTTPException):

@@ -12,6 +12,7 @@ from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import EngineError
 from tests.gateway.doubles import ScriptedEngine, gate_steps
 from tests.server import PATIENCE, running_server, wait_until
+from tests.web.proxy import proxy_for
 
 KEY = "a secret"
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
@@ -77,7 +78,7 @@ def test_a_reply_shows_its_reasoning_and_cannot_command_the_terminal(scripted, c
     assert conversations == [[("user", "Two\nlines")]]
 
 
-def test_a_failure_is_one_sentence(server, monkeypatch):
+def test_a_failure_is_one_sentence(server, monkeypatch, tmp_path):
     def failure(url, *flags, **options):
         result = run("complete", url, "-q", "Hi", *flags, **options)
         assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
@@ -88,7 +89,12 @@ def test_a_failure_is_one_sentence(server, monkeypatch):
         assert "No server answers at" in failure(f"http://127.0.0.1:{deaf.getsockname()[1]}")
     assert "--url must look like" in failure(server.url.removeprefix("http://"))
     assert "401: The API key is missing or wrong. Give it with --api-key." in failure(server.url, key="")
-    assert "'other' is not served" in failure(server.url, "--model-name", "other", "--api-key", KEY, key="wrong")
+    assert "'other' is not served" in failure(server.url, "--model", "other", "--api-key", KEY, key="wrong")
+    assert "--url usually ends in /v1" in failure(f"{server.url}/llm")
+    with proxy_for(server, tmp_path) as proxy:
+        assert "set SSL_CERT_FILE" in failure(f"{proxy.url}v1")
+        monkeypatch.setitem(ENVIRONMENT, "SSL_CERT_FILE", proxy.certificate)
+        assert "'other' is not served" in failure(f"{proxy.url}v1", "--model_name", "other")
     with gate_steps(monkeypatch, server) as gate:
         gate.failure = EngineError("Broken.")
         gate.open()
