@@ -10,10 +10,10 @@ const CAUSES = {
 };
 
 /** `headline` is for the page, and `label` for the reply's own card. */
-export function outcome({ status, guide, stop_reason, usage }, budget) {
+export function outcome({ status, guide, notes: leftOut = [], stop_reason, usage }, budget) {
   if (status === "cancelled") return { headline: "Stopped", label: "Stopped", tone: "", warnings: [] };
 
-  const notes = guide?.notes ?? [];
+  const notes = [...leftOut, ...(guide?.notes ?? [])];
   const steered = steerings(guide?.steered ?? [], stop_reason === "budget");
   const warnings = [...steered, ...notes];
   if (status === "incomplete") {

@@ -14,7 +14,9 @@ const OPENAI_FIELDS = [
 ];
 const PRINT_CALLS = `for item in response.output:
     if item.type == "function_call":
-        print(item.name, item.arguments)`;
+        print(item.name, item.arguments)
+    elif item.type == "custom_tool_call":
+        print(item.name, item.input)`;
 
 const baseUrl = () => new URL("v1", location.href).href;
 

@@ -9,14 +9,17 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.gateway.doubles import gate_steps
+from tests.server import wait_until
 from tests.web.pages import (
     ask,
     button,
+    copy,
     finish,
     headline,
     prompt_box,
     record_requests,
     replies,
+    run_python,
 )
 
 SCHEMA = {
@@ -94,7 +97,8 @@ def test_a_race_gets_a_ratio_only_where_its_times_support_one(page):
 
     ask(page, "regex", "[!-~]{100}")
     page.get_by_label("Temperature").fill("2")
-    assert race(10, 7) == "Little to guess here"
+    assert race(10, 7, pause=3000) == "Little to guess here"
+    expect(page.locator("#verdict")).not_to_contain_text("against")  # such times say nothing of speculation
 
     ask(page, "choice", "Yes\nNo")
     assert {race(300, auto) for auto in (100, 300, 900)} == {"Too short to compare"}
@@ -149,6 +153,14 @@ def test_a_tool_with_a_keyword_that_is_not_enforced_is_not_called_valid(page):
         expect(page.locator("#warnings")).to_contain_text(re.compile(f"#/properties/count/{keyword} .* not enforced"))
 
 
+def test_a_tool_that_the_server_left_out_is_named(page):
+    page.get_by_label("Reach a valid ending").check()
+    ask(page, "tools", '[{"type": "web_search"}, {"type": "custom", "name": "say"}]', budget=80)
+    [reply] = finish(page)
+    expect(page.locator("#warnings")).to_contain_text("The web_search tool was left out")
+    assert run_python(copy(page, "Python")) == f"say {json.loads(reply)['arguments']['input']}"
+
+
 def test_values_that_the_budget_forced_are_named(page):
     def use_the_least_budget():
         page.get_by_label("Token budget").fill("1")
@@ -201,11 +213,16 @@ def test_all_twelve_show_with_the_charts_in_view(page, server, monkeypatch):
 
 def test_the_charts_follow_the_server_under_load(page, server, monkeypatch):
     ask(page, "choice", DICTATED)
+    expect(page.locator("figure b")).to_have_text(["0", "0", "0.0"])
+    written = server.engine.stats().generation_tokens
     with gate_steps(monkeypatch, server) as steps:
         button(page, "Send 12 at once").click()
-        while page.locator("figure small", has_text=re.compile(r"peak (0|0\.0|\D)$")).count():
+        wait_until(lambda: steps.arrivals)
+        while (stats := server.engine.stats()).draft_length < 1 or stats.generation_tokens < written + 12:
+            arrivals = steps.arrivals
             steps.let_pass(1)
-            page.wait_for_timeout(400)
+            wait_until(lambda before=arrivals: steps.arrivals > before)
+        expect(page.locator("figure small")).to_have_text([re.compile("peak [1-9]")] * 3)
     assert 1 <= int(page.locator("figure small").first.text_content().removeprefix("peak ")) <= 12
 
 
