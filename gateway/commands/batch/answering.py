@@ -100,7 +100,10 @@ class Answering:
         return response, None
 
     def _body(self, line: Line) -> bytes:
-        fields = msgspec.json.decode(line.body, type=dict[str, Raw])
+        try:
+            fields = msgspec.json.decode(line.body, type=dict[str, Raw])
+        except RecursionError:  # the stack is deeper here than where the line was read; its route refuses it
+            return line.body
         own: dict[str, object] = {}
         if line.model == self._foreign_model:
             own["model"] = self._service.model_names[0]

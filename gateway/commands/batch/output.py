@@ -37,7 +37,7 @@ class _Record(Struct):
 
 
 def output_line(line: Line, response: Response | None, error: Failure | None) -> bytes:
-    """A reply may hold a tool's input as the model laid it out. In JSON, a raw line break is only ever a space."""
+    """A reply may hold a tool's input as the model laid it out. In JSON, a raw line break is only ever white space."""
     record = _Record(line.id, Raw(line.custom_id or b"null"), response, error)
     return msgspec.json.encode(record).translate(None, b"\r\n") + b"\n"
 

@@ -182,6 +182,13 @@ def test_a_bad_line_gets_an_error_line_and_the_rest_go_on(job, tiny_model):
     assert errors[-1]["response"]["body"]["error"]["code"] == errors[-1]["error"]["code"] == "model_not_found"
 
 
+def test_no_depth_near_the_end_of_the_stack_stops_a_job(job):
+    line, depths = json.dumps(request("N", deep="X")), range(sys.getrecursionlimit())[-150:]
+    job.input.write_text("\n".join(line.replace('"N"', str(n)).replace('"X"', "[" * n + "]" * n) for n in depths))
+    assert job.run() is None
+    assert ["nested" in record["error"]["message"] for record in job.records()] == [True] * 150
+
+
 def test_a_file_for_another_service_is_answered_by_the_served_model(job, tiny_model, capsys):
     job.input.write_bytes(jsonl([request("a", model="gpt-4o-mini"), request("b", model="gpt-4o")]))
     assert job.run() is None
