@@ -27,6 +27,12 @@ CONSTRAINTS = [
     Constraint(grammar='start: item+\nitem: "(" /[0-9]+/ ")"'),
 ]
 
+
+def is_served(options):
+    constraint = options.get("structured_outputs")
+    return not (constraint and constraint.finish_within_budget and "repetition_detection" in options)
+
+
 params = st.fixed_dictionaries(
     {"seed": st.integers(0, 2**64 - 1), "max_tokens": st.integers(8, 60)},
     optional={
@@ -50,7 +56,7 @@ params = st.fixed_dictionaries(
         "prompt_logprobs": st.just(1),
         "structured_outputs": st.sampled_from(CONSTRAINTS),
     },
-)
+).filter(is_served)
 prompts = st.builds(lambda text, length: text[:length], st.sampled_from(CORPUS[1:3]), st.integers(1, 100))
 loads = st.fixed_dictionaries(
     {
