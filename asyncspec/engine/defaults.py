@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from asyncspec.engine.options import convert_option
 from asyncspec.models.checkpoint import Checkpoint, read_json
 from asyncspec.types.config import EngineConfig
+from asyncspec.types.constraint import ONE_LINE
 from asyncspec.types.errors import RequestError, StartupError
 from asyncspec.types.request import Request, SamplingParams
 
@@ -54,7 +55,7 @@ def as_configured(request: Request, config: EngineConfig) -> Request:
             message = f"{name} must be between 0 and {config.max_logprobs}, not {count}; see --max-logprobs."
             raise RequestError(message, name)
     if constraint and constraint.whitespace_pattern is None and config.guided_decoding_disable_any_whitespace:
-        constraint = replace(constraint, whitespace_pattern=" ?")
+        constraint = replace(constraint, whitespace_pattern=ONE_LINE)
     if constraint and config.guided_decoding_disable_additional_properties:
         constraint = replace(constraint, disable_additional_properties=True)
     return replace(

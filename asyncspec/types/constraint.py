@@ -10,6 +10,7 @@ from asyncspec.types.format import CallFormat, Framing, Markers
 
 Backend = Literal["auto", "llguidance", "outlines"]
 Schema = dict[str, Any] | bool
+ONE_LINE = " ?"  # the whitespace pattern that disable_any_whitespace stands for
 
 # The last two are vLLM's names; llguidance enforces the same constraints.
 _BACKENDS: dict[str, Backend] = {

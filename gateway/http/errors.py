@@ -37,9 +37,6 @@ class ApiError(Exception):
         kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
         self.detail = ErrorDetail(message, kind, param, code)
 
-    def response(self) -> Response:
-        return json_response(ErrorBody(self.detail), self.status, self.headers)
-
 
 def as_api_error(error: Exception) -> ApiError:
     """An unexpected error is logged, and the client learns nothing of it."""

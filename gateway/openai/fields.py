@@ -7,7 +7,7 @@ from msgspec import Struct
 from asyncspec.chat.conversation import ChatOptions, Conversation
 from asyncspec.chat.messages import Message
 from asyncspec.engine.defaults import SamplingDefaults
-from asyncspec.types.constraint import Constraint, GuideOptions, Schema
+from asyncspec.types.constraint import ONE_LINE, Constraint, GuideOptions, Schema
 from asyncspec.types.errors import RequestError
 from asyncspec.types.request import RepetitionDetection, SamplingParams
 from gateway.http.parsing import parse_object
@@ -77,7 +77,7 @@ class ConstraintFields(Struct, kw_only=True):
 
     def guide_options(self) -> GuideOptions:
         outputs = self.structured_outputs or StructuredOutputs()
-        whitespace = " ?" if outputs.disable_any_whitespace else outputs.whitespace_pattern
+        whitespace = ONE_LINE if outputs.disable_any_whitespace else outputs.whitespace_pattern
         return GuideOptions(
             self.guided_whitespace_pattern if whitespace is None else whitespace,
             self.guided_decoding_backend,

@@ -44,7 +44,8 @@ def token_name(tokenizer: Tokenizer, token: int, *, as_id: bool) -> str:
 
 def token_logprobs(tokenizer: Tokenizer, logprobs: list[Logprob], *, as_ids: bool = False) -> list[TokenLogprob]:
     def entry(token: int, logprob: float) -> tuple[str, float, tuple[int, ...]]:
-        return token_name(tokenizer, token, as_id=as_ids), finite(logprob), _spellings(tokenizer.pieces[token])[1]
+        text, numbers = _spellings(tokenizer.pieces[token])
+        return token_name(tokenizer, token, as_id=True) if as_ids else text, finite(logprob), numbers
 
     return [
         TokenLogprob(*entry(own.token, own.logprob), [TopLogprob(*entry(*top)) for top in own.top]) for own in logprobs

@@ -22,7 +22,6 @@ from gateway.responses.websocket import Connection
 
 def routes(service: Service) -> list[BaseRoute]:
     store = Store()
-    missing = ApiError(404, "There is no stored response with that id.", code="response_not_found")
 
     async def create(job: Job, body: ResponseRequest) -> Response | AsyncIterator[bytes]:
         """Create a response."""
@@ -38,13 +37,17 @@ def routes(service: Service) -> list[BaseRoute]:
     async def retrieve(request: Request) -> HttpResponse:
         """Get a stored response."""
         entry = store.get(request.path_params["response_id"])
-        return HttpResponse(entry.response, media_type="application/json") if entry else missing.response()
+        if not entry:
+            raise _missing()
+        return HttpResponse(entry.response, media_type="application/json")
 
     async def delete(request: Request) -> HttpResponse:
         """Forget a stored response."""
         response_id = request.path_params["response_id"]
         receipt = {"id": response_id, "object": "response", "deleted": True}
-        return json_response(receipt) if store.pop(response_id) else missing.response()
+        if not store.pop(response_id):
+            raise _missing()
+        return json_response(receipt)
 
     async def connect(socket: WebSocket) -> None:
         await Connection(service, store, socket).serve()
@@ -55,6 +58,10 @@ def routes(service: Service) -> list[BaseRoute]:
         Route("/v1/responses/{response_id}", delete, methods=["DELETE"]),
         WebSocketRoute("/v1/responses", connect),
     ]
+
+
+def _missing() -> ApiError:
+    return ApiError(404, "There is no stored response with that id.", code="response_not_found")
 
 
 async def _frames(renderer: ResponseRenderer) -> AsyncIterator[bytes]:

@@ -9,7 +9,7 @@ from asyncspec.guides.calls.triggers import Triggers, squeezed
 from asyncspec.guides.positions.base import Position
 from asyncspec.guides.positions.vocabulary import Vocabulary
 from asyncspec.types.guide import Cause, Steering
-from asyncspec.types.mask import Mask, mask_of
+from asyncspec.types.mask import Mask, all_but, mask_of
 
 
 class Marker:
@@ -96,7 +96,7 @@ class BeforeMarker(Position):
             self._forbidden = [token for token in overshooting if self.read(vocabulary.tokens[token]) is None]
             self._forbidden += [] if self.can_end else vocabulary.eos_ids
             if self._forbidden:
-                self._mask = vocabulary.full_mask & ~mask_of(self._forbidden, vocabulary.size)
+                self._mask = all_but(self._forbidden, vocabulary.size)
         return self._mask
 
     def after(self, token: int) -> Position | None:
