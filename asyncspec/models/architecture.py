@@ -68,7 +68,34 @@ class SelfAttention(Struct, frozen=True, kw_only=True):
     normalizes_values: bool = False  # by a norm without weights
     sinks: Weight | None = None  # one more score for each head, which has no value
     shares: int | None = None  # an earlier layer like it, whose keys and values it reads; `qkv` is then only queries
+    gated: bool = False  # whether `qkv` ends with a gate for each output of the heads, which its sigmoid multiplies
     post_norm: Norm | None = None
+
+
+class DeltaNet(Struct, frozen=True, kw_only=True):
+    """A gated delta rule: each value head keeps a matrix S of [key_dim][value_dim] in place of keys and values.
+
+    Queries, keys and values go through the convolution and a SiLU. Queries and keys are then divided by
+    sqrt(sum of squares + 1e-6), and queries by sqrt(key_dim) too. For each token, with the head's own numbers:
+
+        S *= exp(rate * softplus(step + step_bias))
+        S += outer(key, sigmoid(strength) * (value - key @ S))
+        result = output_norm(query @ S) * silu(gate)
+    """
+
+    norm: Norm
+    inputs: list[Linear]  # whose outputs, end to end, are the queries, keys, values, gates, strengths and steps
+    convolution: Weight  # [channel][tap], for the first three of those; the last tap is for the token itself
+    rates: Weight  # for each value head, as is `step_bias`
+    logarithmic: bool = True  # whether a rate is -exp() of what `rates` holds
+    step_bias: Weight
+    output_norm: Norm  # of each value head
+    output: Linear
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    tiled: bool = False  # whether value head h has key head h % key_heads, not h // (value_heads / key_heads)
 
 
 class Mlp(Struct, frozen=True):
@@ -81,6 +108,7 @@ class Dense(Struct, frozen=True):
     norm: Norm
     mlp: Mlp
     post_norm: Norm | None = None
+    gate: Linear | None = None  # with one output, whose sigmoid multiplies the result
 
 
 class Mixture(Struct, frozen=True, kw_only=True):
@@ -105,15 +133,15 @@ class LayerInput(Struct, frozen=True):
 
 
 class Layer(Struct, frozen=True):
-    """Adds three things to the state in turn: attention, the sum of `dense` and `mixture`, and `input`.
+    """Adds three things to the state in turn: `mixer`, the sum of `dense` and `mixture`, and `input`.
 
     A part's `norm` applies to what it reads, and its `post_norm` to what it adds.
     """
 
-    attention: SelfAttention
+    mixer: SelfAttention | DeltaNet
     dense: Dense | None = None
     mixture: Mixture | None = None
-    post_norm: Norm | None = None  # of that sum; a layer that has both its terms must have one
+    post_norm: Norm | None = None  # of that sum
     input: LayerInput | None = None
     scale: Weight | None = None  # one number, which multiplies the state at the end
 
@@ -141,7 +169,8 @@ class Architecture(Struct, frozen=True, kw_only=True):
     @property
     def window(self) -> int | None:
         """The longest of any layer that has one."""
-        return max((layer.attention.window or 0 for layer in self.layers), default=0) or None
+        windows = [layer.mixer.window or 0 for layer in self.layers if isinstance(layer.mixer, SelfAttention)]
+        return max(windows, default=0) or None
 
 
 def weights_in(part: object) -> Iterator[Weight]:

@@ -87,6 +87,11 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     def max_rows(self) -> int:
         return self.max_num_batched_tokens or CPU_ROWS
 
+    @property
+    def log_rows(self) -> int:
+        """The most rows of a sequence that may have to be run again: its last token's, and a draft's."""
+        return 1 if self.speculation == "off" else min(1 + self.num_speculative_tokens, self.max_rows)
+
     def __post_init__(self) -> None:
         for name in _COUNTS:
             value = getattr(self, name)

@@ -49,6 +49,25 @@ class Row(Struct, frozen=True, gc=False):
     forced: int | None = None  # the pick, if it is known; the row then needs logits only for logprobs
 
 
+class StateUse(Struct, frozen=True, gc=False):
+    """What a run does with the state of the recurrent layers. A state at position p has taken in the tokens before p.
+
+    A live state stands at a position that is final. Its log has the small inputs of the rows that were run beyond
+    that. A run takes in the logged rows from `since` to its own start, and then its own. So a rejected guess is a row
+    of the log that is never taken in.
+    """
+
+    live: int  # which live state; no other run of the plan has it
+    since: int  # where that stands. At 0 it is all zeros, whatever it holds
+    # Where it is left: from `since` to the run's end. The rows beyond, at most `EngineConfig.log_rows`, are in the log
+    # afterwards, be they this run's or ones that it found there.
+    until: int
+    source: int | None = None  # a saved state to begin with instead, which stands at `since`, the run's start
+    # Copies to make on the way, as (position, saved state), in rising order. A position is on a page's boundary, after
+    # `since` and not after `until`. No other run of the plan reads or writes these saved states.
+    saves: tuple[tuple[int, int], ...] = ()
+
+
 class Run(Struct, frozen=True, gc=False):
     """Consecutive tokens of one sequence: a prefill chunk, a decode, or either followed by a draft.
 
@@ -73,6 +92,7 @@ class Run(Struct, frozen=True, gc=False):
     seat: int | None = None  # a small number, which no other run of the plan has. None keeps nothing, and may clear any
     kept_pages: int = 0  # how many of the seat's pages, and of its tokens of output, still hold
     kept_output: int = 0
+    state: StateUse | None = None  # given if, and only if, the runner has states
 
 
 Plan = list[Run]  # never empty; no two runs write to one page

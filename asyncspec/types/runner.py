@@ -20,6 +20,9 @@ class RunnerInfo(Struct, frozen=True):
     # values on window pages. These are numbered apart from the others, and are not needed once the window has passed.
     window: int | None = None
     window_page_bytes: int = 0
+    # Recurrent layers have no keys and values. A sequence has one state for all of them instead; see StateUse.
+    state_bytes: int = 0
+    log_bytes: int = 0  # that a live state takes beyond those
     weight_bytes: int = 0
     reason: str = ""  # why the model is on the torch runner, as a clause
     queues: bool = False  # `forward` returns at once
@@ -37,10 +40,10 @@ class Runner(Protocol):
         """False once no step can succeed again, as after the loss of a rank. Any thread may ask, at any time."""
 
     def cache_bytes(self) -> int:
-        """The memory that pages may take, now that the weights are loaded."""
+        """The memory that pages and states may take, now that the weights are loaded."""
 
-    def allocate(self, pages: int, window_pages: int = 0) -> None:
-        """Creates the pages of each kind, numbered from 0, and warms up. Called once, before any step."""
+    def allocate(self, pages: int, window_pages: int = 0, live_states: int = 0, saved_states: int = 0) -> None:
+        """Creates the pages and states, each kind numbered from 0, and warms up. Called once, before any step."""
 
     def forward(self, plan: Plan) -> None:
         """Starts the forward pass, which writes the runs' keys and values."""

@@ -41,7 +41,7 @@ def renamed(architecture: Architecture, present: Collection[str]) -> Architectur
 
 
 def _shares(layer: Layer) -> bool:
-    return layer.attention.shares is not None
+    return layer.mixer.shares is not None
 
 
 class _Names:
@@ -80,7 +80,7 @@ class _Names:
             self.norm(layer.input.post_norm, "post_norm"),
         )
         return Layer(
-            attention=self.attention(layer.attention),
+            mixer=self.attention(layer.mixer),
             dense=dense,
             mixture=layer.mixture and self.mixture(layer.mixture, beside_dense=bool(dense)),
             post_norm=self.maybe(layer.post_norm, "post_ffw_norm"),

@@ -35,7 +35,7 @@ def open_tensors(model: GgufModel, architecture: Architecture) -> Iterator[Tenso
     with model.open_tensors(list(shapes)) as tensors:
         if model.get("general.architecture", str) in _PAIRED:
             for layer in architecture.layers:
-                _unpair(layer.attention, tensors)
+                _unpair(layer.mixer, tensors)
         yield tensors
 
 

@@ -25,8 +25,8 @@ def places_of(architecture: Architecture) -> dict[Weight, Place]:
 
 
 def _in_layer(layer: Layer) -> Iterator[tuple[Role, Linear]]:
-    yield from zip(("query", "key", "value"), layer.attention.qkv, strict=False)
-    yield "output", layer.attention.output
+    yield from zip(("query", "key", "value"), layer.mixer.qkv, strict=False)
+    yield "output", layer.mixer.output
     if layer.dense:
         yield from _in_mlp(layer.dense.mlp)
     if layer.mixture:

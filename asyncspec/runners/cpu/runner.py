@@ -67,7 +67,7 @@ class NativeRunner:
     def cache_bytes(self) -> int:
         return int(available_memory() * _CACHE_SHARE)
 
-    def allocate(self, pages: int, window_pages: int = 0) -> None:
+    def allocate(self, pages: int, window_pages: int = 0, live_states: int = 0, saved_states: int = 0) -> None:
         try:
             self._native.allocate(pages, window_pages)
         except (MemoryError, TypeError):  # TypeError means that a count overflows a C++ int

@@ -86,7 +86,7 @@ class ShardedRunner:
             least: int = min(self._runner.cache_bytes(), *self._replies())
         return least if self.info.on_gpu else least // (1 + len(self._workers))  # CPU ranks share one memory
 
-    def allocate(self, pages: int, window_pages: int = 0) -> None:
+    def allocate(self, pages: int, window_pages: int = 0, live_states: int = 0, saved_states: int = 0) -> None:
         with self._on_all_ranks(Allocate(pages), StartupError):
             self._runner.allocate(pages)
             self._replies()

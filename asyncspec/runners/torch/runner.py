@@ -96,7 +96,7 @@ class TorchRunner:
     def cache_bytes(self) -> int:
         return self._gpu_cache_bytes() if self.info.on_gpu else available_memory() // 2
 
-    def allocate(self, pages: int, window_pages: int = 0) -> None:
+    def allocate(self, pages: int, window_pages: int = 0, live_states: int = 0, saved_states: int = 0) -> None:
         try:
             self._create_pages(pages)
         except RuntimeError:  # torch's out-of-memory error, on the CPU and on a GPU

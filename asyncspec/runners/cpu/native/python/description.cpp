@@ -13,7 +13,7 @@ class Translator {
   Translator(nb::handle weights, Packer packer) : weights_(weights), packer_(std::move(packer)) {}
 
   Layer layer(nb::handle object) {
-    Layer layer{attention(object.attr("attention"))};
+    Layer layer{attention(object.attr("mixer"))};
     if (nb::object part = object.attr("dense"); !part.is_none()) {
       layer.dense = Dense{norm(part.attr("norm")), norm(part.attr("post_norm")),
                           mlp(part.attr("mlp"), must_split(part.attr("mlp")))};
