@@ -66,7 +66,7 @@ def sentencepiece_tokenizer():
 def save_tiny_model(folder, family="llama", *, tokenizer=None, seed=0, max_shard_size="1GB", **config):
     """Writes a checkpoint with two EOS ids and a padded vocabulary, and returns its path."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     defaults = {
         "vocab_size": 448,
@@ -81,12 +81,17 @@ def save_tiny_model(folder, family="llama", *, tokenizer=None, seed=0, max_shard
         "eos_token_id": EOS_IDS,
         "pad_token_id": None,
     }
+    auto = AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
     if "text_config" in config:
         defaults = {"text_config": defaults | config.pop("text_config")}
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **copy.deepcopy(defaults | config)))
+    model = auto.from_config(AutoConfig.for_model(family, **copy.deepcopy(defaults | config)))
     with torch.no_grad():
         for name, values in model.state_dict().items():
+            if name.endswith("A_log"):  # as they start, most heads forget at once, which would hide a wrong state
+                values.copy_(torch.linspace(-5, -1, len(values))[torch.randperm(len(values))])
+            if name.endswith("conv1d.weight"):
+                values.normal_(std=0.5)
             # Biases start at 0 and norms at 1, which would hide a mistake in either.
             if values.ndim == 1 or name.endswith("_bias"):
                 values.add_(torch.randn_like(values) * 0.2)

@@ -1,5 +1,6 @@
 """A model as the kernels see it: operations, and the weights of each. A family file builds it from a config."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Self
@@ -23,6 +24,11 @@ class Linear(Struct, frozen=True):
 
     def __getitem__(self, outputs: int | slice) -> Self:
         return replace(self, weight=self.weight[outputs], bias=self.bias and self.bias[outputs])
+
+    def by_head(self, *sizes: int) -> list[list[Self]]:
+        """[part][head], of outputs that come a head at a time, each head with parts of these sizes."""
+        heads, ends = range(0, self.weight.shape[0], sum(sizes)), itertools.accumulate(sizes, initial=0)
+        return [[self[head + first : head + last] for head in heads] for first, last in itertools.pairwise(ends)]
 
 
 class Norm(Struct, frozen=True):

@@ -1,6 +1,7 @@
 """What the families share. A family adds the fields of its config, and overrides the methods where it differs."""
 
 import functools
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
@@ -10,6 +11,7 @@ from asyncspec.models.architecture import (
     TANH_GELU,
     Activation,
     Architecture,
+    DeltaNet,
     Dense,
     Layer,
     Linear,
@@ -77,8 +79,11 @@ class Decoder(Struct, kw_only=True, dict=True):
     def layer(self, index: int, name: str) -> Layer:
         norm = self.norm(f"{name}.post_attention_layernorm")
         if mixture := self.mixture(index, name, norm):
-            return Layer(self.attention(index, name), mixture=mixture)
-        return Layer(self.attention(index, name), Dense(norm, self.mlp(f"{name}.mlp", self.intermediate_size)))
+            return Layer(self.mixer(index, name), mixture=mixture)
+        return Layer(self.mixer(index, name), Dense(norm, self.mlp(f"{name}.mlp", self.intermediate_size)))
+
+    def mixer(self, index: int, name: str) -> SelfAttention | DeltaNet:
+        return self.attention(index, name)
 
     def attention(self, index: int, name: str) -> SelfAttention:
         heads, (kv_heads, head_dim) = self.num_attention_heads, self.kv_shape(index)
@@ -111,6 +116,11 @@ class Decoder(Struct, kw_only=True, dict=True):
         """None for a dense layer."""
         return None
 
+    def experts(self, name: str, norm: Norm, count: int, chosen: int, size: int) -> Mixture:
+        """Under the names that Qwen gives them."""
+        experts = [self.mlp(f"{name}.mlp.experts.{i}", size) for i in range(count)]
+        return route(Linear.of(f"{name}.mlp.gate", count, self.hidden_size), experts, chosen, norm)
+
     def norm(self, module: str, size: int | None = None) -> Norm:
         return Norm(Weight.of(f"{module}.weight", size or self.hidden_size))
 
@@ -126,9 +136,12 @@ class Decoder(Struct, kw_only=True, dict=True):
         return None
 
     def slides(self, index: int, layer_types: LayerTypes, otherwise: bool) -> bool:
+        return self.has_type(index, layer_types, "sliding_attention", otherwise)
+
+    def has_type(self, index: int, layer_types: Sequence[str] | None, kind: str, otherwise: bool) -> bool:
         if layer_types and len(layer_types) != self.num_hidden_layers:
             raise UnsupportedError.lacking(f"{len(layer_types)} layer_types for {self.num_hidden_layers} layers")
-        return layer_types[index] == "sliding_attention" if layer_types else otherwise
+        return layer_types[index] == kind if layer_types else otherwise
 
     def activation(self) -> Activation:
         return activation_named(self.hidden_act, "hidden_act")

@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from asyncspec.models.architecture import Linear, Mixture, Norm
-from asyncspec.models.families.decoder import Count, Size, route
+from asyncspec.models.architecture import Mixture, Norm
+from asyncspec.models.families.decoder import Count, Size
 from asyncspec.models.families.qwen3 import Qwen3
 
 
@@ -25,6 +25,5 @@ class Qwen3Moe(Qwen3, kw_only=True):
         if index in (self.mlp_only_layers or ()) or (index + 1) % self.decoder_sparse_step:
             return None
         count = self.num_local_experts or self.num_experts
-        experts = [self.mlp(f"{name}.mlp.experts.{i}", self.moe_intermediate_size) for i in range(count)]
-        router = Linear.of(f"{name}.mlp.gate", count, self.hidden_size)
-        return replace(route(router, experts, self.num_experts_per_tok, norm), renormalized=self.norm_topk_prob)
+        mixture = self.experts(name, norm, count, self.num_experts_per_tok, self.moe_intermediate_size)
+        return replace(mixture, renormalized=self.norm_topk_prob)

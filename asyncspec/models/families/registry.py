@@ -18,7 +18,10 @@ from asyncspec.models.families.mixtral import Mixtral
 from asyncspec.models.families.phi3 import Phi3
 from asyncspec.models.families.qwen2 import Qwen2
 from asyncspec.models.families.qwen3 import Qwen3
+from asyncspec.models.families.qwen3_5 import Qwen3_5
+from asyncspec.models.families.qwen3_5_moe import Qwen3_5Moe
 from asyncspec.models.families.qwen3_moe import Qwen3Moe
+from asyncspec.models.families.qwen3_next import Qwen3Next
 from asyncspec.models.families.smollm3 import SmolLM3
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import UnsupportedError
@@ -36,18 +39,21 @@ FAMILIES: dict[str, type[Decoder]] = {
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5_moe_text": Qwen3_5Moe,
+    "qwen3_5_text": Qwen3_5,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_next": Qwen3Next,
     "smollm3": SmolLM3,
 }
-_MULTIMODAL = {"gemma3": "gemma3_text", "gemma4": "gemma4_text"}  # and the model_type of the text half
-_OTHER_HALVES = ["vision_tower.", "audio_tower.", "multi_modal_projector.", "embed_vision.", "embed_audio."]
+_MULTIMODAL = ["gemma3", "gemma4", "qwen3_5", "qwen3_5_moe"]  # the model_type of the text half adds "_text"
+_OTHER_HALVES = ["vision_tower.", "audio_tower.", "multi_modal_projector.", "embed_vision.", "embed_audio.", "visual."]
 
 
 def read_architecture(raw: dict[str, Any], config: EngineConfig) -> Architecture:
     """`raw` is a config.json. Raises UnsupportedError if the kernels cannot run the model."""
     model_type = str(raw.get("model_type"))
     multimodal = model_type in _MULTIMODAL
-    if not (family := FAMILIES.get(_MULTIMODAL.get(model_type, model_type))):
+    if not (family := FAMILIES.get(f"{model_type}_text" if multimodal else model_type)):
         raise UnsupportedError.lacking(f"model_type {raw.get('model_type')!r}")
     _check_classes(raw, family, config.trust_remote_code)
     fields = _text_half(raw) if multimodal else raw

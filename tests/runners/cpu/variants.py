@@ -1,6 +1,7 @@
 """The configs of tiny models: one named for each family, and others for the features that it leaves out."""
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
+RECURRENT = "linear_attention"
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -36,6 +37,13 @@ GEMMA4_SMALL = GEMMA4 | {
     "hidden_size_per_layer_input": 20,
 }
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+MROPE = {"rope_type": "default", "rope_theta": 1e3, "partial_rotary_factor": 0.25}
+MROPE |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
+HYBRID = {"num_hidden_layers": 4, "head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+HYBRID_EXPERTS = HYBRID | QWEN3_EXPERTS | {"shared_expert_intermediate_size": 56}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 16}
 
 MODELS = {
     "llama": ("llama", {}),
@@ -68,6 +76,34 @@ MODELS = {
     "mixtral": ("mixtral", EXPERTS | {"sliding_window": 21}),
     "qwen3_moe": ("qwen3_moe", QWEN3_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": True, "head_dim": 32}),
     "qwen3_moe with a step": ("qwen3_moe", QWEN3_EXPERTS | SLIDING | {"decoder_sparse_step": 2}),
+    "qwen3_5": ("qwen3_5_text", HYBRID | {"rope_parameters": MROPE}),
+    "qwen3_5 with odd sizes": (
+        "qwen3_5_text",
+        HYBRID
+        | {"linear_num_key_heads": 1, "linear_num_value_heads": 3, "linear_key_head_dim": 20}
+        | {"linear_value_head_dim": 37, "linear_conv_kernel_dim": 3, "head_dim": 24, "attention_bias": True}
+        | {"layer_types": [GLOBAL, RECURRENT, GLOBAL, RECURRENT]},
+    ),
+    "qwen3_5 with vision": (
+        "qwen3_5",
+        {
+            "text_config": HYBRID
+            | {"linear_num_value_heads": 2, "tie_word_embeddings": True, "rope_parameters": MROPE | YARN},
+            "vision_config": QWEN_VISION,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "qwen3_5_moe": ("qwen3_5_moe_text", HYBRID_EXPERTS | {"linear_num_value_heads": 6}),
+    "qwen3_5_moe with vision": (
+        "qwen3_5_moe",
+        {"text_config": HYBRID_EXPERTS | {"num_hidden_layers": 2, "full_attention_interval": 2}}
+        | {"vision_config": QWEN_VISION},
+    ),
+    "qwen3_next": ("qwen3_next", HYBRID_EXPERTS),
+    "qwen3_next with dense layers": (
+        "qwen3_next",
+        HYBRID_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False, "linear_value_head_dim": 24},
+    ),
     "phi3": ("phi3", {"sliding_window": 21, "partial_rotary_factor": 0.5}),
     "phi3 with longrope": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 256}),
     "gpt_oss": ("gpt_oss", EXPERTS | {"head_dim": 16, "sliding_window": 21, "swiglu_limit": 0.9}),
