@@ -18,6 +18,7 @@ from asyncspec.guides.compiler.cache import GuideCompiler
 from asyncspec.models.files import ModelFiles
 from asyncspec.scheduling.pages import PagePool
 from asyncspec.scheduling.scheduler import Scheduler
+from asyncspec.scheduling.states import StatePool
 from asyncspec.scheduling.window import WindowPool
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.request import Request, SamplingParams
@@ -75,6 +76,8 @@ class Rig:
         if window := self.info.runner.window:
             window_pages = min(pages, self.loaded.scheduler.pool.window_store.total)
             return WindowPool(pages, idle, window, window_pages, request_limit)
+        if saved := self.info.saved_states:
+            return StatePool(pages, idle, self.info.live_states, min(pages // 3, saved), None, request_limit)
         return PagePool(pages, idle, request_limit)
 
     def request(self, prompt="How are you?", prediction=(), cache_salt="", committed=(), **params):

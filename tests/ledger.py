@@ -1,12 +1,14 @@
 """The real start-up and core over a runner that keeps a ledger of what each page holds, and checks every read.
 
 What it writes at a position is a hash of all tokens up to there, and the pick follows from that hash. So a reply is
-right only if the pages were.
+right only if the pages were. A recurrent state is such a hash too, and must equal that of the pages.
 """
 
+import random
 import time
 from contextlib import ExitStack
 from functools import reduce
+from itertools import accumulate
 from types import SimpleNamespace
 
 from msgspec.structs import replace
@@ -21,6 +23,10 @@ from asyncspec.types.request import Request, SamplingParams
 from asyncspec.types.runner import RunnerInfo
 from tests.cores import Scripted
 from tests.simulation import CURVES, TOKENIZER, VOCAB, guess_at
+
+
+def text(seed, length):
+    return random.Random(seed).choices(range(1, VOCAB), k=length)
 
 
 def chain(state, token):
@@ -38,11 +44,13 @@ def right_reply(prompt, length):
 class LedgerRunner:
     healthy = True
 
-    def __init__(self, window, *, accuracy=1.0, page_bytes=1, window_page_bytes=1, memory=1 << 40):
+    def __init__(self, window, *, accuracy=1.0, page_bytes=1, window_page_bytes=1, state_bytes=0, memory=1 << 40):
         window_page_bytes *= bool(window)
-        self.info = RunnerInfo("ledger", "none", "none", 1 << 17, page_bytes, False, window, window_page_bytes)
+        sizes = page_bytes, False, window, window_page_bytes, state_bytes, state_bytes // 4
+        self.info = RunnerInfo("ledger", "none", "none", 1 << 17, *sizes)
         self.accuracy, self.memory = accuracy, memory
         self.pages, self.window_pages = {}, {}  # (page, slot): (position, the state before it, the state after it)
+        self.live, self.logs, self.saved = {}, {}, {}  # a state is (position, hash), and a log {position: token}
         self.plans, self.faults = [], []
         self.seats = {}
         self.now = 0.0
@@ -51,8 +59,9 @@ class LedgerRunner:
     def cache_bytes(self):
         return self.memory
 
-    def allocate(self, pages, window_pages=0):
+    def allocate(self, pages, window_pages=0, live_states=0, saved_states=0):
         self.totals = pages, window_pages
+        self.live_total, self.saved_total = live_states, saved_states
 
     def close(self):
         pass
@@ -72,6 +81,8 @@ class LedgerRunner:
             self.states = [self.write(run, written) for run in plan]
             for run in plan:  # after all writes, as in a real layer
                 self.read(run)
+            if self.info.state_bytes:
+                self.check_states(plan)
         except Exception as error:  # the engine survives a runner's error, so it is noted here
             self.faults.append(error)
             raise
@@ -114,6 +125,34 @@ class LedgerRunner:
             if self.info.window and position > run.start - self.info.window:
                 assert self.window_pages[window_place] == entry or not self.serving
 
+    def check_states(self, plan):
+        uses = [run.state for run in plan]
+        live, saves = [use.live for use in uses], [saved for use in uses for _, saved in use.saves]
+        assert len(set(live)) == len(live)
+        assert len(set(saves) - {use.source for use in uses}) == len(saves)
+        assert all(0 <= index < self.live_total for index in live)
+        assert all(0 <= index < self.saved_total for index in saves)
+        for run, states in zip(plan, self.states, strict=True) if self.serving else ():
+            assert self.recur(run, run.state) == states[-1]
+
+    def recur(self, run, use):
+        end = run.start + len(run.tokens)
+        assert use.since <= min(run.start, use.until)
+        assert 0 <= end - use.until <= self.log_rows
+        assert use.source is None or use.since == run.start
+        origin = self.saved[use.source] if use.source is not None else self.live[use.live] if use.since else (0, 0)
+        assert origin[0] == use.since
+        tokens = [self.logs[use.live][position] for position in range(use.since, run.start)] + run.tokens
+        states = list(enumerate(accumulate(tokens, chain, initial=origin[1]), use.since))
+        self.live[use.live] = states[use.until - use.since]
+        self.logs[use.live] = dict(enumerate(tokens[use.until - use.since :], use.until))
+        assert list(use.saves) == sorted(use.saves)
+        for position, saved in use.saves:
+            assert use.since < position <= use.until
+            assert position % PAGE_SIZE == 0
+            self.saved[saved] = states[position - use.since]
+        return states[-1][1]
+
     def pick(self, masks):
         return [self.picks(run, states) for run, states in zip(self.plans[-1], self.states, strict=True)].copy
 
@@ -145,13 +184,14 @@ class LedgerEngine:
         monkeypatch.setattr(loading.ModelFiles, "of", lambda _: SimpleNamespace(checkpoint="", tokenizer=TOKENIZER))
         monkeypatch.setattr(loading, "default_drafters", lambda *_: [] if draft else [self.drafter])
         settings = {"speculation": "fixed", "speculative_model": draft and "draft"} | settings
-        self.core, self.info = loading.load_core(EngineConfig(model="ledger", **settings), files, ExitStack())
+        config = EngineConfig(model="ledger", **settings)
+        self.core, self.info = loading.load_core(config, files, ExitStack())
         self.pools = [self.core.scheduler.pool, *([self.core.speculator.drafters[-1].model.pool] if draft else [])]
         for runner in runners:
-            runner.serving = True
+            runner.serving, runner.log_rows = True, config.log_rows
 
-    def add(self, prompt, tokens=1, **params):
-        request = Request(prompt, SamplingParams(max_tokens=tokens, seed=0, **params))
+    def add(self, prompt, tokens=1, cache_salt="", **params):
+        request = Request(prompt, SamplingParams(max_tokens=tokens, seed=0, **params), cache_salt=cache_salt)
         choices = make_choices(request, None, TOKENIZER, self.info.max_model_len)
         for choice in choices:
             self.drafter.replies[choice] = right_reply(prompt, tokens + 1)
@@ -176,8 +216,30 @@ class LedgerEngine:
         for pool, runner in zip(self.pools, self.runners, strict=True):
             assert pool.used == 0
             assert not runner.info.window or pool.window_store.used == 0
+            assert not runner.info.state_bytes or pool.saved.used == pool.pressure == 0
 
-    def run(self, prompt, tokens=1):
-        [choice] = self.add(prompt, tokens)
+    def run(self, prompt, tokens=1, **params):
+        [choice] = self.add(prompt, tokens, **params)
         self.finish()
         return choice
+
+    def run_at_random(self, chance, seed):
+        """Requests that begin alike come, pause and go on."""
+        prompts, live, paused = [text(seed, 200)], [], []
+        for _ in range(150):
+            live = [choice for choice in live if not choice.finish_reason]
+            action = chance.random()
+            if action < 0.2 and len(live) < 8:
+                prompt = chance.choice(prompts)[: chance.randrange(1, 260)] + text(action, chance.choice([0, 1, 50]))
+                scored = chance.choice([None, None, None, 0])
+                live += self.add(prompt, chance.randrange(1, 90), n=chance.choice([1, 1, 3]), prompt_logprobs=scored)
+                prompts.append(live[-1].tokens)
+            elif action < 0.25 and live:
+                paused.append(live.pop(chance.randrange(len(live))))
+                self.core.remove(paused[-1])
+            elif action < 0.3 and paused:
+                live.append(paused.pop())
+                self.core.add(live[-1])
+            if self.core.busy:
+                self.step()
+        self.finish()

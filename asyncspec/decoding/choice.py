@@ -24,6 +24,7 @@ class Choice(Sequence):
     def __init__(self, rules: Rules, index: int) -> None:
         request = rules.request
         super().__init__(list(request.prompt), request.cache_salt, rules.group)
+        self.preamble = rules.preamble
         self.rules = rules
         self.index = index
         self.speculation = Speculation()

@@ -95,6 +95,8 @@ class Rules:
         self.category: Category = guide is None, self.sampling.temperature == 0
         self.vocab_size = tokenizer.vocab_size
         self.eos_ids = frozenset(tokenizer.eos_ids)
+        # A chat's first turn ends as a reply does. It is the system prompt and the tools, if there are any.
+        self.preamble = min((request.prompt.index(end) + 1 for end in self.eos_ids if end in request.prompt), default=0)
         self.stop_ids = frozenset(params.stop_token_ids or ())
         self.ends_at_eos = bool(guide) or not params.ignore_eos  # nothing can follow the end of a guided reply
         self.has_stops = bool(params.stop_strings or self.stop_ids)

@@ -92,7 +92,7 @@ class Core:
         plan = {choice: run_of(choice, count, drafts.get(choice)) for choice, count in chunks.items()}
         step = Step(plan, chunks, drafts, timing, passable)
         try:
-            self.runner.forward(list(plan.values()))
+            self.runner.forward(self.scheduler.pool.plan(plan))
         except Exception as error:
             step.error = error
         timing.launched = time.perf_counter()
@@ -201,8 +201,8 @@ class Core:
         logger.error("A step failed, and so do its %d sequences.", len(choices), exc_info=error)
         for choice in choices:
             self.remove(choice)
-        scratch = Sequence([0], "")
-        if self.scheduler.pool.grow(scratch, 1):
-            try_step(self.runner, scratch.run([0], [Row(0)], Sampling()))
-        self.scheduler.pool.shrink(scratch, 0)
+        pool, scratch = self.scheduler.pool, Sequence([0], "")
+        if pool.grow(scratch, 1):
+            try_step(self.runner, *pool.plan({scratch: scratch.run([0], [Row(0)], Sampling())}))
+        pool.shrink(scratch, 0)
         return dict.fromkeys(choices, error)

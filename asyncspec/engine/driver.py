@@ -101,11 +101,14 @@ class Engine:
     def stats(self) -> Stats:
         scheduler, totals = self._core.scheduler, self._core.totals
         counts = totals.speculation
+        page_bytes, state_bytes = scheduler.pool.filled_bytes(self.info.runner)
         return replace(
             totals,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             pages_used=scheduler.pool.pressure,
+            page_bytes=page_bytes,
+            state_bytes=state_bytes,
             preemptions=scheduler.preemptions,
             draft_length=totals.draft_length if self._core.busy else 0.0,
             speculation=Speculation(counts.steps, dict(counts.drafted), dict(counts.accepted)),

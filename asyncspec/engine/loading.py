@@ -40,6 +40,8 @@ class EngineInfo(Struct, frozen=True):
     max_sequences: int  # these two are of one step
     max_rows: int
     drafters: list[Source]  # empty with speculation off
+    live_states: int = 0  # these two only if the model has states
+    saved_states: int = 0
 
 
 def load_core(config: EngineConfig, files: ModelFiles, cleanup: ExitStack) -> tuple[Core, EngineInfo]:
@@ -64,9 +66,10 @@ def load_core(config: EngineConfig, files: ModelFiles, cleanup: ExitStack) -> tu
     pools = make_pools(config, infos, size)
     max_rows = config.max_rows
     for runner, window_pages in zip(runners, size.window_pages, strict=True):
-        runner.allocate(size.pages, window_pages)
+        states = (size.live_states, size.saved_states) if runner.info.state_bytes else ()
+        runner.allocate(size.pages, window_pages, *states)
     costs = [
-        measure_costs(runner, size.pages, window_pages, max_rows, tokenizer.vocab_size)
+        measure_costs(runner, size.pages, window_pages, max_rows, tokenizer.vocab_size, size.live_states)
         for runner, window_pages in zip(runners, size.window_pages, strict=True)
     ]
 
@@ -77,10 +80,12 @@ def load_core(config: EngineConfig, files: ModelFiles, cleanup: ExitStack) -> tu
 
     in_use = {"forced", *(drafter.source for drafter in drafters)} if speculating else set()
     sources = [source for source in get_args(Source) if source in in_use]
-    cache_tokens = size.pages * PAGE_SIZE
+    sequences = min(config.max_sequences, pools[0].seats)
     info = EngineInfo(
-        config.model, target.info, size.max_model_len, cache_tokens, config.max_sequences, max_rows, sources
+        config.model, target.info, size.max_model_len, size.pages * PAGE_SIZE, sequences, max_rows, sources
     )
+    if target.info.state_bytes:
+        info = replace(info, live_states=size.live_states, saved_states=size.saved_states)
     return Core(target, scheduler, Speculator(config, drafters)), info
 
 

@@ -6,8 +6,8 @@ import time
 from msgspec.structs import astuple
 
 from asyncspec.scheduling.costs import CostModel, RunSize
-from asyncspec.types.plan import PAGE_SIZE, Plan, Row, Run, Sampling, pages_for
-from asyncspec.types.runner import Runner
+from asyncspec.types.plan import PAGE_SIZE, Plan, Row, Run, Sampling, StateUse, pages_for
+from asyncspec.types.runner import Runner, RunnerInfo
 
 _LONG_CONTEXT = 1024
 _PASSES = 3  # each step's best time counts, so that a slow spell of the machine does not bend the curve
@@ -17,15 +17,17 @@ _PATIENCE = 2.0  # seconds; after them, a large model starts with the first few 
 _NEEDED = 6
 
 
-def measure_costs(runner: Runner, pages: int, window_pages: int, max_rows: int, vocab_size: int) -> CostModel:
+def measure_costs(
+    runner: Runner, pages: int, window_pages: int, max_rows: int, vocab_size: int, live_states: int = 0
+) -> CostModel:
     """Overwrites pages, so it comes before any request."""
     deadline = time.perf_counter() + _PATIENCE
     profile: list[tuple[Plan, float]] = []
-    for sizes in _steps(runner, pages, window_pages, max_rows):
+    for sizes in _steps(runner, pages, window_pages, max_rows, live_states):
         large = sum(size.rows for size in sizes) > _LARGE
         if (large and profile[-1][1] > _QUICK) or (len(profile) >= _NEEDED and time.perf_counter() > deadline):
             break
-        plan = _plan(sizes, vocab_size, windowed=bool(runner.info.window))
+        plan = _plan(sizes, vocab_size, runner.info)
         profile.append((plan, _time(runner, plan)))
     for _ in range(_PASSES - 1):
         slow = max(_QUICK, 4 * min(best for _, best in profile))  # such steps are too long to repeat
@@ -40,7 +42,7 @@ def try_step(runner: Runner, run: Run) -> None:
     _time(runner, [run])
 
 
-def _steps(runner: Runner, pages: int, window_pages: int, max_rows: int) -> list[list[RunSize]]:
+def _steps(runner: Runner, pages: int, window_pages: int, max_rows: int, live_states: int) -> list[list[RunSize]]:
     """Those that fit, the most telling first, and then in rising order of cost."""
     positions = min(runner.info.max_positions, pages * PAGE_SIZE)
     context = max(0, min(_LONG_CONTEXT, positions) // PAGE_SIZE - 1) * PAGE_SIZE if max_rows >= PAGE_SIZE else 0
@@ -61,10 +63,11 @@ def _steps(runner: Runner, pages: int, window_pages: int, max_rows: int) -> list
         and len(sizes) * pages_for(sizes[0].context + sizes[0].rows) <= pages
         and sizes[0].context + sizes[0].rows <= positions
         and (not runner.info.window or len(sizes) * pages_for(sizes[0].rows) + bool(sizes[0].context) <= window_pages)
+        and (not runner.info.state_bytes or len(sizes) <= live_states)
     ]
 
 
-def _plan(sizes: list[RunSize], vocab_size: int, *, windowed: bool) -> Plan:
+def _plan(sizes: list[RunSize], vocab_size: int, info: RunnerInfo) -> Plan:
     """A context repeats page 0, which an earlier step has filled. A page that was never written may hold NaN."""
     plan = []
     seeded = random.Random(0)
@@ -73,7 +76,9 @@ def _plan(sizes: list[RunSize], vocab_size: int, *, windowed: bool) -> Plan:
         first = index * each + bool(context)
         pages = [0] * pages_for(context) + list(range(first, first + each))
         tokens = seeded.choices(range(vocab_size), k=rows)  # equal tokens would all wake the same experts
-        plan.append(Run(tokens, context, pages, [Row(0)] * logits, Sampling(), window_pages=pages if windowed else []))
+        state = StateUse(index, context, context + rows) if info.state_bytes else None
+        window_pages = pages if info.window else []
+        plan.append(Run(tokens, context, pages, [Row(0)] * logits, Sampling(), window_pages=window_pages, state=state))
     return plan
 
 

@@ -1,4 +1,4 @@
-"""Sizes steps by the device, and divides the cache's memory among the runners and between the kinds of page."""
+"""Sizes steps by the device, and divides the cache's memory among the runners and between pages and states."""
 
 import sys
 from bisect import bisect_right
@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncspec.scheduling.pages import PagePool
+from asyncspec.scheduling.states import StatePool
 from asyncspec.scheduling.window import WindowPool, least_idle, window_span
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
@@ -17,6 +18,9 @@ from asyncspec.types.runner import RunnerInfo
 _IDLE_CACHE_BYTES = 256 << 20
 _IDLE_SHARE = 0.2  # of the weights' bytes, beside those: a larger model has larger pages
 _REQUEST_SHARE = 0.75  # of the idle pages
+_LEAST_IDLE_STATES = 8
+_LEAST_SAVED = 2  # states, where memory is short
+_LIVE_SHARE = 0.75  # of the states' memory, at most
 _GPU_STEPS = ((56 << 30, 1024, 8192), (16 << 30, 256, 2048))  # from so many bytes on: sequences, rows
 
 
@@ -24,6 +28,8 @@ class CacheSize(Struct, frozen=True):
     pages: int  # which every runner gets
     window_pages: list[int]  # for each runner
     max_model_len: int  # one such sequence always fits
+    live_states: int  # these two for every runner that has states
+    saved_states: int
 
 
 def size_steps(config: EngineConfig, gpu_bytes: int) -> EngineConfig:
@@ -51,6 +57,13 @@ def size_cache(config: EngineConfig, runners: list[RunnerInfo], memory: int) -> 
             for runner in runners
         )
 
+    given = memory == config.kv_cache_memory_bytes
+    asked = pages_for(config.kv_cache_tokens or config.max_model_len or 0)
+    left = memory - cache_bytes(asked, 0)
+    live, saved = _size_states(config, runners, left if config.kv_cache_tokens else min(left, memory // 2))
+    states = sum((live + saved) * runner.state_bytes + live * runner.log_bytes for runner in runners)
+    memory -= states
+
     affordable = _most(lambda pages: cache_bytes(pages, 0), memory)
     if config.kv_cache_tokens is None:
         # Short sequences need as many window pages as pages, and long ones far fewer. Where memory cannot serve both,
@@ -63,8 +76,9 @@ def size_cache(config: EngineConfig, runners: list[RunnerInfo], memory: int) -> 
             f"There is memory for a cache of {max(0, affordable) * PAGE_SIZE} tokens, "
             f"not the {config.kv_cache_tokens} of kv_cache_tokens."
         )
-    if pages < 1 and memory == config.kv_cache_memory_bytes:
-        raise StartupError(f"kv_cache_memory_bytes is {memory}, which is too little for one page.")
+    if pages < 1 and given:
+        least = f"one page and {states} bytes of states" if states else "one page"
+        raise StartupError(f"kv_cache_memory_bytes is {config.kv_cache_memory_bytes}, which is too little for {least}.")
     if pages < 1:
         raise StartupError(f"There is too little memory: the weights of {config.model} leave none for the cache.")
     if config.max_model_len and pages < pages_for(wanted):
@@ -72,7 +86,7 @@ def size_cache(config: EngineConfig, runners: list[RunnerInfo], memory: int) -> 
 
     spare = _most(lambda spare: cache_bytes(pages, spare), memory)
     window_pages = [_window_pages(config, runner, pages, spare) for runner in runners]
-    return CacheSize(pages, window_pages, min(wanted, pages * PAGE_SIZE))
+    return CacheSize(pages, window_pages, min(wanted, pages * PAGE_SIZE), live, saved)
 
 
 def make_pools(config: EngineConfig, runners: list[RunnerInfo], size: CacheSize) -> list[PagePool]:
@@ -84,15 +98,41 @@ def make_pools(config: EngineConfig, runners: list[RunnerInfo], size: CacheSize)
     """
     idle = size.pages
     if not (config.kv_cache_tokens or runners[0].on_gpu):
-        room = _IDLE_CACHE_BYTES + int(_IDLE_SHARE * runners[0].weight_bytes)
-        idle = room // sum(runner.page_bytes + runner.window_page_bytes for runner in runners)
+        idle = _idle_bytes(runners) // max(1, sum(runner.page_bytes + runner.window_page_bytes for runner in runners))
     request = size.pages if idle >= size.pages else max(int(_REQUEST_SHARE * idle), pages_for(size.max_model_len))
-    return [
-        WindowPool(size.pages, idle, runner.window, window_pages, request)
-        if runner.window
-        else PagePool(size.pages, idle, request)
-        for runner, window_pages in zip(runners, size.window_pages, strict=True)
-    ]
+
+    def pool(runner: RunnerInfo, window_pages: int) -> PagePool:
+        if runner.state_bytes:
+            keep_saved = _idle_states(config, runners)
+            return StatePool(size.pages, idle, size.live_states, size.saved_states, keep_saved, request)
+        if runner.window:
+            return WindowPool(size.pages, idle, runner.window, window_pages, request)
+        return PagePool(size.pages, idle, request)
+
+    return list(map(pool, runners, size.window_pages))
+
+
+def _idle_bytes(runners: list[RunnerInfo]) -> int:
+    return _IDLE_CACHE_BYTES + int(_IDLE_SHARE * runners[0].weight_bytes)
+
+
+def _size_states(config: EngineConfig, runners: list[RunnerInfo], memory: int) -> tuple[int, int]:
+    """Live states and saved ones. Where memory is short, fewer sequences run at once."""
+    if not (state_bytes := sum(runner.state_bytes for runner in runners)):
+        return 0, 0
+    live_bytes = state_bytes + sum(runner.log_bytes for runner in runners)
+    room = min(int(_LIVE_SHARE * memory), memory - _LEAST_SAVED * state_bytes)
+    live = max(1, min(config.max_sequences, config.max_rows, room // live_bytes))
+    affordable = (memory - live * live_bytes) // state_bytes
+    return live, max(_LEAST_SAVED, min(affordable, live + _idle_states(config, runners)))
+
+
+def _idle_states(config: EngineConfig, runners: list[RunnerInfo]) -> int:
+    """They may take as much memory as idle pages may."""
+    room = sys.maxsize if runners[0].on_gpu else _idle_bytes(runners)
+    if config.kv_cache_tokens:
+        room = pages_for(config.kv_cache_tokens) * sum(runner.page_bytes for runner in runners)
+    return max(_LEAST_IDLE_STATES, room // sum(runner.state_bytes for runner in runners))
 
 
 def _window_pages(config: EngineConfig, runner: RunnerInfo, pages: int, spare: int) -> int:

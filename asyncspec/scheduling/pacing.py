@@ -6,11 +6,8 @@ Sequences with such a guide take turns, and get at most half of the time while a
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
-from asyncspec.scheduling.sequence import Group, Sequence
-
-S = TypeVar("S", bound=Sequence)
+from asyncspec.scheduling.sequence import Group, S
 
 _ALLOWANCE = 0.05  # seconds of a step for all slow guides; the last to run may overdraw it
 _CUTOFF = 0.25  # seconds in one pass, after which a guide that has suddenly turned slow loses the rest of its picks

@@ -3,17 +3,20 @@
 Only a whole page of committed tokens is ever named and shared, so nothing writes to a shared page.
 """
 
+import sys
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from hashlib import blake2b
 
-from asyncspec.scheduling.sequence import Sequence
+from asyncspec.scheduling.sequence import S, Sequence
 from asyncspec.scheduling.store import PageStore
-from asyncspec.types.plan import PAGE_SIZE, pages_for
+from asyncspec.types.plan import PAGE_SIZE, Plan, Run, pages_for
+from asyncspec.types.runner import RunnerInfo
 
 
 class PagePool:
-    windowed = False
+    windowed = stateful = False
+    seats = sys.maxsize
 
     def __init__(self, total: int, keep_idle: int | None = None, request_limit: int | None = None) -> None:
         """`request_limit` is the most pages that one request may hold, or add to those that take memory."""
@@ -29,8 +32,12 @@ class PagePool:
 
     @property
     def pressure(self) -> int:
-        """How full the pool is, out of `total`, by whichever kind of page is the nearest to running out."""
+        """How full the pool is, out of `total`, by whichever kind of memory is the nearest to running out."""
         return self.used
+
+    def filled_bytes(self, info: RunnerInfo) -> tuple[int, int]:
+        """The memory of the pages, and of the states, that sequences hold or the prefix cache has."""
+        return self._store.filled * info.page_bytes, 0
 
     def admits(self, sequence: Sequence, running: Collection[Sequence]) -> bool:
         """Whether it fits, with a spare page for each running sequence so as not to preempt at once."""
@@ -60,13 +67,34 @@ class PagePool:
         """Advances the sequence over cached pages. Returns how many tokens that saved."""
         return self._skip(sequence, self._cached(sequence))
 
+    def next_page(self, sequence: Sequence) -> bytes | None:
+        """The name of the page that the sequence fills next, if it could come from the cache."""
+        index = sequence.computed // PAGE_SIZE
+        return page_digest(sequence, index) if (index + 1) * PAGE_SIZE <= sequence.reusable else None
+
+    def leader(self, sequence: S, others: Iterable[S]) -> S:
+        """One of the others, if it is ahead on a prefix that they share and should run in its place; else itself."""
+        return sequence
+
+    def plan(self, runs: Mapping[S, Run]) -> Plan:
+        """What the runner must then be given."""
+        return list(runs.values())
+
     def publish(self, sequence: Sequence, since: int) -> None:
         """Offers to the cache the pages that were completed after position `since`. The computed tokens are final."""
         for index in range(since // PAGE_SIZE, sequence.computed // PAGE_SIZE):
             self._store.name(sequence.pages[index], page_digest(sequence, index))
 
+    def _merge_pages(self, sequence: Sequence, since: int) -> None:
+        """Publishes for a pool whose hits can fall short of the cached pages."""
+        for index in range(since // PAGE_SIZE, sequence.computed // PAGE_SIZE):
+            sequence.pages[index] = self._store.merge(sequence.pages[index], page_digest(sequence, index))
+            sequence.kept_pages = min(sequence.kept_pages, index)
+
     def _extend(self, sequence: Sequence, tokens: int) -> int:
         if sequence.seat is None:
+            if self._seats == self.seats and not self._free_seats:
+                return sequence.computed
             sequence.seat = self._free_seats.pop() if self._free_seats else self._seats
             self._seats = max(self._seats, sequence.seat + 1)
         store = self._store
@@ -96,12 +124,6 @@ class PagePool:
             sequence.computed = (index + 1) * PAGE_SIZE
             sequence.kept_pages = min(sequence.kept_pages, index)
         return sequence.computed - before
-
-
-def next_digest(sequence: Sequence) -> bytes | None:
-    """The name of the page that the sequence fills next, if it could come from the cache."""
-    index = sequence.computed // PAGE_SIZE
-    return page_digest(sequence, index) if (index + 1) * PAGE_SIZE <= sequence.reusable else None
 
 
 def page_digest(sequence: Sequence, index: int) -> bytes:

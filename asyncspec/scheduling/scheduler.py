@@ -1,15 +1,13 @@
 """Which sequences run in a step, and how many of their tokens. Drafts are added afterwards, in what room is left."""
 
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import Generic
 
 from asyncspec.scheduling.costs import CostModel, RunSize
-from asyncspec.scheduling.pages import PagePool, next_digest
-from asyncspec.scheduling.sequence import Sequence
+from asyncspec.scheduling.pages import PagePool
+from asyncspec.scheduling.sequence import S, Sequence
 from asyncspec.scheduling.shares import Share, Shares
 from asyncspec.types.plan import PAGE_SIZE
-
-S = TypeVar("S", bound=Sequence)
 
 # Prefill may make a step this many times as long as decoding alone would: running streams slow down by at most
 # that, and prompts get most of the time.
@@ -27,9 +25,10 @@ class Scheduler(Generic[S]):
         self.running = self._shares.running  # oldest first; each has the pages to run at least one token
         self.preemptions = 0
         self.costs = costs
-        self._max_sequences = min(max_sequences, max_rows)
+        self._max_sequences = min(max_sequences, max_rows, pool.seats)
         self.max_rows = max_rows
         self._shortest_first = False
+        self._begun: dict[S, None] = {}  # prompts that have had rows, as an ordered set
 
     def add(self, sequence: S) -> None:
         self._shares.add(sequence)
@@ -37,6 +36,7 @@ class Scheduler(Generic[S]):
     def remove(self, sequence: S) -> None:
         """Frees its pages. It may be added again, and then recomputes whatever has left the cache."""
         self._shares.remove(sequence)
+        self._begun.pop(sequence, None)
         self.pool.shrink(sequence, 0)
 
     def schedule(self, on_preempt: Callable[[S], None]) -> dict[S, int]:
@@ -53,7 +53,7 @@ class Scheduler(Generic[S]):
         since, sequence.computed = sequence.computed, computed
         if computed > sequence.reached:
             sequence.reached = computed
-        if since // PAGE_SIZE != computed // PAGE_SIZE:
+        if since // PAGE_SIZE != computed // PAGE_SIZE or self.pool.stateful:
             self.pool.publish(sequence, since)
         if len(sequence.pages) * PAGE_SIZE >= len(sequence.tokens) + PAGE_SIZE:
             self.pool.shrink(sequence, len(sequence.tokens))
@@ -118,17 +118,22 @@ class Scheduler(Generic[S]):
 
         chunks: dict[S, int] = {}
         started: set[Hashable] = set()
-        for sequence in prompts:
+        begun = self._begun = {each: None for each in prompts if each in self._begun}
+        for prompt in prompts:
             if not rows:
                 break
+            if prompt in chunks:
+                continue
             if not self.pool.windowed:
-                self._catch_up(sequence)
-            if work := sequence.shared_work or next_digest(sequence):
+                self._catch_up(prompt)
+            if (sequence := self.pool.leader(prompt, begun)) in chunks:
+                continue
+            if work := sequence.shared_work or self.pool.next_page(sequence):
                 if work in started:  # another prompt begins the same way: wait a step, and share its pages
                     continue
                 started.add(work)
             end = self.pool.grow(sequence, sequence.computed + min(rows, sequence.runnable))
-            chunks[sequence] = end - sequence.computed
+            chunks[sequence], begun[sequence] = end - sequence.computed, None
             rows -= chunks[sequence]
             if chunks[sequence] == sequence.pending:
                 self._shares.end_turn(sequence)

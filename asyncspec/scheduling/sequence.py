@@ -1,6 +1,7 @@
 """A run of tokens and the pages that hold their keys and values."""
 
 from collections.abc import Hashable
+from typing import TypeVar
 
 from asyncspec.types.plan import PAGE_SIZE, Row, Run, Sampling
 
@@ -30,6 +31,7 @@ class Sequence:
         self.salt = salt
         self.group = group or Group()
         self.prompt_length = len(tokens)
+        self.preamble = 0  # leading tokens that other prompts are likely to have too
         self.computed = 0
         self.pages: list[int] = []
         self.digests: list[bytes] = []  # the prefix cache's name for each whole page of `tokens`, filled on demand
@@ -47,6 +49,11 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def settled(self) -> int:
+        """How many leading tokens are never run again. The last may be, if its pick is taken back."""
+        return len(self.tokens) - 1
 
     @property
     def has_progressed(self) -> bool:
@@ -93,3 +100,6 @@ class Sequence:
             kept_pages,
             kept_output,
         )
+
+
+S = TypeVar("S", bound=Sequence)

@@ -5,12 +5,10 @@ from collections import deque
 from collections.abc import Container, Iterator
 from itertools import count
 from operator import attrgetter
-from typing import Generic, TypeVar
+from typing import Generic
 
-from asyncspec.scheduling.sequence import Group, Sequence
+from asyncspec.scheduling.sequence import Group, S
 from asyncspec.types.plan import pages_for
-
-S = TypeVar("S", bound=Sequence)
 
 _RANK = attrgetter("rank")
 

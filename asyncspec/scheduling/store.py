@@ -1,6 +1,7 @@
-"""Numbered pages of one kind. Each is held by sequences, or idle in the prefix cache, or blank."""
+"""Numbered pages of one kind, or saved states. Each is held by sequences, or idle in the prefix cache, or blank."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 
 class PageStore:
@@ -9,6 +10,7 @@ class PageStore:
         self.total = total
         self._keep_idle = total if keep_idle is None else keep_idle
         self.touched = 0  # pages from this one up have never been used
+        self.on_evict: Callable[[bytes], None] = lambda digest: None
         self._blank: list[int] = []
         self._holders: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # longest idle first
@@ -26,6 +28,10 @@ class PageStore:
     def free(self) -> int:
         return self.total - len(self._holders)
 
+    @property
+    def filled(self) -> int:
+        return self.touched - len(self._blank)
+
     def take(self, thrifty: bool = False) -> int:
         """A page to write to. One must be free. A thrifty taker gets a fresh one only if none is idle."""
         if self._blank:
@@ -35,7 +41,9 @@ class PageStore:
             self.touched += 1
         else:
             page = self._evict()
-            del self._by_digest[self._digest_of.pop(page)]
+            digest = self._digest_of.pop(page)
+            del self._by_digest[digest]
+            self.on_evict(digest)
         self._holders[page] = 1
         return page
 
@@ -62,6 +70,19 @@ class PageStore:
             return False
         self._digest_of[page] = digest
         return True
+
+    def merge(self, page: int, digest: bytes) -> int:
+        """Names a held page, or gives it up for its cached twin. A prefix may be computed twice, but is held once."""
+        if self.name(page, digest):
+            return page
+        self.drop(page)
+        return self.share(digest)
+
+    def forget(self, digest: bytes) -> None:
+        """Blanks the page of that name, if there is one. It must be idle."""
+        if (page := self._by_digest.pop(digest, None)) is not None:
+            del self._digest_of[page], self._idle[page]
+            self._blank.append(page)
 
     def _evict(self) -> int:
         return self._idle.popitem(last=False)[0]

@@ -12,6 +12,7 @@ from asyncspec.scheduling.pages import PagePool, page_digest
 from asyncspec.scheduling.sequence import Sequence
 from asyncspec.scheduling.store import PageStore
 from asyncspec.types.plan import PAGE_SIZE, pages_for
+from asyncspec.types.runner import RunnerInfo
 
 _SLACK = 2  # pages by which a hit may fall short of a prompt's end: templates rewrite that in the next turn
 _MARKED_SHARE = 0.75  # of the idle pages; the rest let a hit fall a little short, as it does after a preemption
@@ -41,6 +42,9 @@ class WindowPool(PagePool):
     @property
     def pressure(self) -> int:
         return max(self.used, self.total * self.window_store.used // self.window_store.total)
+
+    def filled_bytes(self, info: RunnerInfo) -> tuple[int, int]:
+        return super().filled_bytes(info)[0] + self.window_store.filled * info.window_page_bytes, 0
 
     def admits(self, sequence: Sequence, running: Collection[Sequence]) -> bool:
         """Prompts take their window pages chunk by chunk, so those that they have yet to take count too."""
@@ -95,11 +99,10 @@ class WindowPool(PagePool):
 
     def publish(self, sequence: Sequence, since: int) -> None:
         """Also takes back the pages behind the window. No rejected draft goes back beyond final tokens."""
+        self._merge_pages(sequence, since)
+        held, passed = sequence.window_pages, sequence.passed
         for index in range(since // PAGE_SIZE, sequence.computed // PAGE_SIZE):
-            digest = page_digest(sequence, index)
-            _merge(self._store, sequence.pages, index, digest)
-            sequence.kept_pages = min(sequence.kept_pages, index)
-            _merge(self.window_store, sequence.window_pages, index - sequence.passed, digest)
+            held[index - passed] = self.window_store.merge(held[index - passed], page_digest(sequence, index))
         if since // PAGE_SIZE != sequence.computed // PAGE_SIZE:
             self._slide(sequence)
 
@@ -121,13 +124,6 @@ class WindowPool(PagePool):
         """Takes back the window pages from this index on."""
         while sequence.passed + len(sequence.window_pages) > index:
             self.window_store.drop(sequence.window_pages.pop())
-
-
-def _merge(store: PageStore, pages: list[int], index: int, digest: bytes) -> None:
-    """Names a page, or swaps it for its cached twin. A prefix that lost its window is computed twice, but held once."""
-    if not store.name(pages[index], digest):
-        store.drop(pages[index])
-        pages[index] = store.share(digest)
 
 
 class _WindowStore(PageStore):

@@ -79,3 +79,5 @@ class Stats(Struct):
     prefix_cache_queries: int = 0  # in tokens
     prefix_cache_hits: int = 0
     speculation: Speculation = field(default_factory=Speculation)
+    page_bytes: int = 0  # these two are held by sequences or in the prefix cache, of the model and not a draft model
+    state_bytes: int = 0

@@ -21,7 +21,7 @@ class RunnerInfo(Struct, frozen=True):
     window: int | None = None
     window_page_bytes: int = 0
     # Recurrent layers have no keys and values. A sequence has one state for all of them instead; see StateUse.
-    state_bytes: int = 0
+    state_bytes: int = 0  # never with a window
     log_bytes: int = 0  # that a live state takes beyond those
     weight_bytes: int = 0
     reason: str = ""  # why the model is on the torch runner, as a clause

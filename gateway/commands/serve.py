@@ -13,10 +13,12 @@ from msgspec.structs import replace
 from tqdm import tqdm
 
 from asyncspec.engine.defaults import load_defaults
+from asyncspec.engine.loading import EngineInfo
 from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.models.files import ModelFiles
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
+from asyncspec.types.plan import pages_for
 from gateway.app import create_app
 from gateway.commands.loading import loaded
 from gateway.http.access import is_loopback
@@ -82,7 +84,7 @@ def _summary(service: Service, files: ModelFiles, listener: socket.socket) -> st
         "Model": info.model,
         "Runner": f"{info.runner.name} ({info.runner.hardware}){reason}",
         "Precision": info.runner.precision,
-        "Cache": f"{info.cache_tokens:,} tokens, up to {info.max_model_len:,} a request",
+        **_cache_rows(info),
         "Step": f"up to {info.max_sequences:,} sequences and {info.max_rows:,} tokens",
         "Drafters": ", ".join(drafters) or "none",
         **service.chat.summary,
@@ -94,6 +96,16 @@ def _summary(service: Service, files: ModelFiles, listener: socket.socket) -> st
         "API": f"http{address}/v1",
     }
     return "\n".join(f"{name:<10} {value}" for name, value in rows.items())
+
+
+def _cache_rows(info: EngineInfo) -> dict[str, str]:
+    rows, runner = {"Cache": f"{info.cache_tokens:,} tokens, up to {info.max_model_len:,} a request"}, info.runner
+    if runner.state_bytes:
+        pages = pages_for(info.cache_tokens) * runner.page_bytes
+        states = info.live_states * (runner.state_bytes + runner.log_bytes) + info.saved_states * runner.state_bytes
+        rows["Cache"] += f", in {pages / 1e6:,.0f} MB"
+        rows["States"] = f"{info.live_states:,} live and {info.saved_states:,} saved, in {states / 1e6:,.0f} MB"
+    return rows
 
 
 def _sampling_rows(service: Service, checkpoint: Checkpoint) -> dict[str, str]:

@@ -45,7 +45,9 @@ class _EngineCollector(Collector):
         gauges = [
             ("num_requests_running", "Sequences in the batch.", stats.running),
             ("num_requests_waiting", "Sequences in the queue.", stats.waiting),
-            ("kv_cache_usage_perc", "Share of pages in use, 0 to 1.", stats.pages_used / max(stats.pages_total, 1)),
+            ("kv_cache_usage_perc", "Share of the cache in use, 0 to 1.", stats.pages_used / max(stats.pages_total, 1)),
+            ("kv_cache_bytes", "Keys and values that requests hold, or the prefix cache.", stats.page_bytes),
+            ("state_cache_bytes", "Recurrent states that requests hold, or the prefix cache.", stats.state_bytes),
             ("spec_decode_draft_length", "Recent mean of guesses per sequence and step.", stats.draft_length),
         ]
         counters = [

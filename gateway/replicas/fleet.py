@@ -19,7 +19,7 @@ from gateway.replicas.wire import Address
 Finder = Callable[[], Awaitable[list[Address]]]  # the replicas that are running now
 
 _SEARCH_SECONDS = 2.0
-_GAUGES = ("running", "waiting", "pages_used", "pages_total")
+_GAUGES = ("running", "waiting", "pages_used", "pages_total", "page_bytes", "state_bytes")
 _COUNTERS = [field.name for field in fields(Stats) if field.type is int and field.name not in _GAUGES]
 
 

@@ -16,6 +16,11 @@ def runner(full, sliding=0, window=None):
     return RunnerInfo("none", "none", "none", 1 << 17, full * LAYER, False, window, sliding * LAYER)
 
 
+def hybrid(on_gpu=False):
+    """Of Qwen3.5-0.8B's sizes."""
+    return RunnerInfo("none", "none", "none", 1 << 17, 3 * LAYER, on_gpu, state_bytes=19 << 20, log_bytes=8 << 20)
+
+
 def size(runners, memory, **settings):
     return size_cache(EngineConfig(model="model", **settings), runners, memory)
 
@@ -66,6 +71,43 @@ def test_window_pages_do_not_grow_with_the_context():
 def test_too_little_memory_is_refused():
     with pytest.raises(StartupError, match="too little memory"):
         size([runner(0, 32, 4096)], LAYER)
+
+
+def test_states_take_what_the_seats_and_the_idle_limit_need():
+    cache = size([hybrid()], 64 * GIB)
+    assert (cache.live_states, cache.saved_states) == (64, 64 + 256 // 19)
+    assert size([hybrid()], 64 * GIB, kv_cache_tokens=1024).saved_states == 64 + 8
+    assert size([hybrid(on_gpu=True)], 64 * GIB).saved_states > 1000
+
+
+@pytest.mark.parametrize(
+    ("settings", "tokens", "live"),
+    [({}, GIB // 2 // (12 << 10), 14), ({"max_model_len": 70_000}, 70_000, 5), ({"kv_cache_tokens": 1024}, 1024, 28)],
+)
+def test_states_leave_pages_half_of_the_memory_or_what_was_asked_for(settings, tokens, live):
+    cache = size([hybrid()], GIB, **settings)
+    assert tokens <= cache.pages * PAGE_SIZE <= 1.1 * tokens
+    assert cache.live_states == live
+
+
+def test_memory_that_cannot_hold_the_states_of_one_sequence_is_refused():
+    with pytest.raises(StartupError, match=f"too little for one page and {65 << 20} bytes of states"):
+        size([hybrid()], 60 << 20, kv_cache_memory_bytes=60 << 20)
+
+
+def test_pages_and_states_together_fit_their_memory():
+    chance = random.Random(0)
+    for _ in range(200):
+        runners = [hybrid(chance.random() < 0.5), *chance.choice([[], [hybrid()], [runner(8)]])]
+        chance.shuffle(runners)
+        memory = int(2 ** chance.uniform(28, 36))
+        cache = size(runners, memory, max_num_seqs=chance.choice([1, 64]))
+        states = cache.live_states + cache.saved_states
+        assert min(cache.pages, cache.live_states, cache.saved_states) > 0
+        assert memory >= sum(
+            cache.pages * info.page_bytes + states * info.state_bytes + cache.live_states * info.log_bytes
+            for info in runners
+        )
 
 
 def test_the_cache_fits_its_memory_and_holds_the_longest_sequence():

@@ -5,15 +5,10 @@ import pytest
 from asyncspec.scheduling.sequence import Sequence
 from asyncspec.scheduling.window import WindowPool
 from asyncspec.types.plan import PAGE_SIZE, pages_for
-from tests.ledger import LedgerEngine, LedgerRunner
-from tests.simulation import VOCAB
+from tests.ledger import LedgerEngine, LedgerRunner, text
 
 WINDOW = 64
 ROWS = 48
-
-
-def text(seed, length):
-    return random.Random(seed).choices(range(1, VOCAB), k=length)
 
 
 def touched(runner):
@@ -49,24 +44,7 @@ def test_every_row_sees_its_whole_window_whatever_happens(monkeypatch, seed):
         max_num_seqs=chance.choice([2, 8]),
         num_speculative_tokens=chance.choice([3, 20]),
     )
-    prompts, live, paused = [text(seed, 200)], [], []
-    for _ in range(150):
-        live = [choice for choice in live if not choice.finish_reason]
-        action = chance.random()
-        if action < 0.2 and len(live) < 8:
-            prompt = chance.choice(prompts)[: chance.randrange(1, 260)] + text(action, chance.choice([0, 1, 50]))
-            scored = chance.choice([None, None, None, 0])
-            live += engine.add(prompt, chance.randrange(1, 90), n=chance.choice([1, 1, 3]), prompt_logprobs=scored)
-            prompts.append(live[-1].tokens)
-        elif action < 0.25 and live:
-            paused.append(live.pop(chance.randrange(len(live))))
-            engine.core.remove(paused[-1])
-        elif action < 0.3 and paused:
-            live.append(paused.pop())
-            engine.core.add(live[-1])
-        if engine.core.busy:
-            engine.step()
-    engine.finish()
+    engine.run_at_random(chance, seed)
 
 
 @pytest.mark.parametrize("window", [1, 16, 17, 50])

@@ -35,6 +35,11 @@ class _DraftSequence(Sequence):
     """The tokens of a choice that the draft model has been given. It catches up only when a guess is wanted."""
 
     committed = 0  # how many of the computed tokens are known to be the choice's own, not guesses
+    context = 0  # how many of all its tokens are
+
+    @property
+    def settled(self) -> int:
+        return self.context - 1
 
 
 class DraftModel:
@@ -66,10 +71,15 @@ class DraftModel:
         if not runs:
             return {}
 
-        self.runner.forward(list(runs.values()))
-        all_picks = self.runner.pick(
-            [[draft.mask(len(draft.tokens)) for _ in run.rows] for draft, run in runs.items()]
-        )()
+        try:
+            self.runner.forward(self.pool.plan({self._sequences[draft.choice]: run for draft, run in runs.items()}))
+            all_picks = self.runner.pick(
+                [[draft.mask(len(draft.tokens)) for _ in run.rows] for draft, run in runs.items()]
+            )()
+        except Exception:  # what the runner remembers of them is now unknown
+            for draft in runs:
+                self.pool.shrink(self._sequences.pop(draft.choice), 0)
+            raise
         guesses = {}
         for (draft, run), picks in zip(runs.items(), all_picks, strict=True):
             self._sequences[draft.choice].computed += len(run.tokens)
@@ -101,10 +111,11 @@ class DraftModel:
         choice = draft.choice
         if not (sequence := self._sequences.get(choice)):
             sequence = self._sequences[choice] = _DraftSequence(list(choice.tokens), choice.salt)
-            sequence.prompt_length = choice.prompt_length
+            sequence.prompt_length, sequence.preamble = choice.prompt_length, choice.preamble
             sequence.committed = self.pool.reuse(sequence)
         sequence.tokens += choice.tokens[len(sequence.tokens) :]
         sequence.tokens[draft.context :] = draft.tokens
+        sequence.context = draft.context
 
         start = sequence.computed
         end = self.pool.grow(sequence, min(len(sequence.tokens), start + max_rows))
