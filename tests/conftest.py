@@ -1,3 +1,4 @@
+import functools
 import logging
 import os
 import signal
@@ -10,6 +11,7 @@ from asyncspec.models.tokenizer import Tokenizer
 from tests.cores import open_rig
 from tests.hub import mock_hub
 from tests.models import save_tiny_model, sentencepiece_tokenizer, smollm
+from tests.runners.cpu.variants import MODELS
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
@@ -45,6 +47,18 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_sentencepiece_model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("sentencepiece"), tokenizer=sentencepiece_tokenizer())
+
+
+@pytest.fixture(scope="session")
+def variants(tmp_path_factory):
+    """A function from a name in MODELS to a checkpoint."""
+
+    @functools.cache
+    def saved(name):
+        family, options = MODELS[name]
+        return save_tiny_model(tmp_path_factory.mktemp(family), family, **{"initializer_range": 0.12} | options)
+
+    return saved
 
 
 @pytest.fixture(scope="session")
