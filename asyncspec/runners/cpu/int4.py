@@ -24,7 +24,7 @@ def choose_layouts(places: dict[Weight, Place]) -> dict[Place, Layout]:
     """Starts with four bits everywhere, and adds a fifth and a sixth where they remove the most harm for their size."""
     shapes = defaultdict(list)
     for weight, place in places.items():
-        if place.role != "router":
+        if place.role not in ("router", "control"):
             shapes[place].append(weight.shape)
     sizes = {place: sum(rows * columns for rows, columns in each) for place, each in shapes.items()}
     spare = sum(

@@ -15,7 +15,7 @@ from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
 from asyncspec.types.events import Logprob
 from asyncspec.types.mask import Mask
-from asyncspec.types.plan import Picks, Plan, Row, Run, Sampling
+from asyncspec.types.plan import Picks, Plan, Row, Run, Sampling, StateUse
 from asyncspec.types.runner import RunnerInfo
 
 INSTRUCTION_SET_VARIABLE = "ASYNCSPEC_INSTRUCTION_SET"
@@ -60,20 +60,26 @@ class NativeRunner:
             weight_bytes=sum(matrix.size for matrix in self._native.matrices()),
             window=architecture.window,
             window_page_bytes=self._native.window_page_bytes(),
+            state_bytes=self._native.state_bytes(),
+            log_bytes=self._native.log_row_bytes() * config.log_rows,
             queues=True,
         )
+        self._log_rows = config.log_rows
         self._wants_logprobs: list[bool] = []  # of each run of the step
 
     def cache_bytes(self) -> int:
         return int(available_memory() * _CACHE_SHARE)
 
     def allocate(self, pages: int, window_pages: int = 0, live_states: int = 0, saved_states: int = 0) -> None:
+        info = self.info
         try:
-            self._native.allocate(pages, window_pages)
+            self._native.allocate(pages, window_pages, live_states, saved_states, self._log_rows)
         except (MemoryError, TypeError):  # TypeError means that a count overflows a C++ int
-            size = pages * self.info.page_bytes + window_pages * self.info.window_page_bytes
+            size = pages * info.page_bytes + window_pages * info.window_page_bytes
+            size += (live_states + saved_states) * info.state_bytes + live_states * info.log_bytes
             raise StartupError(f"There is no room for a cache of {size:,} bytes.") from None
-        self.forward([Run([0], 0, [0], [Row(key=0)], Sampling(), window_pages=[0] if self.info.window else [])])
+        state = StateUse(live=0, since=0, until=1) if info.state_bytes else None
+        self.forward([Run([0], 0, [0], [Row(key=0)], Sampling(), window_pages=[0] if info.window else [], state=state)])
         self.pick([[None]])()
 
     def forward(self, plan: Plan) -> None:

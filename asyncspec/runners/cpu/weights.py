@@ -40,10 +40,11 @@ class Weights:
         layouts = choose_layouts(places) if quantization == "int4" else {}
         self.tables = {}
         for weight, place in places.items():
-            exact = (
-                quantization == "none" or place.role == "router"
-            )  # a slight change of its scores changes the experts
-            self.tables[weight] = _table(weight, tensors[weight.name], None if exact else layouts.get(place, "int8"))
+            tensor = tensors[weight.name]
+            # A slight change of a router's scores changes the experts. A control is tiny, and scales a whole result.
+            exact = quantization == "none" or place.role == "router"
+            exact |= place.role == "control" and not isinstance(tensor.dtype, Encoding)
+            self.tables[weight] = _table(weight, tensor, None if exact else layouts.get(place, "int8"))
         self.bytes = sum(table.bytes for table in self.tables.values())
         self.tables.setdefault(embedding, self.tables[head])
 
@@ -59,8 +60,11 @@ class Weights:
         return " + ".join(name for name, _ in sizes.most_common())
 
     def vector(self, weight: Weight) -> list[float]:
-        row, first = divmod(weight.offset, weight.whole[-1])
-        values = self._tensors[weight.name].floats(row, 1)[0, first :: weight.strides[0]][: weight.shape[0]]
+        """All its numbers, in order, whatever its shape."""
+        places = weight.offset + np.dot(weight.strides, np.indices(weight.shape).reshape(len(weight.shape), -1))
+        rows, columns = np.divmod(places, weight.whole[-1])
+        first = int(rows[0])
+        values = self._tensors[weight.name].floats(first, int(rows[-1]) + 1 - first)[rows - first, columns]
         if not np.isfinite(values).all():
             raise RuntimeError(f"{weight.name} holds a number that is not finite")
         return list(values.tolist())

@@ -26,12 +26,16 @@ struct LayerCache {
   std::byte* data = nullptr;
 };
 
-// Pages that each hold 16 tokens of several layers: of those with a window, or of the others.
+// Pages that each hold 16 tokens of several attention layers: of those with a window, or of the others.
 class Cache {
  public:
   Cache(const std::vector<Layer>& layers, bool sliding, Dtype dtype) {
     for (const Layer& layer : layers) {
-      const SelfAttention& attention = layer.attention;
+      if (!layer.mixer.attention) {
+        layers_.emplace_back(), offsets_.emplace_back();
+        continue;
+      }
+      const SelfAttention& attention = *layer.mixer.attention;
       const int dims = attention.head_dim;
       layers_.push_back({dtype, dims * kPageSize, (dims + round_up(dims, kSlice)) * kPageSize * size_of(dtype)});
       offsets_.push_back(attention.shares ? offsets_.at(*attention.shares) : page_bytes_);

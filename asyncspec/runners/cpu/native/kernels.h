@@ -20,6 +20,7 @@
 #include "cache.h"
 #include "matrix.h"
 #include "plan.h"
+#include "states.h"
 
 namespace asyncspec {
 
@@ -48,6 +49,10 @@ struct Kernels {
   // kernels/attention.h
   void (*write_kv)(const Attention& attention, int row);
   void (*attend)(const Attention& attention, Queries queries, bool fetched, Queries upcoming, float* scores);
+
+  // kernels/recurrence.h
+  void (*gate_by_sigmoid)(float* values, const float* gates, int count);
+  void (*recur)(const Recurrence& task, float* scratch);
 
   // kernels/logits.h
   void (*apply_mask)(float* logits, int count, Mask mask);

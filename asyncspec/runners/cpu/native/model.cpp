@@ -1,15 +1,9 @@
 #include "model.h"
 
-#include <stdexcept>
-
 namespace asyncspec {
 namespace {
 
 constexpr int kTaskTiles = 16;  // the most query tiles in a task; they share one fetch of their keys and values
-
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
 
 bool all_below(const std::vector<int>& values, int limit) {
   return std::all_of(values.begin(), values.end(), [&](int value) { return 0 <= value && value < limit; });
@@ -22,12 +16,12 @@ int largest(const Architecture& arch, const Size& size) {
   return most;
 }
 
-int qkv_size(const Layer& layer) {
-  const Matrix& last = layer.attention.qkv.back();
+int projected_size(const Layer& layer) {
+  const Matrix& last = layer.mixer.inputs.back();
   return last.first_output + last.blocks * kBlock;
 }
 
-int attended_size(const Layer& layer) { return layer.attention.q_size(); }
+int mixed_size(const Layer& layer) { return layer.mixer.output.inputs; }
 
 int gated_size(const Layer& layer) {
   return std::max(layer.dense ? layer.dense->mlp.down.inputs : 0, layer.input ? layer.input->output.inputs : 0);
@@ -35,7 +29,7 @@ int gated_size(const Layer& layer) {
 
 int input_size(const Layer& layer) {
   const int expert_size = layer.mixture ? layer.mixture->experts[0].down.inputs : 0;
-  return std::max({layer.attention.qkv[0].inputs, attended_size(layer), gated_size(layer), expert_size});
+  return std::max({layer.mixer.inputs[0].inputs, mixed_size(layer), gated_size(layer), expert_size});
 }
 
 }  // namespace
@@ -46,17 +40,18 @@ Model::Model(Architecture described, Dtype cache_dtype, const Kernels& kernels, 
       pool(pool),
       cache(arch.layers, false, cache_dtype),
       window_cache(arch.layers, true, cache_dtype),
+      states(arch.layers),
       multiplier_(kernels, *pool, arch, largest(arch, input_size)),
       experts_(multiplier_, arch.layers),
       residual_(arch.hidden_size()),
       layer_inputs_(arch.layer_embedding ? 2 * round_up(arch.layer_embedding->table.inputs, kGroup) : 0),
-      qkv_(largest(arch, qkv_size)),
-      attended_(largest(arch, attended_size)),
+      projected_(largest(arch, projected_size)),
+      mixed_(largest(arch, mixed_size)),
       gated_(largest(arch, gated_size)),
       sum_(arch.hidden_size()),
       branch_(arch.hidden_size()) {
   for (int index = 0; index < std::ssize(arch.layers); ++index) {
-    const SelfAttention& attention = arch.layers[index].attention;
+    const SelfAttention attention = arch.layers[index].mixer.attention.value_or(SelfAttention{});
     if (attention.slides()) window_ = std::max(window_, attention.window);
     if (!attention.shares) last_writer_ = index;
     const auto same = [&](const Rotations& rotations) { return rotations.rope == attention.rope; };
@@ -74,14 +69,16 @@ void Model::link_matrices() {
   const auto link = [&](Matrix& matrix) { matrix.next = std::exchange(next, &matrix); };
   for (auto layer = arch.layers.rbegin(); layer != arch.layers.rend(); ++layer) {
     if (layer->input) link(layer->input->output), link(layer->input->gate);
+    if (layer->dense) link(layer->dense->mlp.down);
     if (layer->mixture) {
       for (Mlp& expert : layer->mixture->experts) expert.down.next = next;
       next = layer->mixture->router.next = &layer->mixture->router;
     }
-    if (layer->dense) link(layer->dense->mlp.down), link(layer->dense->mlp.gate_up);
+    if (layer->dense && layer->dense->gate) link(*layer->dense->gate);
+    if (layer->dense) link(layer->dense->mlp.gate_up);
     if (layer->dense && layer->dense->mlp.split()) link(layer->dense->mlp.up);
-    link(layer->attention.output);
-    std::for_each(layer->attention.qkv.rbegin(), layer->attention.qkv.rend(), link);
+    link(layer->mixer.output);
+    std::for_each(layer->mixer.inputs.rbegin(), layer->mixer.inputs.rend(), link);
   }
   if (arch.layer_embedding) link(arch.layer_embedding->projection);
 }
@@ -89,20 +86,22 @@ void Model::link_matrices() {
 void Model::forward(const Plan& plan) {
   require(!plan.empty(), "A plan needs at least one run.");
   for (const Run& run : plan) check(run);
+  states.check(plan);
   embed(plan);
   for (int index = 0; index < std::ssize(arch.layers); ++index) {
-    start_layer(index);
-    if (index == last_writer_) keep_rows_with_logits(plan);
+    const Mixer& mixer = arch.layers[index].mixer;
+    for (const Matrix& part : mixer.inputs) multiply(residual_, mixer.norm, part, Epilogue::store, projected_);
+    mixer.attention ? cache_keys_and_values(index) : recur(index, plan);
+    if (index == last_writer_) keep_rows_with_logits(plan, mixer.attention ? projected_ : mixed_);
     if (rows() == 0) return;
-    attend(attention_of(index));
+    if (mixer.attention) attend(attention_of(index));
     finish_layer(index);
   }
 }
 
 void Model::check(const Run& run) const {
   require(!run.tokens.empty() && run.rows.size() <= run.tokens.size(), "A run needs a token, and one for each row.");
-  const int64_t end = run.start + std::ssize(run.tokens);
-  require(run.start >= 0 && std::ssize(run.pages) == divide_up<int64_t>(end, kPageSize),
+  require(run.start >= 0 && std::ssize(run.pages) == divide_up<int64_t>(run.end(), kPageSize),
           "A run's pages must be exactly those that hold its positions.");
   const int64_t dropped = std::ssize(run.pages) - std::ssize(run.window_pages);
   require(!window_ || (0 <= dropped && dropped <= std::max(0, run.start - window_ + 1) / kPageSize),
@@ -127,7 +126,7 @@ void Model::embed(const Plan& plan) {
       window_locations_.push_back({run.start + i, run.window_pages.data(), dropped});
     }
   }
-  for (Rows* buffer : {&residual_, &layer_inputs_, &qkv_, &attended_, &gated_, &sum_, &branch_})
+  for (Rows* buffer : {&residual_, &layer_inputs_, &projected_, &mixed_, &gated_, &sum_, &branch_})
     buffer->reserve(rows());
   for (Rotations& rotations : rotations_) rotations.rows.reserve(rows());
   multiplier_.for_each_row(rows(), [&](int row, int) {
@@ -156,31 +155,46 @@ void Model::embed_for_layers(const LayerEmbedding& embedding, const std::vector<
 }
 
 Attention Model::attention_of(int index) const {
-  const SelfAttention& layer = arch.layers[index].attention;
-  if (layer.slides()) return {layer, window_cache.layer(index), window_locations_.data(), qkv_, attended_};
-  return {layer, cache.layer(index), locations_.data(), qkv_, attended_};
+  const SelfAttention& layer = *arch.layers[index].mixer.attention;
+  if (layer.slides()) return {layer, window_cache.layer(index), window_locations_.data(), projected_, mixed_};
+  return {layer, cache.layer(index), locations_.data(), projected_, mixed_};
 }
 
-// Runs a layer up to the point where its keys and values are in the cache.
-void Model::start_layer(int index) {
+void Model::cache_keys_and_values(int index) {
   const Attention attention = attention_of(index);
   const SelfAttention& layer = attention.layer;
   const Rows& rotations = rotations_[rotations_of_[index]].rows;
   const int kv_heads = layer.shares ? 0 : layer.kv_heads, rotated = layer.heads + kv_heads;
-  for (const Matrix& part : layer.qkv) multiply(residual_, layer.norm, part, Epilogue::store, qkv_);
   multiplier_.for_each_row(rows(), [&](int row, int) {
     for (int h = 0; h < rotated + kv_heads; ++h) {
       const Norm& norm = h < layer.heads ? layer.query_norm : h < rotated ? layer.key_norm : layer.value_norm;
-      normalize(qkv_[row] + h * layer.head_dim, norm);
+      normalize(projected_[row] + h * layer.head_dim, norm);
     }
-    kernels.apply_rope(qkv_[row], rotated, layer.head_dim, rotations[row], int(layer.rope.frequencies.size()));
+    kernels.apply_rope(projected_[row], rotated, layer.head_dim, rotations[row], int(layer.rope.frequencies.size()));
     if (!layer.shares) kernels.write_kv(attention, row);
   });
 }
 
-// Drops the rows that need no logits. Once their last keys and values are cached, nothing else needs them.
-void Model::keep_rows_with_logits(const Plan& plan) {
-  std::vector<const Rows*> buffers = {&residual_, &layer_inputs_, &qkv_};
+// A task is one value head of one run. Each thread's share has the same part of every run, however long each is.
+void Model::recur(int index, const Plan& plan) {
+  const DeltaNet& net = *arch.layers[index].mixer.delta_net;
+  const int runs = int(plan.size());
+  std::vector<int> first_rows = {0};
+  for (const Run& run : plan) first_rows.push_back(first_rows.back() + int(run.tokens.size()));
+  const size_t room = Recurrence::scratch_size(net);
+  scratch_.reserve(room * pool->threads());
+  pool->for_each(runs * net.value_heads, [&](int task, int thread) {
+    const int head = task / runs, run = task % runs;
+    kernels.recur(
+        {net, head, arch.norm_epsilon, {states, index, head, net}, plan[run], first_rows[run], projected_, mixed_},
+        scratch_.data() + thread * room);
+  });
+}
+
+// Drops the rows that need no logits. Once the last page or state has them, nothing else needs them. `pending` is what
+// the layer has yet to read.
+void Model::keep_rows_with_logits(const Plan& plan, const Rows& pending) {
+  std::vector<const Rows*> buffers = {&residual_, &layer_inputs_, &pending};
   for (const Rotations& rotations : rotations_) buffers.push_back(&rotations.rows);
   size_t kept = 0, first = 0;
   for (const Run& run : plan) {
@@ -215,13 +229,17 @@ void Model::attend(const Attention& attention) {
     }
   }
   const size_t room = size_t(kTileQueries) * positions;
-  scores_.reserve(room * pool->threads());
+  scratch_.reserve(room * pool->threads());
   const int count = int(tasks.size());
   std::vector<int> expected(pool->threads(), -1);  // each thread's next task
   pool->for_each(count, [&](int task, int thread) {
     const int next = std::min(task + 1, count - 1);
     const bool fetched = std::exchange(expected[thread], next) == task;
-    kernels.attend(attention, tasks[task], fetched, tasks[next], scores_.data() + thread * room);
+    kernels.attend(attention, tasks[task], fetched, tasks[next], scratch_.data() + thread * room);
+  });
+  if (!layer.gated) return;
+  multiplier_.for_each_row(rows(), [&](int row, int) {
+    kernels.gate_by_sigmoid(mixed_[row], projected_[row] + layer.first_gate(), layer.q_size());
   });
 }
 
@@ -240,8 +258,8 @@ void Model::add_normalized(const Norm& norm, const Rows& target, const Rows& scr
 
 void Model::finish_layer(int index) {
   const Layer& layer = arch.layers[index];
-  add_normalized(layer.attention.post_norm, residual_, sum_,
-                 [&](const Rows& target) { multiply(attended_, {}, layer.attention.output, Epilogue::add, target); });
+  add_normalized(layer.mixer.post_norm, residual_, sum_,
+                 [&](const Rows& target) { multiply(mixed_, {}, layer.mixer.output, Epilogue::add, target); });
   add_normalized(layer.post_norm, residual_, sum_, [&](const Rows& target) { feed_forward(layer, target); });
   if (layer.input) {
     add_normalized(layer.input->post_norm, residual_, sum_,
@@ -250,16 +268,32 @@ void Model::finish_layer(int index) {
   if (layer.scale != 1) std::for_each(residual_[0], residual_[rows()], [&](float& value) { value *= layer.scale; });
 }
 
+// `sum` may be the residual, so both parts read that before either adds to it.
 void Model::feed_forward(const Layer& layer, const Rows& sum) {
-  if (const auto& dense = layer.dense) {
+  const auto& dense = layer.dense;
+  if (dense) {
     if (dense->mlp.split()) multiply(residual_, dense->norm, dense->mlp.up, Epilogue::store, gated_);
     multiply(residual_, dense->norm, dense->mlp.gate_up, dense->mlp.gating(), gated_);
-    add_normalized(dense->post_norm, sum, branch_,
-                   [&](const Rows& target) { multiply(gated_, {}, dense->mlp.down, Epilogue::add, target); });
+    if (dense->gate) weigh_rows(*dense);
   }
   if (const auto& mixture = layer.mixture) {
     add_normalized(mixture->post_norm, sum, branch_,
                    [&](const Rows& target) { experts_.run(*mixture, rows(), residual_, target); });
+  }
+  if (dense) {
+    const Epilogue epilogue = dense->gate ? Epilogue::add_share : Epilogue::add;
+    add_normalized(dense->post_norm, sum, branch_, [&](const Rows& target) {
+      multiplier_.multiply(rows(), gated_, {}, dense->mlp.down, epilogue, target, shares_.data());
+    });
+  }
+}
+
+void Model::weigh_rows(const Dense& dense) {
+  multiply(residual_, dense.norm, *dense.gate, Epilogue::store, branch_);
+  shares_.resize(rows());
+  for (int row = 0; row < rows(); ++row) {
+    shares_[row] = {row, 1};
+    kernels.gate_by_sigmoid(&shares_[row].weight, branch_[row], 1);
   }
 }
 
@@ -270,9 +304,9 @@ void Model::add_layer_input(const LayerInput& input, int index, const Rows& targ
   multiply(gated_, {}, input.output, Epilogue::add, target);
 }
 
-void Model::project(const std::vector<int>& states, const std::vector<int>& blocks, const Rows& logits) {
-  const auto state = [&](int row) { return residual_[states[row]]; };
-  const Tiles tiles = multiplier_.set_inputs(int(states.size()), state, arch.norm, arch.head);
+void Model::project(const std::vector<int>& finals, const std::vector<int>& blocks, const Rows& logits) {
+  const auto state = [&](int row) { return residual_[finals[row]]; };
+  const Tiles tiles = multiplier_.set_inputs(int(finals.size()), state, arch.norm, arch.head);
   const Product product = multiplier_.product(tiles, arch.head, Epilogue::store, logits);
   const int tasks = int(blocks.size());
   pool->for_each(tasks, [&](int task, int) {

@@ -63,9 +63,10 @@ class Multiplier {
   }
 
   void multiply(int rows, const Rows& source, const Norm& norm, const Matrix& matrix, Epilogue epilogue,
-                const Rows& target) {
+                const Rows& target, const Share* shares = nullptr) {
     const Tiles tiles = set_inputs(rows, [&](int row) { return source[row]; }, norm, matrix);
-    const Product whole = product(tiles, matrix, epilogue, target);
+    Product whole = product(tiles, matrix, epilogue, target);
+    whole.shares = shares;
     pool.for_each(matrix.blocks,
                   [&](int block, int thread) { kernels.multiply(whole, block, block_after(matrix, block, thread)); });
   }

@@ -4,10 +4,16 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <stdexcept>
 #include <utility>
 #include <vector>
 
 namespace asyncspec {
+
+// Refuses a bad plan.
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
 
 struct Sampling {
   float temperature = 0;
@@ -27,6 +33,12 @@ struct Row {
   std::optional<int> forced;
 };
 
+struct StateUse {
+  int live = 0, since = 0, until = 0;
+  std::optional<int> source;
+  std::vector<std::pair<int, int>> saves;
+};
+
 struct Run {
   std::vector<int> tokens;
   int start = 0;
@@ -39,7 +51,9 @@ struct Run {
   std::optional<int> seat;
   size_t kept_pages = 0;
   size_t kept_output = 0;
+  std::optional<StateUse> state;
 
+  int64_t end() const { return start + std::ssize(tokens); }
   size_t token_of(size_t row) const { return tokens.size() - rows.size() + row; }
   bool needs_logits(size_t row) const { return !rows[row].forced || sampling.logprobs; }
 };

@@ -9,10 +9,12 @@
 #include "rows.h"
 #include "product.h"
 #include "attention.h"
+#include "recurrence.h"
 #include "logits.h"
 // clang-format on
 
 constexpr Kernels kernels_named(const char* name) {
-  return {name,      kTileRows, widen,    pack,   repack,     unpack,      rms_norm,   apply_rope,
-          set_input, multiply,  write_kv, attend, apply_mask, log_sum_exp, top_logits, sample};
+  return {name,       kTileRows,   widen,      pack,     repack, unpack,          rms_norm,
+          apply_rope, set_input,   multiply,   write_kv, attend, gate_by_sigmoid, recur,
+          apply_mask, log_sum_exp, top_logits, sample};
 }

@@ -1,12 +1,15 @@
 // Work on one row at a time.
 
-// `normalized` may be the same array as `values`.
-void rms_norm(const float* values, const float* weights, int count, float epsilon, float* normalized) {
-  const float squares = sum_of(count, [&](int i) {
+INLINE float sum_of_squares(const float* values, int count) {
+  return sum_of(count, [&](int i) {
     const Floats value = load_first(values + i, count - i);
     return value * value;
   });
-  const float scale = 1 / std::sqrt(squares / count + epsilon);
+}
+
+// `normalized` may be the same array as `values`.
+void rms_norm(const float* values, const float* weights, int count, float epsilon, float* normalized) {
+  const float scale = 1 / std::sqrt(sum_of_squares(values, count) / count + epsilon);
   for (int i = 0; i < count; ++i) normalized[i] = values[i] * scale * weights[i];
 }
 

@@ -35,6 +35,16 @@ Sampling to_sampling(nb::handle object) {
   return sampling;
 }
 
+StateUse to_state_use(nb::handle object) {
+  StateUse use;
+  read(object, "live", use.live);
+  read(object, "since", use.since);
+  read(object, "until", use.until);
+  read(object, "source", use.source);
+  read(object, "saves", use.saves);
+  return use;
+}
+
 Run to_run(nb::handle object) {
   Run run;
   read(object, "tokens", run.tokens);
@@ -47,6 +57,7 @@ Run to_run(nb::handle object) {
   read(object, "kept_pages", run.kept_pages);
   read(object, "kept_output", run.kept_output);
   run.sampling = to_sampling(object.attr("sampling"));
+  if (nb::object state = object.attr("state"); !state.is_none()) run.state = to_state_use(state);
   for (nb::handle source : object.attr("rows")) {
     Row& row = run.rows.emplace_back();
     read(source, "key", row.key);
@@ -82,10 +93,11 @@ nb::list matrices(Runner& runner) {
   return views;
 }
 
-void allocate(Runner& runner, int pages, int window_pages) {
+void allocate(Runner& runner, int pages, int window_pages, int live_states, int saved_states, int log_rows) {
   runner.abandon();
   runner.model.cache.allocate(pages);
   runner.model.window_cache.allocate(window_pages);
+  runner.model.states.allocate(live_states, saved_states, log_rows);
 }
 
 void forward(Runner& runner, const nb::list& runs) {
@@ -126,6 +138,8 @@ NB_MODULE(_native, module) {
       .def("__init__", construct)
       .def("page_bytes", [](const Runner& runner) { return runner.model.cache.page_bytes(); })
       .def("window_page_bytes", [](const Runner& runner) { return runner.model.window_cache.page_bytes(); })
+      .def("state_bytes", [](const Runner& runner) { return runner.model.states.state_bytes(); })
+      .def("log_row_bytes", [](const Runner& runner) { return runner.model.states.log_row_bytes(); })
       .def("matrices", matrices)
       .def("allocate", allocate)
       .def("forward", forward)

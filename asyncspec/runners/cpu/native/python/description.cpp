@@ -13,10 +13,11 @@ class Translator {
   Translator(nb::handle weights, Packer packer) : weights_(weights), packer_(std::move(packer)) {}
 
   Layer layer(nb::handle object) {
-    Layer layer{attention(object.attr("mixer"))};
+    Layer layer{mixer(object.attr("mixer"))};
     if (nb::object part = object.attr("dense"); !part.is_none()) {
       layer.dense = Dense{norm(part.attr("norm")), norm(part.attr("post_norm")),
                           mlp(part.attr("mlp"), must_split(part.attr("mlp")))};
+      if (nb::object gate = part.attr("gate"); !gate.is_none()) layer.dense->gate = matrix(gate);
     }
     if (nb::object part = object.attr("mixture"); !part.is_none()) layer.mixture = mixture(part);
     layer.post_norm = norm(object.attr("post_norm"));
@@ -43,7 +44,35 @@ class Translator {
   }
 
  private:
-  SelfAttention attention(nb::handle object) {
+  Mixer mixer(nb::handle object) {
+    Mixer mixer{norm(object.attr("norm"))};
+    if (nb::hasattr(object, "qkv")) {
+      mixer.attention = attention(object);
+      mixer.post_norm = norm(object.attr("post_norm"));
+    } else {
+      mixer.delta_net = delta_net(object);
+    }
+    std::vector<Table> parts;
+    for (nb::handle part : object.attr(mixer.attention ? "qkv" : "inputs")) parts.push_back(linear(part));
+    mixer.inputs = stack(parts);
+    mixer.output = matrix(object.attr("output"));
+    return mixer;
+  }
+
+  DeltaNet delta_net(nb::handle object) const {
+    DeltaNet net{get<int>(object, "key_heads"), get<int>(object, "value_heads"), get<int>(object, "key_dim"),
+                 get<int>(object, "value_dim"), get<bool>(object, "tiled")};
+    net.rates = vector(object.attr("rates"));
+    if (get<bool>(object, "logarithmic")) {
+      for (float& rate : net.rates) rate = float(-std::exp(std::min<double>(rate, 80)));
+    }
+    net.step_bias = vector(object.attr("step_bias"));
+    net.output_norm = norm(object.attr("output_norm"));
+    net.set_convolution(vector(object.attr("convolution")));
+    return net;
+  }
+
+  SelfAttention attention(nb::handle object) const {
     SelfAttention layer{get<int>(object, "heads"), get<int>(object, "kv_heads"), get<int>(object, "head_dim"),
                         get<float>(object, "scale")};
     layer.window = get<std::optional<int>>(object, "window").value_or(kNoWindow);
@@ -51,16 +80,11 @@ class Translator {
     if (nb::object rope = object.attr("rope"); !rope.is_none()) {
       layer.rope = {get<std::vector<float>>(rope, "frequencies"), get<float>(rope, "scale")};
     }
-    layer.norm = norm(object.attr("norm"));
     layer.query_norm = norm(object.attr("query_norm"));
     layer.key_norm = norm(object.attr("key_norm"));
     if (get<bool>(object, "normalizes_values")) layer.value_norm.assign(layer.head_dim, 1);
-    layer.post_norm = norm(object.attr("post_norm"));
     layer.sinks = vector(object.attr("sinks"));
-    std::vector<Table> parts;
-    for (nb::handle part : object.attr("qkv")) parts.push_back(linear(part));
-    layer.qkv = stack(parts);
-    layer.output = matrix(object.attr("output"));
+    read(object, "gated", layer.gated);
     return layer;
   }
 
