@@ -14,7 +14,7 @@ from asyncspec.models.files import ModelFiles
 from asyncspec.runners.cpu.runner import NativeRunner
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError, UnsupportedError
-from asyncspec.types.plan import Row, Run, Sampling, pages_for
+from asyncspec.types.plan import Row, Run, Sampling, StateUse, pages_for
 from loadtest.table import table
 
 _CHECKOUT = Path(__file__).parents[1]
@@ -35,10 +35,11 @@ def _load(model: str, quantization: Any) -> NativeRunner:
 
 def _predictions(runner: NativeRunner, texts: list[list[int]], top: int) -> Iterator[list[Logprobs]]:
     most = pages_for(max(map(len, texts)))
-    runner.allocate(most, most)
+    runner.allocate(most, most, live_states=1)
     for tokens in texts:
         pages, rows = list(range(pages_for(len(tokens)))), [Row(0, token) for token in [*tokens[1:], 0]]
-        runner.forward([Run(tokens, 0, pages, rows, Sampling(logprobs=top), window_pages=pages)])
+        state = StateUse(0, 0, len(tokens)) if runner.info.state_bytes else None
+        runner.forward([Run(tokens, 0, pages, rows, Sampling(logprobs=top), window_pages=pages, state=state)])
         (picks,) = runner.pick([[None] * len(rows)])()
         yield [dict(logprob.top) for logprob in picks.logprobs]
 

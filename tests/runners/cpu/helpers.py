@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from asyncspec.models.files import open_checkpoint
 from asyncspec.runners.cpu.runner import NativeRunner
 from asyncspec.types.config import EngineConfig
-from asyncspec.types.plan import PAGE_SIZE, Row, Run, Sampling
+from asyncspec.types.plan import PAGE_SIZE, Row, Run, Sampling, StateUse
 
 PAGES = 64
 CHUNK = 7  # tokens
@@ -24,12 +24,15 @@ def native_runner(model, *, vocab_size=None, quantization="int8", threads=1, **s
     checkpoint = open_checkpoint(str(model))
     config = EngineConfig(model=str(model), quantization=quantization, threads=threads, **settings)
     runner = NativeRunner(checkpoint, config, vocab_size or checkpoint.text_config["vocab_size"])
-    runner.allocate(PAGES, PAGES)
+    runner.allocate(PAGES, PAGES, PAGES, PAGES)
     return runner
 
 
 def step(runner, plan, masks=None):
-    """Gives a runner with a window no more window pages than it needs."""
+    """Gives a runner with a window no more window pages than it needs, and a run without a state its first page's."""
+    if runner.info.state_bytes:
+        uses = [run.state or StateUse(run.pages[0], run.start, run.start + len(run.tokens)) for run in plan]
+        plan = [replace(run, state=use) for run, use in zip(plan, uses, strict=True)]
     if window := runner.info.window:
         plan = [replace(run, window_pages=run.pages[max(0, run.start + 1 - window) // PAGE_SIZE :]) for run in plan]
     runner.forward(plan)

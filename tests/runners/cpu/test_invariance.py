@@ -12,10 +12,11 @@ from tests.models import save_tiny_model
 from tests.runners.cpu.helpers import PAGES, native_runner, random_tokens, scoring_run, step
 
 TOP = 3
+NAMES = ["dense", "gpt_oss", "gemma4", "gemma4 with experts", "qwen3_5 with odd sizes", "qwen3_next"]
 SEQUENCES = [random_tokens(length, seed=length) for length in (150, 67, 33, 5)]
 
 
-@pytest.fixture(scope="module", params=["dense", "gpt_oss", "gemma4", "gemma4 with experts"])
+@pytest.fixture(scope="module", params=NAMES)
 def model(request, variants, tmp_path_factory):
     if request.param != "dense":
         return variants(request.param)
