@@ -63,8 +63,11 @@ def sentencepiece_tokenizer():
     return tokenizer
 
 
-def save_tiny_model(folder, family="llama", *, tokenizer=None, seed=0, max_shard_size="1GB", **config):
-    """Writes a checkpoint with two EOS ids and a padded vocabulary, and returns its path."""
+def save_tiny_model(folder, family="llama", *, tokenizer=None, seed=0, max_shard_size="1GB", stacked=False, **config):
+    """Writes a checkpoint with two EOS ids and a padded vocabulary, and returns its path.
+
+    With `stacked`, tensors have the names that they have in memory, where one holds all of a layer's experts.
+    """
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -95,7 +98,12 @@ def save_tiny_model(folder, family="llama", *, tokenizer=None, seed=0, max_shard
             # Biases start at 0 and norms at 1, which would hide a mistake in either.
             if values.ndim == 1 or name.endswith("_bias"):
                 values.add_(torch.randn_like(values) * 0.2)
-    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    tensors = model.state_dict()
+    if "mtp_num_hidden_layers" in config:  # transformers has no such layer, so a copy of the last stands in
+        last = f"model.layers.{model.config.num_hidden_layers - 1}."
+        tensors |= {name.replace(last, "mtp.layers.0."): tensors[name].clone() for name in tensors if last in name}
+        tensors["mtp.fc.weight"] = torch.zeros(model.config.hidden_size, 2 * model.config.hidden_size)
+    model.save_pretrained(folder, state_dict=tensors, max_shard_size=max_shard_size, save_original_format=not stacked)
     (tokenizer or byte_level_tokenizer()).save(str(folder / "tokenizer.json"))
     settings = {"eos_token": SPECIAL[1], "chat_template": CHAT_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

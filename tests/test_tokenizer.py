@@ -35,6 +35,15 @@ def test_every_piece_decodes_as_the_library_does(smollm_tokenizer):
     assert [smollm_tokenizer.decode(token) for token in tokens] == expected
 
 
+def test_a_turn_ends_without_a_generation_config(tmp_path):
+    """Qwen3.5's small models have none, and their config names only <|endoftext|>."""
+    byte_level_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": {"eos_token_id": 2}}))
+
+    assert Tokenizer(Checkpoint(str(tmp_path))).eos_ids == EOS_IDS
+
+
 def test_all_eos_ids_are_found(byte_level):
     assert byte_level.eos_ids == EOS_IDS
 

@@ -1,9 +1,10 @@
 """Finds a model's tensors in safetensors files, and checks them."""
 
+import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated, BinaryIO
@@ -14,11 +15,13 @@ from msgspec import Meta, Struct
 
 from asyncspec.models.architecture import Architecture, weights_in
 from asyncspec.models.tensor import FLOAT_BYTES, Tensor, Tensors, recent, rows_in_file
+from asyncspec.models.weight import Weight
 from asyncspec.types.errors import StartupError, UnsupportedError
 
 _ITEM_BYTES = FLOAT_BYTES | {"U8": 1, "F8_E4M3": 1, "I32": 4, "I64": 8}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _WRAPPERS = re.compile(r"^(model\.|language_model\.)+")
+_STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 _COMPARED_ROWS = 1024  # at a time
 _Count = Annotated[int, Meta(ge=0)]
 
@@ -37,14 +40,17 @@ def open_tensors(
     if not paths:
         raise UnsupportedError("its kernels read safetensors files, and the model has none")
     with open_files(paths, owner) as stored:
-        found = {short_name(name): tensor for name, tensor in stored.items()}
+        weights, spare = {weight.name: weight for weight in weights_in(architecture)}, tuple(architecture.spare)
+        named = {short_name(name): tensor for name, tensor in stored.items()}
+        found = {name: tensor for name, tensor in named.items() if not name.startswith(spare)}
         try:
             convert(found)
         except ValueError as error:
             raise StartupError(f"{owner} cannot be loaded: {error}.") from None
         if architecture.tied:
             _tie(found, architecture.embedding.weight.name, architecture.head.weight.name)
-        yield _select(found, architecture, owner)
+        _unstack(found, weights)
+        yield _select(found, weights, owner)
 
 
 @contextmanager
@@ -102,14 +108,32 @@ def _equal(first: Tensor, second: Tensor) -> bool:
     return alike and all(np.array_equal(first.read(*rows), second.read(*rows)) for rows in stretches)
 
 
+def _unstack(found: Tensors, wanted: Collection[str]) -> None:
+    """Where a family names its experts one by one, a checkpoint may stack them, each gate before its up."""
+    for name, tensor in list(found.items()):
+        stack = _STACKED.fullmatch(name)
+        if (
+            not stack
+            or name in wanted
+            or len(tensor.shape) != 3
+            or tensor.dtype not in FLOAT_BYTES
+            or 0 in tensor.shape
+        ):
+            continue
+        del found[name]
+        parts = stack[2].split("_")
+        size = tensor.shape[1] // len(parts)
+        for index, (expert, part) in enumerate(itertools.product(range(tensor.shape[0]), parts)):
+            found[f"{stack[1]}.{expert}.{part}_proj.weight"] = tensor.stretch(index * size, size)
+
+
 def _is_zero_bias(name: str, tensor: Tensor) -> bool:
     """Many GPTQ checkpoints have one in every module."""
     return name.endswith(".bias") and len(tensor.shape) == 1 and not tensor.read(0, 1).any()
 
 
-def _select(found: Tensors, architecture: Architecture, owner: str) -> Tensors:
+def _select(found: Tensors, weights: dict[str, Weight], owner: str) -> Tensors:
     """Other names or types than the family expects may be a layout that transformers knows. Other shapes are not."""
-    weights = {weight.name: weight for weight in weights_in(architecture)}
     selected = {}
     for name, weight in weights.items():
         if not (tensor := found.get(name)):
@@ -124,8 +148,6 @@ def _select(found: Tensors, architecture: Architecture, owner: str) -> Tensors:
                 f"{name} has shape {list(tensor.shape)}, not {list(shape)}."
             )
         selected[name] = tensor.swapped() if swapped else tensor
-    spare = tuple(architecture.spare)
-    unused = [name for name in found if name not in weights and not name.startswith(spare)]
-    if extra := [name for name in unused if not _is_zero_bias(name, found[name])]:
+    if extra := [name for name in found if name not in weights and not _is_zero_bias(name, found[name])]:
         raise UnsupportedError(f"the tensor {min(extra)!r} has no place in the model")
     return selected

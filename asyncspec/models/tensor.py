@@ -33,6 +33,9 @@ class Tensor(Struct, frozen=True, eq=False):
     def floats(self, first: int, count: int) -> NDArray[np.float32]:
         return floats(self.read(first, count), self.dtype)
 
+    def stretch(self, start: int, rows: int) -> "Tensor":
+        return Tensor((rows, self.shape[-1]), self.dtype, lambda first, count: self.read(start + first, count))
+
     def swapped(self) -> "Tensor":
         """With the last two axes exchanged."""
         *outer, rows, columns = self.shape

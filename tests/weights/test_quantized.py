@@ -16,6 +16,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from asyncspec.types.errors import StartupError, UnsupportedError
 from tests.models import save_tiny_model
 from tests.runners.cpu.helpers import copy_model, logprobs_of, mean_kl, native_runner, random_tokens
+from tests.runners.cpu.variants import MODELS
 
 TOKENS = random_tokens(20)
 SIZES = {"hidden_size": 128, "intermediate_size": 384, "initializer_range": 0.05}
@@ -111,6 +112,10 @@ def test_experts_may_each_have_their_own_order_of_inputs(tmp_path):
     assert_same_model(*pair(model, tmp_path, *gptq(shuffled=True)), "GPTQ 4-bit")
 
 
+def by_32(rows, columns):
+    return rows, columns // 32
+
+
 def compressed(stored, grid, **options):
     scheme = QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(**options))
     compressor = BaseCompressor.get_value_from_registry(stored)
@@ -134,7 +139,7 @@ def compressed(stored, grid, **options):
     ("grid", "options"),
     [
         (lambda rows, columns: (rows, columns // 128), {"num_bits": 4, "group_size": 128}),
-        (lambda rows, columns: (rows, columns // 32), {"num_bits": 4, "group_size": 32, "symmetric": False}),
+        (by_32, {"num_bits": 4, "group_size": 32, "symmetric": False}),
         (lambda rows, columns: (rows, 1), {"num_bits": 8, "strategy": "channel"}),
     ],
 )
@@ -158,7 +163,7 @@ def test_compressed_fp8(grid, options, llama, tmp_path):
     assert_same_model(*checkpoints, "int8")
 
 
-def test_fp8_in_blocks_as_transformers_has_it(llama, tmp_path):
+def fp8():
     def quantize(outputs, inputs):
         codes, factors = (
             (torch.randn(outputs, inputs) * 6).to(torch.float8_e4m3fn),
@@ -167,7 +172,32 @@ def test_fp8_in_blocks_as_transformers_has_it(llama, tmp_path):
         parts = {"weight": codes, "weight_scale_inv": factors}
         return parts, Fp8Dequantize(None).convert(parts)["weight"]
 
-    assert_same_model(*pair(llama, tmp_path, {"quant_method": "fp8", "weight_block_size": [32, 64]}, quantize), "int8")
+    return {"quant_method": "fp8", "weight_block_size": [32, 64]}, quantize
+
+
+def test_fp8_in_blocks_as_transformers_has_it(llama, tmp_path):
+    assert_same_model(*pair(llama, tmp_path, *fp8()), "int8")
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "precision"),
+    [
+        ("qwen3_5_moe with vision", lambda: gptq(group=32, shuffled=True), "GPTQ 4-bit"),
+        ("qwen3_next", lambda: awq(32), "AWQ 4-bit"),
+        ("qwen3_5", lambda: compressed("pack-quantized", by_32, num_bits=4, group_size=32), "compressed 4-bit"),
+        ("qwen3_5", fp8, "int8"),
+    ],
+)
+def test_a_hybrid_whose_small_projections_stay_floats(name, method, precision, tmp_path):
+    family, options = MODELS[name]
+    experts = {"num_experts": 2, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+    sizes = SIZES if name == "qwen3_5" else SIZES | experts  # both are chosen, since a random router has near-ties
+    options = options | ({"text_config": options["text_config"] | sizes} if "text_config" in options else sizes)
+    large = ("_proj.weight", "qkv.weight", "z.weight")
+
+    assert_same_model(
+        *pair(save_tiny_model(tmp_path / family, family, **options), tmp_path, *method(), large), precision
+    )
 
 
 def test_the_mxfp4_of_gpt_oss(tmp_path):

@@ -79,4 +79,6 @@ def _text_half(raw: dict[str, Any]) -> dict[str, Any]:
         raise UnsupportedError("its kernels cannot use this config.json: text_config is not an object")
     if raw["model_type"] == "gemma3":  # transformers applies the cap only in the text model's own class
         text = text | {"final_logit_softcapping": None}
-    return text | {name: raw[name] for name in ["tie_word_embeddings"] if name in raw}
+    if "tie_word_embeddings" in raw:  # transformers heeds one or the other, by the class that loads the model
+        text = text | {"tie_word_embeddings": raw["tie_word_embeddings"] or text.get("tie_word_embeddings")}
+    return text

@@ -9,9 +9,10 @@ import pytest
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from asyncspec.models.families.registry import FAMILIES, read_architecture
+from asyncspec.models.overrides import overridden
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import UnsupportedError
-from tests.runners.cpu.variants import LOCAL, LONGROPE, YARN
+from tests.runners.cpu.variants import LOCAL, LONGROPE, MROPE, RECURRENT, YARN
 
 PHI_CODE = {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM", "AutoTokenizer": "Xenova/gpt-4o"}
 
@@ -53,6 +54,13 @@ def read(variants):
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "linear_attention"),
         ("qwen3", {"layer_types": [LOCAL]}, "1 layer_types for 2 layers"),
         ("qwen3_moe", {"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size"),
+        ("qwen3_5", {"layer_types": [LOCAL] * 4}, LOCAL),
+        ("qwen3_5", {"layer_types": [RECURRENT]}, "1 layer_types for 4 layers"),
+        ("qwen3_5", {"linear_num_key_heads": 3}, "linear_num_key_heads 3"),
+        ("qwen3_5", {"hidden_act": "gelu_new"}, "hidden_act"),
+        ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("qwen3_5_moe", {"mlp_only_layers": [1]}, "mlp_only_layers"),
         ("mixtral", {"num_experts_per_tok": 7}, "7 among 6"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("phi3", {"interpolate_factor": 2}, "interpolate_factor"),
@@ -105,6 +113,38 @@ def test_notes_and_switches_that_are_off_change_nothing(read, caplog):
     assert not caplog.text
     assert read("llama", {"trained_by": "Ada"}) == read("llama", {})
     assert "'trained_by'" in caplog.text
+
+
+def test_the_fields_that_published_hybrids_add_change_nothing(read, caplog):
+    added = {"attn_output_gate": True, "output_gate_type": "swish", "mamba_ssm_dtype": "float32", "mlp_only_layers": []}
+    added |= {"mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False, "full_attention_interval": 2}
+    older = {"layer_types": None, "full_attention_interval": 4, "use_sliding_window": False, "rope_scaling": None}
+    older |= {"rope_parameters": None, "rope_theta": 10000, "partial_rotary_factor": 0.25}
+
+    assert read("qwen3_5", added) == read("qwen3_5", {})
+    assert read("qwen3_next", older) == read("qwen3_next", {})
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("outer", "inner"), [(True, None), (True, False), (False, True)])
+def test_a_multimodal_config_may_tie_the_head_in_either_place(outer, inner, read):
+    changes = {"tie_word_embeddings": outer, "text_config": {"tie_word_embeddings": inner}}
+
+    assert read("qwen3_5 with vision", changes).tied
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("multimodal", [False, True])
+def test_an_override_reaches_the_language_model_wherever_it_is_given(multimodal, nested):
+    def architecture(fields, overrides):
+        raw = {"model_type": "qwen3_5", "text_config": fields} if multimodal else fields
+        return read_architecture(overridden(raw, overrides), EngineConfig(model=""))
+
+    text = {"model_type": "qwen3_5_text", "rope_parameters": MROPE, "max_position_embeddings": 256}
+    longer = {"rope_parameters": MROPE | YARN, "max_position_embeddings": 1024}
+
+    given = architecture(text, {"text_config": longer} if nested else longer)
+    assert given == architecture(text | longer, {}) != architecture(text, {})
 
 
 def test_the_copy_of_the_code_that_phi3_carries_counts_only_when_it_is_trusted(read):

@@ -93,7 +93,10 @@ MODELS = {
             "tie_word_embeddings": True,
         },
     ),
-    "qwen3_5_moe": ("qwen3_5_moe_text", HYBRID_EXPERTS | {"linear_num_value_heads": 6}),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        HYBRID_EXPERTS | {"linear_num_value_heads": 6, "mtp_num_hidden_layers": 1, "stacked": True},
+    ),
     "qwen3_5_moe with vision": (
         "qwen3_5_moe",
         {"text_config": HYBRID_EXPERTS | {"num_hidden_layers": 2, "full_attention_interval": 2}}
