@@ -25,10 +25,10 @@ class Linear(Struct, frozen=True):
     def __getitem__(self, outputs: int | slice) -> Self:
         return replace(self, weight=self.weight[outputs], bias=self.bias and self.bias[outputs])
 
-    def by_head(self, *sizes: int) -> list[list[Self]]:
-        """[part][head], of outputs that come a head at a time, each head with parts of these sizes."""
+    def by_head(self, *sizes: int) -> list[Self]:
+        """Of outputs that come a head at a time, in parts of these sizes: every head's first part, and so on."""
         heads, ends = range(0, self.weight.shape[0], sum(sizes)), itertools.accumulate(sizes, initial=0)
-        return [[self[head + first : head + last] for head in heads] for first, last in itertools.pairwise(ends)]
+        return [self[head + first : head + last] for first, last in itertools.pairwise(ends) for head in heads]
 
 
 class Norm(Struct, frozen=True):
@@ -76,6 +76,11 @@ class SelfAttention(Struct, frozen=True, kw_only=True):
     shares: int | None = None  # an earlier layer like it, whose keys and values it reads; `qkv` is then only queries
     gated: bool = False  # whether `qkv` ends with a gate for each output of the heads, which its sigmoid multiplies
     post_norm: Norm | None = None
+
+    def with_gates(self, queries: Linear, keys: Linear, values: Linear) -> Self:
+        """`queries` gives each head's query and then its gate."""
+        parts = queries.by_head(self.head_dim, self.head_dim)
+        return replace(self, qkv=[*parts[: self.heads], keys, values, *parts[self.heads :]], gated=True)
 
 
 class DeltaNet(Struct, frozen=True, kw_only=True):

@@ -1,6 +1,7 @@
 """A program that runs llama.cpp's converter on many checkpoints: convert.py LLAMA_CPP FOLDER...
 
 Each folder gets plain.gguf, and fused.gguf with its projections fused. They have no tokenizer.
+A hybrid's plain.gguf keeps its projections apart, as the converter did when most files were published.
 """
 
 import sys
@@ -15,9 +16,23 @@ def main(source, *folders):
     for folder in map(Path, folders):
         kind = get_model_class(get_model_architecture(ModelBase.load_hparams(folder, False), ModelType.TEXT))
         kind.set_vocab = lambda self: None
+        kind.no_mtp = "mtp_num_hidden_layers" not in (folder / "config.json").read_text()
         stacks = gguf.MODEL_TENSOR.FFN_GATE_UP_EXP in gguf.MODEL_TENSORS[kind.model_arch]
         for name, options in [("plain", {}), ("fused", {"fuse_qkv": True, "fuse_gate_up_exps": stacks})]:
-            kind(folder, gguf.LlamaFileType.ALL_F32, folder / f"{name}.gguf", eager=True, **options).write()
+            model = kind(folder, gguf.LlamaFileType.ALL_F32, folder / f"{name}.gguf", eager=True, **options)
+            if not options:
+                model._SHARED_INPUT_MERGES = ()
+            elif kind.model_arch == gguf.MODEL_ARCH.QWEN3NEXT:
+                keep_whole(model, "in_proj_qkvz.weight")
+            model.write()
+
+
+def keep_whole(model, suffix):
+    """As Qwen3-Next's first files did."""
+    usual = model.modify_tensors
+    model.modify_tensors = lambda data, name, layer: (
+        [(model.map_tensor_name(name), data)] if name.endswith(suffix) else usual(data, name, layer)
+    )
 
 
 if __name__ == "__main__":

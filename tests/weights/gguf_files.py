@@ -93,6 +93,13 @@ def widened(tensors):
     }
 
 
+def read_gguf(path):
+    """The metadata and the tensors of a file of floats."""
+    reader = gguf.GGUFReader(path)
+    metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    return metadata, {tensor.name: (tensor.data, "F32") for tensor in reader.tensors}
+
+
 def write_gguf(path, metadata, tensors, **options):
     """Returns the path of the file, or of its first part."""
     writer = gguf.GGUFWriter(path, metadata["general.architecture"], **options)

@@ -77,6 +77,8 @@ def test_damaged_bytes(change, cause, sound, tmp_path):
         ({"llama.expert_count": 4096}, "routers are not for 4096 experts"),
         ({"llama.attention.clamp_kqv": 8.0}, "'attention.clamp_kqv'"),
         ({"llama.attention.causal": False}, "is_causal"),
+        ({"llama.nextn_predict_layers": 2}, "attn_norm.weight is missing"),
+        ({"prism.hadamard.version": 1}, "rotated inputs"),
         ({"llama.rope.dimension_count": 32}, "partial_rotary_factor"),
         ({"tokenizer.ggml.token_type": [1]}, "token_type is shorter"),
         ({"tokenizer.ggml.tokens": [1]}, "tokens is wrong"),

@@ -1,5 +1,6 @@
 """What llama.cpp's converter makes of each family is the model that it was made from."""
 
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -9,10 +10,11 @@ import pytest
 
 from asyncspec import LLM, SamplingParams
 from asyncspec.models.families.registry import FAMILIES
+from asyncspec.models.gguf.encodings import ENCODINGS
 from tests.models import save_tiny_model
-from tests.runners.cpu.helpers import logprobs_of, native_logprobs, native_runner, random_tokens
+from tests.runners.cpu.helpers import logprobs_of, mean_kl, native_logprobs, native_runner, random_tokens
 from tests.runners.cpu.variants import MODELS
-from tests.weights.gguf_files import LLAMA_CPP, needs_llama_cpp
+from tests.weights.gguf_files import LLAMA_CPP, needs_llama_cpp, random_weight, read_gguf, widened, write_gguf
 
 pytestmark = [pytest.mark.slow, needs_llama_cpp]
 
@@ -25,11 +27,14 @@ CHANGES = {
     **{name: {} for name in ("phi3", "phi3 with longrope", "gemma4 with experts")},
     **dict.fromkeys(("qwen2", "qwen3", "mixtral"), NO_WINDOW),
     "qwen3_moe": {"mlp_only_layers": []},
+    **{name: {} for name in ("qwen3_5", "qwen3_5 with odd sizes", "qwen3_5 with vision", "qwen3_5_moe")},
+    "qwen3_next": {"hidden_size": 256, "linear_value_head_dim": 64, "initializer_range": 0.06},  # so that any type fits
     "gemma4": {"vocab_size_per_layer_input": VOCAB},
     "gpt_oss": {"swiglu_limit": 7.0},
     "gemma3": {"query_pre_attn_scalar": 24, "num_hidden_layers": 7, "layer_types": None},
 }
 ON_TORCH = ["biases", "llama 3 rope", "linear rope", "yarn", "phi3 with longrope", "qwen2", "qwen3_moe", "gemma3"]
+ON_TORCH += ["qwen3_5 with vision", "qwen3_5_moe"]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +49,7 @@ def converted(tmp_path_factory):
 
 
 def test_every_family_is_among_them():
-    assert {MODELS[name][0] for name in CHANGES} == FAMILIES.keys()
+    assert {MODELS[name][0] for name in CHANGES} >= FAMILIES.keys()
 
 
 @pytest.mark.parametrize("file", ["plain.gguf", "fused.gguf"])
@@ -55,6 +60,30 @@ def test_a_converted_model_gives_the_same_logprobs(name, file, converted):
     np.testing.assert_allclose(
         logprobs_of(converted[name] / file, tokens, VOCAB), logprobs_of(converted[name], tokens, VOCAB), atol=2e-4
     )
+
+
+@pytest.mark.parametrize("file", ["plain.gguf", "fused.gguf"])
+def test_a_hybrid_keeps_its_exact_weights_in_any_mixture_of_types(file, converted, tmp_path):
+    metadata, tensors = read_gguf(converted["qwen3_next"] / file)
+    rng, kinds, tokens = np.random.default_rng(0), itertools.cycle([*ENCODINGS, "BF16"]), random_tokens(20)
+    for name, (data, _) in tensors.items():
+        if data.ndim > 1 and data.shape[-1] == 256 and "ffn_gate_inp" not in name:
+            tensors[name] = random_weight(rng, next(kinds), data.shape)
+    path = write_gguf(tmp_path / "model.gguf", metadata, tensors)
+    expected = logprobs_of(write_gguf(tmp_path / "wide.gguf", metadata, widened(tensors)), tokens, VOCAB)
+
+    np.testing.assert_array_equal(logprobs_of(path, tokens, VOCAB), expected)
+    assert mean_kl(expected, logprobs_of(path, tokens, VOCAB, "int8")) < 0.01  # a random router has near-ties
+
+
+def test_an_older_hybrid_has_an_interval_for_a_list_and_a_matrix_for_a_vector(converted, tmp_path):
+    path, tokens = converted["qwen3_next"] / "plain.gguf", random_tokens(20)
+    metadata, tensors = read_gguf(path)
+    del metadata["qwen3next.attention.recurrent_layers"]
+    tensors |= {name: (data[None], kind) for name, (data, kind) in tensors.items() if "gate_inp_shexp" in name}
+    older = write_gguf(tmp_path / "older.gguf", metadata, tensors)
+
+    np.testing.assert_array_equal(logprobs_of(older, tokens, VOCAB), logprobs_of(path, tokens, VOCAB))
 
 
 def prompt_logprobs(folder, runner, **options):

@@ -53,13 +53,10 @@ class Qwen3_5(Decoder, kw_only=True):
 
     def attention(self, index: int, name: str) -> SelfAttention:
         plain, module = super().attention(index, name), f"{name}.self_attn"
-        size, (_, keys, values) = plain.head_dim, plain.qkv
-        both = Linear.of(f"{module}.q_proj", 2 * plain.heads * size, self.hidden_size, bias=self.attention_bias)
-        queries, gates = both.by_head(size, size)
-        query_norm, key_norm = (self.norm(f"{module}.{part}_norm", size) for part in "qk")
-        return replace(
-            plain, qkv=[*queries, keys, values, *gates], gated=True, query_norm=query_norm, key_norm=key_norm
-        )
+        outputs, (_, keys, values) = 2 * plain.heads * plain.head_dim, plain.qkv
+        queries = Linear.of(f"{module}.q_proj", outputs, self.hidden_size, bias=self.attention_bias)
+        query_norm, key_norm = (self.norm(f"{module}.{part}_norm", plain.head_dim) for part in "qk")
+        return replace(plain.with_gates(queries, keys, values), query_norm=query_norm, key_norm=key_norm)
 
     def delta_net(self, name: str) -> DeltaNet:
         key_heads, value_heads, module = self.linear_num_key_heads, self.linear_num_value_heads, f"{name}.linear_attn"

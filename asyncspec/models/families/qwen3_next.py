@@ -20,8 +20,7 @@ class Qwen3Next(Qwen3_5Moe, kw_only=True):
         wide = Linear.of(f"{module}.in_proj_qkvz", 2 * (keys + values), self.hidden_size)
         narrow = Linear.of(f"{module}.in_proj_ba", 2 * value_heads, self.hidden_size)
         parts = wide.by_head(*(size // heads for size in (keys, keys, values, values)))
-        parts += narrow.by_head(value_heads // heads, value_heads // heads)
-        return [linear for part in parts for linear in part]
+        return parts + narrow.by_head(value_heads // heads, value_heads // heads)
 
     def mixture(self, index: int, name: str, norm: Norm) -> Mixture | None:
         dense = index in (self.mlp_only_layers or ()) or (index + 1) % self.decoder_sparse_step

@@ -105,7 +105,7 @@ class GgufCheckpoint(Checkpoint):
 
     def _architecture(self, config: EngineConfig) -> Architecture:
         try:
-            return renamed(read_architecture(self.config, config), self._model.entries)
+            return renamed(read_architecture(self.config, config), self._model)
         except UnsupportedError as obstacle:  # transformers would skip a key that it does not know
             raise StartupError(f"The native runner cannot serve {self.name}: {obstacle}.") from None
 

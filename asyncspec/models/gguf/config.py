@@ -19,9 +19,13 @@ MODEL_TYPES = {
     "phi3": "phi3",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
+    "qwen35": "qwen3_5_text",
+    "qwen35moe": "qwen3_5_moe_text",
     "qwen3moe": "qwen3_moe",
+    "qwen3next": "qwen3_next",
     "smollm3": "smollm3",
 }
+_HYBRIDS = ["qwen35", "qwen35moe", "qwen3next"]
 _RENAMED = {
     "attention.causal": "is_causal",
     "attention.scale": "attention_multiplier",
@@ -64,18 +68,22 @@ def read_config(model: GgufModel) -> Config:
         raise StartupError(
             f"{model.paths[0].name} is in the dialect of Ollama's own engine; use a file of this model for llama.cpp."
         )
+    if any(key.startswith("prism.hadamard.") for key in model.metadata):
+        raise model.inconsistent("its weights need rotated inputs (prism.hadamard), which no runner here gives them")
     vocabulary = {"vocab_size": model.entry("token_embd.weight").shape[0]}
     if architecture not in MODEL_TYPES:
         return {"model_type": architecture} | vocabulary
     keys = _Keys(model, architecture)
     hidden, heads = keys.take("embedding_length", int), keys.take("attention.head_count", _Small)
+    guessing = keys.take("nextn_predict_layers", Annotated[int, Meta(ge=0)], 0)  # the last blocks, which are not read
+    sized = "expert_feed_forward_length" in keys.left and architecture in _HYBRIDS  # it may have no dense layer's size
     config: dict[str, Any] = vocabulary | {
         "model_type": MODEL_TYPES[architecture],
         "hidden_size": hidden,
         "num_attention_heads": heads,
-        "num_hidden_layers": keys.take("block_count", _Small),
+        "num_hidden_layers": keys.take("block_count", _Small) - guessing,
         "num_key_value_heads": keys.take("attention.head_count_kv", int | _PerLayer, heads),
-        "intermediate_size": keys.take("feed_forward_length", int | _PerLayer),
+        "intermediate_size": keys.take("feed_forward_length", int | _PerLayer, hidden if sized else REQUIRED),
         "head_dim": keys.take("attention.key_length", _Small, min(hidden // heads, 4096)),
         "max_position_embeddings": keys.take("context_length", int),
         "rms_norm_eps": keys.take("attention.layer_norm_rms_epsilon", float),
@@ -155,6 +163,10 @@ def _experts(keys: _Keys, config: Config) -> Config:
     chosen, size = keys.take("expert_used_count", _Small), keys.take("expert_feed_forward_length", int, None)
     if keys.architecture == "gemma4":
         return {"enable_moe_block": True, "num_experts": count, "top_k_experts": chosen, "moe_intermediate_size": size}
+    if keys.architecture in _HYBRIDS:
+        shared = keys.take("expert_shared_feed_forward_length", int, config["intermediate_size"])
+        sizes = {"moe_intermediate_size": size, "shared_expert_intermediate_size": shared}
+        return sizes | {"num_experts": count, "num_experts_per_tok": chosen}
     fields = {"num_local_experts": count, "num_experts_per_tok": chosen}
     if keys.architecture == "qwen3moe":
         return fields | {"moe_intermediate_size": size, "norm_topk_prob": True}
@@ -207,4 +219,20 @@ def _smollm3(keys: _Keys, config: Config) -> Config:
     return {"no_rope_layers": pattern and list(map(int, pattern))}
 
 
-_PARTICULAR = {"gemma3": _gemma3, "gemma4": _gemma4, "smollm3": _smollm3}
+def _hybrid(keys: _Keys, config: Config) -> Config:
+    """Its keys are named for Mamba's."""
+    keys.take("rope.dimension_sections", list[int], None)  # for images
+    layers, interval = config["num_hidden_layers"], keys.take("full_attention_interval", _Small, 4)
+    recurrent = keys.take("attention.recurrent_layers", list[bool], [(i + 1) % interval != 0 for i in range(layers)])
+    value_heads = keys.take("ssm.time_step_rank", _Small)
+    return {
+        "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent[:layers]],
+        "linear_conv_kernel_dim": keys.take("ssm.conv_kernel", _Small),
+        "linear_key_head_dim": keys.take("ssm.state_size", _Small),
+        "linear_value_head_dim": keys.take("ssm.inner_size", int) // value_heads,
+        "linear_num_key_heads": keys.take("ssm.group_count", _Small),
+        "linear_num_value_heads": value_heads,
+    }
+
+
+_PARTICULAR = {"gemma3": _gemma3, "gemma4": _gemma4, "smollm3": _smollm3} | dict.fromkeys(_HYBRIDS, _hybrid)

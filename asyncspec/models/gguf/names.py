@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from asyncspec.models.architecture import (
     Architecture,
+    DeltaNet,
     Dense,
     Layer,
     LayerEmbedding,
@@ -16,11 +17,13 @@ from asyncspec.models.architecture import (
     Norm,
     SelfAttention,
 )
+from asyncspec.models.gguf.model import GgufModel
 from asyncspec.models.weight import Weight
 
 
-def renamed(architecture: Architecture, present: Collection[str]) -> Architecture:
-    """Where files differ, the names that are `present` decide."""
+def renamed(architecture: Architecture, model: GgufModel) -> Architecture:
+    """Where files differ, the names that are present decide."""
+    present, blocks = model.entries, model.get(f"{model.get('general.architecture', str)}.block_count", int)
     names = _Names("", present)
     embedding = names.linear(architecture.embedding, "token_embd")
     tables = architecture.layer_embedding and LayerEmbedding(
@@ -36,27 +39,31 @@ def renamed(architecture: Architecture, present: Collection[str]) -> Architectur
         norm=names.norm(architecture.norm, "output_norm"),
         head=names.linear(architecture.head, "token_embd" if architecture.tied else "output"),
         spare=["rope_f"]
+        + [f"blk.{i}." for i in range(len(architecture.layers), blocks)]  # they guess further tokens
         + [f"blk.{i}.attn_{part}" for i, layer in enumerate(architecture.layers) for part in "kv" if _shares(layer)],
     )
 
 
 def _shares(layer: Layer) -> bool:
-    return layer.mixer.shares is not None
+    return isinstance(layer.mixer, SelfAttention) and layer.mixer.shares is not None
 
 
 class _Names:
     def __init__(self, prefix: str, present: Collection[str]) -> None:
         self.prefix, self.present = prefix, present
+        self.mlp_norm = (
+            "post_attention_norm" if self.has("post_attention_norm") and not self.has("ffn_norm") else "ffn_norm"
+        )
 
     def has(self, name: str, suffix: str = "weight") -> bool:
         return f"{self.prefix}{name}.{suffix}" in self.present
 
-    def vector(self, weight: Weight | None, name: str) -> Weight | None:
-        return weight and Weight.of(self.prefix + name, *weight.shape)
+    def weight(self, like: Weight, name: str) -> Weight:
+        return Weight.of(self.prefix + name, *like.shape)
 
     def norm(self, norm: Norm, name: str, suffix: str = "weight") -> Norm:
         """The file's weights include any offset."""
-        return Norm(Weight.of(f"{self.prefix}{name}.{suffix}", *norm.weight.shape), scale=norm.scale)
+        return Norm(self.weight(norm.weight, f"{name}.{suffix}"), scale=norm.scale)
 
     def maybe(self, norm: Norm | None, name: str) -> Norm | None:
         return norm and self.norm(norm, name)
@@ -69,32 +76,32 @@ class _Names:
         return replace(like, weight=weight, bias=bias)
 
     def layer(self, layer: Layer) -> Layer:
-        dense = layer.dense and Dense(
-            self.norm(layer.dense.norm, "ffn_norm"),
-            self.mlp(layer.dense.mlp, "ffn_up" if not self.has("ffn_gate") else None),
-            self.maybe(layer.dense.post_norm, "post_ffw_norm_1"),
-        )
+        mixer, own_norm = layer.mixer, bool(layer.dense and not layer.dense.gate)
         own_input = layer.input and LayerInput(
             self.linear(layer.input.gate, "inp_gate"),
             self.linear(layer.input.output, "proj"),
             self.norm(layer.input.post_norm, "post_norm"),
         )
         return Layer(
-            mixer=self.attention(layer.mixer),
-            dense=dense,
-            mixture=layer.mixture and self.mixture(layer.mixture, beside_dense=bool(dense)),
+            mixer=self.attention(mixer) if isinstance(mixer, SelfAttention) else self.delta_net(mixer),
+            dense=layer.dense and self.dense(layer.dense),
+            mixture=layer.mixture and self.mixture(layer.mixture, own_norm=own_norm),
             post_norm=self.maybe(layer.post_norm, "post_ffw_norm"),
             input=own_input,
-            scale=self.vector(layer.scale, "layer_output_scale.weight"),
+            scale=layer.scale and self.weight(layer.scale, "layer_output_scale.weight"),
         )
 
     def attention(self, plain: SelfAttention) -> SelfAttention:
-        queries, keys, like = plain.heads * plain.head_dim, plain.kv_heads * plain.head_dim, plain.qkv[0]
+        queries = plain.heads * plain.head_dim * (2 if plain.gated else 1)
+        keys, like = plain.kv_heads * plain.head_dim, plain.qkv[0]
         if self.has("attn_qkv"):
             qkv = [self.linear(like, "attn_qkv", queries + 2 * keys)]
         else:  # Gemma 4, which normalizes its values, may make them with the weights of the keys
             values = "attn_k" if plain.normalizes_values and not self.has("attn_v") else "attn_v"
             qkv = [self.linear(like, *part) for part in (("attn_q", queries), ("attn_k", keys), (values, keys))]
+        if plain.gated:
+            parts = qkv if qkv[1:] else qkv[0].by_head(queries, keys, keys)
+            qkv = plain.with_gates(*parts).qkv
         return replace(
             plain,
             norm=self.norm(plain.norm, "attn_norm"),
@@ -102,9 +109,43 @@ class _Names:
             output=self.linear(plain.output, "attn_output"),
             query_norm=self.maybe(plain.query_norm, "attn_q_norm"),
             key_norm=self.maybe(plain.key_norm, "attn_k_norm"),
-            sinks=self.vector(plain.sinks, "attn_sinks.weight"),
+            sinks=plain.sinks and self.weight(plain.sinks, "attn_sinks.weight"),
             post_norm=self.maybe(plain.post_norm, "post_attention_norm"),
         )
+
+    def delta_net(self, plain: DeltaNet) -> DeltaNet:
+        """Qwen3-Next's files keep the order of its value heads, and in ssm_in and ssm_ba that of its rows."""
+        keys, values, heads = plain.key_heads * plain.key_dim, plain.value_heads * plain.value_dim, plain.value_heads
+
+        def inputs(merged: str, by_head: str, apart: dict[str, list[int]]) -> list[Linear]:
+            like, sizes = plain.inputs[0], [size for each in apart.values() for size in each]
+            if self.has(merged):
+                return [self.linear(like, merged, sum(sizes))]
+            if self.has(by_head):
+                return self.linear(like, by_head, sum(sizes)).by_head(*(size // plain.key_heads for size in sizes))
+            return [self.linear(like, name, sum(each)) for name, each in apart.items()]
+
+        return replace(
+            plain,
+            norm=self.norm(plain.norm, "attn_norm"),
+            inputs=inputs("attn_qkv_gate", "ssm_in", {"attn_qkv": [keys, keys, values], "attn_gate": [values]})
+            + inputs("ssm_beta_alpha", "ssm_ba", {"ssm_beta": [heads], "ssm_alpha": [heads]}),
+            convolution=self.weight(plain.convolution, "ssm_conv1d.weight"),
+            rates=self.weight(plain.rates, "ssm_a"),
+            logarithmic=False,
+            step_bias=self.weight(plain.step_bias, "ssm_dt.bias"),
+            output_norm=self.norm(plain.output_norm, "ssm_norm"),
+            output=self.linear(plain.output, "ssm_out"),
+            tiled=not self.has("ssm_ba"),
+        )
+
+    def dense(self, plain: Dense) -> Dense:
+        norm = self.norm(plain.norm, self.mlp_norm)
+        if plain.gate:
+            parts = (self.linear(like, f"ffn_{part}_shexp") for part, like in asdict(plain.mlp).items())
+            return Dense(norm, Mlp(*parts), gate=self.linear(plain.gate, "ffn_gate_inp_shexp"))
+        mlp = self.mlp(plain.mlp, "ffn_up" if not self.has("ffn_gate") else None)
+        return Dense(norm, mlp, self.maybe(plain.post_norm, "post_ffw_norm_1"))
 
     def mlp(self, like: Mlp, fused: str | None, expert: int = 0, stacked: tuple[int, ...] = ()) -> Mlp:
         """`fused` names a tensor that holds the gate and then the up."""
@@ -120,9 +161,8 @@ class _Names:
         both = part(like.gate, fused, 2 * size)
         return Mlp(both[:size], both[size:], down)
 
-    def mixture(self, plain: Mixture, *, beside_dense: bool) -> Mixture:
-        usual = "ffn_norm" if self.has("ffn_norm") else "post_attention_norm"
-        norm = self.norm(plain.norm, "pre_ffw_norm_2" if beside_dense else usual)
+    def mixture(self, plain: Mixture, *, own_norm: bool) -> Mixture:
+        norm = self.norm(plain.norm, "pre_ffw_norm_2" if own_norm else self.mlp_norm)
         fused = "ffn_gate_up" if self.has("ffn_gate_up_exps") else None
         return replace(
             plain,
@@ -132,6 +172,6 @@ class _Names:
             else self.norm(plain.router_norm, "ffn_gate_inp", "scale"),
             router=self.linear(plain.router, "ffn_gate_inp"),
             experts=[self.mlp(like, fused, i, (len(plain.experts),)) for i, like in enumerate(plain.experts)],
-            expert_scales=self.vector(plain.expert_scales, "ffn_down_exps.scale"),
+            expert_scales=plain.expert_scales and self.weight(plain.expert_scales, "ffn_down_exps.scale"),
             post_norm=self.maybe(plain.post_norm, "post_ffw_norm_2"),
         )

@@ -21,7 +21,8 @@ def open_tensors(model: GgufModel, architecture: Architecture) -> Iterator[Tenso
     """The architecture has the file's names."""
     shapes = {weight.name: weight.whole for weight in weights_in(architecture)}
     for name, shape in shapes.items():
-        if (found := model.entry(name).shape) != shape:
+        found = model.entry(name).shape
+        if shape not in (found, (1, *found)):  # a matrix of one row may be stored as a vector
             raise model.inconsistent(f"{name} has shape {list(found)}, and its metadata implies {list(shape)}")
     spare = tuple(architecture.spare)
     if extra := [name for name in model.entries if name not in shapes and not name.startswith(spare)]:
@@ -35,6 +36,7 @@ def open_tensors(model: GgufModel, architecture: Architecture) -> Iterator[Tenso
     with model.open_tensors(list(shapes)) as tensors:
         if model.get("general.architecture", str) in _PAIRED:
             for layer in architecture.layers:
+                assert isinstance(layer.mixer, SelfAttention)
                 _unpair(layer.mixer, tensors)
         yield tensors
 
