@@ -17,6 +17,7 @@ EXTRAS = {
     "loadtest": "loadtest",
     "gateway/replicas": "ray",
     "asyncspec/runners/torch/flashinfer": "cuda",
+    "asyncspec/runners/torch/recurrent/fla_internals.py": "cuda",
     "asyncspec/runners/torch/sampler/kernels": "cuda",
 }
 PRIVATE_IMPORTS = {"referencing._core.Resolver"}  # only for annotations; the library returns it but does not export it
@@ -43,7 +44,8 @@ def declared_for(file):
     return {canonicalize_name(Requirement(line).name) for lines in [PROJECT["dependencies"], *extras] for line in lines}
 
 
-def test_every_imported_library_is_declared(imports):
+def test_every_imported_library_is_declared(imports, monkeypatch):
+    monkeypatch.syspath_prepend(Path(sys.prefix, "fla"))  # where `make test` puts fla-core
     providers = packages_distributions()
     undeclared = [
         (file, name)

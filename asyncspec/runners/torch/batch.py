@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from asyncspec.runners.torch.recurrent.uses import Uses
 from asyncspec.runners.torch.tables import Changes, Ints, Table, ranges
 from asyncspec.types.plan import PAGE_SIZE, Plan
 
@@ -22,6 +23,7 @@ class Batch(Struct, frozen=True):
     tokens: Ints  # ~i stands for the pick of scored row i of the previous batch
     scored: Ints  # the indices of the tokens that need logits
     pages: Changes
+    uses: Uses | None  # if every run has a state
 
     @classmethod
     def of(cls, plan: Plan) -> "Batch":
@@ -36,6 +38,7 @@ class Batch(Struct, frozen=True):
             ints(chain.from_iterable([run.tokens for run in plan])),
             scored if all(needed) else scored[needed],
             Changes.of(seats, [run.kept_pages for run in plan], [run.pages for run in plan]),
+            Uses.of(plan) if all(run.state for run in plan) else None,
         )
 
     def short_first(self) -> "Batch":
@@ -52,6 +55,7 @@ class Batch(Struct, frozen=True):
             lengths=self.lengths[runs],
             tokens=self.tokens[places],
             scored=places.argsort()[self.scored],
+            uses=self.uses[runs] if self.uses else None,
         )
 
 

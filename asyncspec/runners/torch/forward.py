@@ -16,6 +16,7 @@ from asyncspec.runners.torch.fused.trial import largest_error
 from asyncspec.runners.torch.head import find_head, head_input
 from asyncspec.runners.torch.layers import tolerance
 from asyncspec.runners.torch.operators import PLAIN
+from asyncspec.runners.torch.recurrent.modules import Mix, mixing
 from asyncspec.runners.torch.tuning import optimize_modules
 from asyncspec.types.errors import UnsupportedError
 
@@ -26,6 +27,7 @@ class Inputs(Struct, frozen=True):
     """One step's. The tensors have an entry for each token."""
 
     backend: Backend
+    mix: Mix | None  # for recurrent layers
     tokens: Tensor
     positions: Tensor
     slots: Tensor
@@ -49,12 +51,14 @@ class Forward:
         assert self.head
         if self._decoder:
             return self._decoder(inputs.tokens, inputs.positions, self._attend(inputs))
-        return head_input(self._model, self.head, inputs.tokens, inputs.positions, self._attend(inputs))
+        with mixing(inputs.mix):
+            return head_input(self._model, self.head, inputs.tokens, inputs.positions, self._attend(inputs))
 
     def logits(self, inputs: Inputs, scored: Tensor) -> Tensor:
         if self.head and self._decoder:
             return self.head(self.hidden(inputs).index_select(0, scored))
-        return call_model(self._model, inputs.tokens, inputs.positions, scored, self._attend(inputs))
+        with mixing(inputs.mix):
+            return call_model(self._model, inputs.tokens, inputs.positions, scored, self._attend(inputs))
 
     def close(self) -> None:
         self._model = self._decoder = self.head = None

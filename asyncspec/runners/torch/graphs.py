@@ -14,6 +14,9 @@ from torch import Tensor
 from asyncspec.runners.torch.attention import Backend
 from asyncspec.runners.torch.batch import SHORT_SPAN, Spans, ints
 from asyncspec.runners.torch.forward import Inputs
+from asyncspec.runners.torch.recurrent.padded import PaddedMix
+from asyncspec.runners.torch.recurrent.states import States
+from asyncspec.runners.torch.recurrent.uses import Uses
 from asyncspec.runners.torch.tables import Table, pinned
 
 # Padding is free while reading the weights bounds a step. Beyond about 128 tokens it is not, so it stays under 25%.
@@ -74,6 +77,7 @@ class GraphRecorder:
 
 class _Graph(Struct, frozen=True):
     backend: Backend
+    recurrent: PaddedMix | None
     inputs: Tensor  # [3, tokens]: tokens, positions and slots
     replay: Callable[[], None]
     hidden: Tensor
@@ -81,23 +85,36 @@ class _Graph(Struct, frozen=True):
 
 class Graphs:
     def __init__(
-        self, hidden: Callable[[Inputs], Tensor], backends: dict[int, Backend], pages: Table, spare: int
+        self,
+        hidden: Callable[[Inputs], Tensor],
+        backends: dict[int, Backend],
+        pages: Table,
+        spare: int,
+        states: States | None,
     ) -> None:
         """`backends` has one for each bucket. Padding writes to the first page of seat `spare`."""
-        self._pages, self._spare = pages, spare
+        self._pages, self._spare, self._states = pages, spare, states
         recorder = GraphRecorder()
         largest_first = sorted(backends, reverse=True)  # so that the others reuse its memory
         self._graphs = [self._capture(recorder, hidden, size, backends[size]) for size in largest_first][::-1]
 
-    def run(self, spans: Spans, tokens: Tensor) -> Tensor | None:
+    def run(self, spans: Spans, tokens: Tensor, uses: Uses | None) -> Tensor | None:
         """The head's input, good until the next run, or None if the batch is not one for a graph."""
-        graph = next((graph for graph in self._graphs if len(graph.hidden) >= len(tokens)), None)
+        rows = uses.ends - uses.since if uses else spans.lengths  # recurrent layers go over the logged ones too
+        if self._states and rows.max() > self._states.store.log_rows:
+            return None
+        needed = rows.sum()
+        graph = next((graph for graph in self._graphs if len(graph.hidden) >= needed), None)
         pairs = spans.lengths * (spans.starts + spans.lengths)
         if graph is None or pairs[spans.lengths > SHORT_SPAN].sum() > _LONG_PAIRS:
             return None
         self._load(graph.backend, graph.inputs, spans)
         graph.inputs[0, : len(tokens)] = tokens
+        if graph.recurrent and uses:
+            graph.recurrent.load(uses)
         graph.replay()
+        if self._states and uses:
+            self._states.settle(uses)
         return graph.hidden
 
     def _load(self, backend: Backend, inputs: Tensor, spans: Spans) -> None:
@@ -116,4 +133,6 @@ class Graphs:
     ) -> _Graph:
         inputs, none = self._pages.device.new_zeros((3, size), dtype=torch.int64), ints([])
         self._load(backend, inputs, Spans(none, none, none, self._pages))
-        return _Graph(backend, inputs, *recorder.record(lambda: hidden(Inputs(backend, *inputs))))
+        recurrent = PaddedMix(self._states, size) if self._states else None
+        mix = recurrent.mix if recurrent else None
+        return _Graph(backend, recurrent, inputs, *recorder.record(lambda: hidden(Inputs(backend, mix, *inputs))))

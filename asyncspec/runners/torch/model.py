@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _SERVED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _STATEFUL_LAYERS = {"linear_attention", "hybrid", "hybrid_sliding", "conv"}
+_DELTA_FAMILIES = {"qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}  # whose linear attention is served
 _SCALES = ("scales", "weight_scale", "weight_scale_inv")
 NO_INTERFACE = "its code does not use transformers' attention interface"
 
@@ -92,8 +93,15 @@ def _check_architecture(hf_config: Any, ranks: int) -> None:
     if hf_config.is_encoder_decoder:
         raise UnsupportedError("it is an encoder-decoder model")
     kinds = set(getattr(hf_config.get_text_config(), "layer_types", None) or ())
-    if kinds & _STATEFUL_LAYERS:
-        raise UnsupportedError("it has state-space, recurrent or convolution layers, whose state does not fit in pages")
+    if hf_config.get_text_config().model_type in _DELTA_FAMILIES:
+        kinds.discard("linear_attention")
+        if not kinds:
+            raise UnsupportedError("it has no attention layer")
+    if stateful := kinds & _STATEFUL_LAYERS:
+        raise UnsupportedError(
+            f"it has state-space, recurrent or convolution layers ({min(stateful)}), "
+            "and of those only the Gated DeltaNet of Qwen3.5 and Qwen3-Next is served"
+        )
     if kinds - _SERVED_LAYERS:
         raise UnsupportedError(f"it has {min(kinds - _SERVED_LAYERS)} layers")
     # None for a checkpoint with its own code, which `find_layers` checks after the load.

@@ -87,8 +87,8 @@ class ShardedRunner:
         return least if self.info.on_gpu else least // (1 + len(self._workers))  # CPU ranks share one memory
 
     def allocate(self, pages: int, window_pages: int = 0, live_states: int = 0, saved_states: int = 0) -> None:
-        with self._on_all_ranks(Allocate(pages), StartupError):
-            self._runner.allocate(pages)
+        with self._on_all_ranks(Allocate(pages, live_states, saved_states), StartupError):
+            self._runner.allocate(pages, 0, live_states, saved_states)
             self._replies()
 
     def forward(self, plan: Plan) -> None:
@@ -134,9 +134,9 @@ class ShardedRunner:
         with self._on_all_ranks(load, StartupError):
             self._replies()  # fails if a worker did not start, where the rendezvous would hang
             self._local = load.start(0)
-            # Only FlashInfer pads batches for CUDA graphs, and collectives need the same shapes on every rank.
-            if len({self._local.attention, *self._replies()}) > 1:
-                raise StartupError("FlashInfer works on some of the GPUs and not on others.")
+            # The kernels decide whether graphs pad a batch, and collectives need the same shapes on every rank.
+            if len({self._local.kernels, *self._replies()}) > 1:
+                raise StartupError("FlashInfer or fla-core works on some of the GPUs and not on others.")
 
     @contextmanager
     def _on_all_ranks(self, command: Command, failure: type[Exception]) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -21,6 +22,10 @@ from asyncspec.runners.torch.forward import Forward, Inputs
 from asyncspec.runners.torch.graphs import Graphs, buckets_for
 from asyncspec.runners.torch.layers import find_layers
 from asyncspec.runners.torch.model import explaining_failure, load_model
+from asyncspec.runners.torch.recurrent.modules import take_over
+from asyncspec.runners.torch.recurrent.scans import plain_scan
+from asyncspec.runners.torch.recurrent.states import States
+from asyncspec.runners.torch.recurrent.trial import proven_kernel
 from asyncspec.runners.torch.sampler import Sampler
 from asyncspec.runners.torch.sdpa import SdpaBackend
 from asyncspec.runners.torch.tables import Changes, Table, upload
@@ -29,7 +34,7 @@ from asyncspec.runners.torch.weights.precision import describe_weights
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError, UnsupportedError
 from asyncspec.types.mask import Mask, mask_of
-from asyncspec.types.plan import PAGE_SIZE, Picks, Plan, Row, Run, Sampling, pages_for
+from asyncspec.types.plan import PAGE_SIZE, Picks, Plan, Row, Run, Sampling, StateUse, pages_for
 from asyncspec.types.runner import RunnerInfo
 
 logger = logging.getLogger(__name__)
@@ -64,15 +69,21 @@ class TorchRunner:
                 self._model, max_positions = load_model(checkpoint, config, self._device, ranks)
             precision, weight_bytes = describe_weights(self._model, checkpoint)
             with torch.inference_mode():
+                recurrence = take_over(self._model)
                 self._layers = find_layers(self._model)
                 self._dtype: torch.dtype = self._model.dtype
                 self._backend = self._choose_backend()
+                kernel = proven_kernel(recurrence) if recurrence and _wants_fla(self._device) else None
+                self._states: States | None = None
+                if recurrence:
+                    self._states = States(recurrence, kernel or partial(plain_scan, recurrence), self._dtype, config)
                 fast = isinstance(self._backend, FlashInferBackend)
                 self._forward = Forward(self._model, self._layers, max_positions, flashinfer=fast, sharded=ranks > 1)
 
         self._embeddings: int = self._model.config.get_text_config().vocab_size
         self._buckets = buckets_for(config.max_rows, config.max_sequences)
-        self.attention = "FlashInfer" if fast else "SDPA"
+        self.kernels = ("FlashInfer" if fast else "SDPA") + ", FLA" * bool(kernel)
+        self._wants_graphs = not config.enforce_eager and bool(kernel or not recurrence)
         self._graphs: Graphs | None = None
         self._sharded = ranks > 1
         self._pages = Table(self._device)
@@ -88,6 +99,8 @@ class TorchRunner:
             max_positions=max_positions,
             weight_bytes=weight_bytes,
             page_bytes=PAGE_SIZE * token_size * self._dtype.itemsize,
+            state_bytes=self._states.state_bytes if self._states else 0,
+            log_bytes=self._states.log_bytes if self._states else 0,
             on_gpu=on_gpu,
             queues=on_gpu,
             chains=on_gpu,
@@ -99,9 +112,12 @@ class TorchRunner:
     def allocate(self, pages: int, window_pages: int = 0, live_states: int = 0, saved_states: int = 0) -> None:
         try:
             self._create_pages(pages)
+            if self._states:
+                self._states.create(live_states, saved_states)
         except RuntimeError:  # torch's out-of-memory error, on the CPU and on a GPU
-            raise StartupError(f"A cache of {pages * PAGE_SIZE} tokens does not fit in memory.") from None
-        if isinstance(self._backend, FlashInferBackend) and not self._config.enforce_eager:
+            states = f" and {live_states + saved_states} states" if self._states else ""
+            raise StartupError(f"A cache of {pages * PAGE_SIZE} tokens{states} does not fit in memory.") from None
+        if isinstance(self._backend, FlashInferBackend) and self._wants_graphs:
             try:
                 self._graphs = self._capture(self._backend, pages)
             except torch.OutOfMemoryError:
@@ -127,6 +143,8 @@ class TorchRunner:
         outside = (pages.values < 0) | (pages.values > self._scratch)
         if (pages.kept + pages.added != -(-ends // PAGE_SIZE)).any() or outside.any() or batch.seats.min() < 0:
             raise ValueError("A run's pages do not match its length, or lie outside the cache.")
+        if self._states:
+            self._states.check(batch.uses)
         if self._last and (chained := batch.tokens < 0).any():
             last = self._last.batch
             final_tokens = last.lengths.cumsum()[~batch.tokens[chained]] - 1
@@ -146,14 +164,16 @@ class TorchRunner:
         spans, tokens = Spans(batch.seats + 1, batch.starts, batch.lengths, self._pages), self._tokens(batch)
         if self._embeddings < self._vocab_size:  # an id out of range would fail the whole batch, or the whole GPU
             tokens = tokens.clamp(max=self._embeddings - 1)
-        hidden = self._graphs.run(spans, tokens) if self._graphs else None
+        uses = self._states.begin(batch.uses) if self._states and batch.uses else None
+        hidden = self._graphs.run(spans, tokens, uses) if self._graphs else None
         if hidden is not None and self._forward.head:
             logits = self._forward.head(hidden.index_select(0, upload(batch.scored, np.int64, self._device)))
         else:
             self._backend.plan(spans)
             indices = upload(np.concatenate([*spans.locate(), batch.scored]), np.int64, self._device)
             positions, slots, scored = indices.tensor_split([len(tokens), 2 * len(tokens)])
-            logits = self._forward.logits(Inputs(self._backend, tokens, positions, slots), scored)
+            mix = self._states.plan(uses) if self._states and uses else None
+            logits = self._forward.logits(Inputs(self._backend, mix, tokens, positions, slots), scored)
         missing = self._vocab_size - logits.shape[1]
         return pad(logits, (0, missing), value=torch.finfo(logits.dtype).min) if missing > 0 else logits
 
@@ -191,7 +211,7 @@ class TorchRunner:
         """A step waits for no other process."""
 
     def close(self) -> None:
-        self._model = self._graphs = self._step = self._last = None
+        self._model = self._graphs = self._states = self._step = self._last = None
         self._backend = SdpaBackend([], self._dtype, self._device)
         self._sampler = Sampler(self._vocab_size, torch.device("cpu"))
         self._forward.close()
@@ -211,7 +231,7 @@ class TorchRunner:
         threads = torch.get_num_threads()
         cpu = f"cpu, {threads} thread{'s' * (threads > 1)}"
         processor = torch.cuda.get_device_name() if self._device.type == "cuda" else cpu
-        return f"{processor}, {self.attention}"
+        return f"{processor}, {self.kernels}"
 
     def _gpu_cache_bytes(self) -> int:
         """What is left beside the largest step. Its trial samples only some rows, since the sampler works in chunks."""
@@ -247,7 +267,7 @@ class TorchRunner:
         page_lists = torch.zeros(self._buckets[-1] * longest, dtype=torch.int32, device=self._device)
         backends: dict[int, Backend] = {size: backend.for_graph(size, page_lists) for size in self._buckets}
         try:
-            return Graphs(self._forward.hidden, backends, self._pages, 0)
+            return Graphs(self._forward.hidden, backends, self._pages, 0, self._states)
         except torch.OutOfMemoryError:  # other ranks may have captured, and all must use graphs or none
             raise
         except RuntimeError as error:
@@ -260,13 +280,17 @@ class TorchRunner:
         for first in range(0, tokens, self.info.max_positions):
             length = min(tokens - first, self.info.max_positions)
             rows = [Row(0)] * min(length, sampled - first)
-            plan.append(
-                Run([0] * length, 0, [self._scratch] * pages_for(length), rows, _COSTLIEST_SAMPLING, prompt=[0])
-            )
+            pages = [self._scratch] * pages_for(length)
+            state = StateUse(self._states.scratch, 0, length - 1) if self._states else None
+            plan.append(Run([0] * length, 0, pages, rows, _COSTLIEST_SAMPLING, prompt=[0], state=state))
         self.forward(plan)
         mask = mask_of([0], self._vocab_size)
         self.pick([[mask] * len(run.rows) for run in plan])()
         self._last = None  # every rank warms up, but from now on only the first picks
+
+
+def _wants_fla(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def _wants_flashinfer(device: torch.device) -> bool:

@@ -1,15 +1,25 @@
 """Every use of transformers that has no public interface. pyproject.toml caps its version for this module's sake."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from transformers import DistributedConfig, modeling_utils
+from transformers.activations import ACT2FN
 from transformers.distributed import mixin
 from transformers.distributed.utils import TransformersDeviceMesh
 from transformers.quantizers.auto import AutoHfQuantizer
+
+_DELTA_LAYERS = {
+    "transformers.models.qwen3_5.modeling_qwen3_5.Qwen3_5GatedDeltaNet",
+    "transformers.models.qwen3_5_moe.modeling_qwen3_5_moe.Qwen3_5MoeGatedDeltaNet",
+    "transformers.models.qwen3_next.modeling_qwen3_next.Qwen3NextGatedDeltaNet",
+}
 
 
 def uses_attention_interface(model_class: Any) -> bool:
@@ -45,6 +55,53 @@ def mxfp4_bytes(module: Any) -> int:
         return 0
     weights: int = 3 * len(module.down_proj_bias) * module.hidden_size * module.intermediate_size
     return weights // 32 * 17
+
+
+class DeltaLayer:
+    """The parts of a Gated DeltaNet module."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.filters: Tensor = module.conv1d.weight  # [channels, 1, taps]
+        self.activation: Callable[[Tensor], Tensor] = ACT2FN[module.activation]
+        self.log_rates: Tensor = module.A_log
+        self.biases: Tensor = module.dt_bias
+
+    def project(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """From [1, tokens, hidden size], each token's row, and its gate as [tokens, value heads, value size]."""
+        module = self.module
+        if hasattr(module, "in_proj_qkvz"):  # Qwen3-Next, whose outputs are ordered by key head
+            joined = module.in_proj_qkvz(hidden), module.in_proj_ba(hidden)
+            query, key, value, gate, strength, decay = module.fix_query_key_value_ordering(*joined)
+            parts = [query, key, value, strength, decay]
+        else:
+            gate = module.in_proj_z(hidden)
+            parts = [module.in_proj_qkv(hidden), module.in_proj_b(hidden), module.in_proj_a(hidden)]
+        rows = torch.cat([part[0].flatten(1) for part in parts], 1)
+        return rows, gate.reshape(len(rows), -1, module.head_v_dim)
+
+    def finish(self, mixed: Tensor, gate: Tensor) -> Tensor:
+        gated = self.module.norm(mixed.flatten(0, 1), gate.flatten(0, 1))
+        output: Tensor = self.module.out_proj(gated.view(1, len(mixed), -1))
+        return output
+
+
+def delta_layers(model: Any) -> list[DeltaLayer]:
+    """Those of the families that we have compared. A checkpoint's own code has none, whatever it calls its classes."""
+    named = ((f"{type(module).__module__}.{type(module).__name__}", module) for module in model.modules())
+    return [DeltaLayer(module) for name, module in named if name in _DELTA_LAYERS]
+
+
+@cache
+def plain_delta_rule() -> Callable[..., tuple[Tensor, Tensor]]:
+    """The chunked form, without the wrappers that would choose a library's kernel unproven, or else warn."""
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+    wrapped = torch_chunk_gated_delta_rule
+    if isinstance(wrapped, nn.Module):  # if the `kernels` package is installed
+        wrapped = inspect.getclosurevars(type(wrapped).forward).nonlocals["func"]
+    rule: Callable[..., tuple[Tensor, Tensor]] = inspect.unwrap(wrapped)
+    return rule
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from asyncspec.types.errors import StartupError
 
 
 class Load(Struct, frozen=True):
-    """The first command. Its two replies are None, before the rank joins, and then its attention backend's name."""
+    """The first command. Its two replies are None, before the rank joins, and then the names of its kernels."""
 
     checkpoint: Checkpoint
     config: EngineConfig
@@ -35,13 +35,15 @@ class Load(Struct, frozen=True):
 
 
 class MeasureCache(Struct, frozen=True):
-    """The reply is the bytes that this rank has for pages."""
+    """The reply is the bytes that this rank has for pages and states."""
 
 
 class Allocate(Struct, frozen=True):
-    """The reply is None, once the pages are allocated."""
+    """The reply is None, once the pages and states are allocated."""
 
     pages: int
+    live_states: int
+    saved_states: int
 
 
 Command = Load | MeasureCache | Allocate | Batch  # a batch has no reply
@@ -68,15 +70,15 @@ def serve() -> None:
 
 
 def _run_commands(channel: Connection, runner: TorchRunner) -> None:
-    channel.send(runner.attention)
+    channel.send(runner.kernels)
     while True:
         match channel.recv():
             case Batch() as batch:
                 runner.compute(batch)
             case MeasureCache():
                 channel.send(runner.cache_bytes())
-            case Allocate(pages):
-                runner.allocate(pages)
+            case Allocate(pages, live_states, saved_states):
+                runner.allocate(pages, 0, live_states, saved_states)
                 channel.send(None)
 
 

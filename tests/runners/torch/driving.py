@@ -1,6 +1,7 @@
 """Drives a runner without the engine, and gets the same figures from transformers' own forward pass."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,10 +14,10 @@ from asyncspec.runners.torch.runner import TorchRunner
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.constraint import Constraint
 from asyncspec.types.mask import mask_of
-from asyncspec.types.plan import Row, Run, Sampling, pages_for
+from asyncspec.types.plan import Row, Run, Sampling, StateUse, pages_for
 
 VOCAB = 400
-PAGES = 48
+PAGES, LIVE, SAVED = 48, 6, 24
 LENGTHS = (70, 33, 5, 16)
 GEMMA = {"head_dim": 16, "sliding_window": 20, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 5.0}
 FLASHINFER_GEMMA = GEMMA | {"head_dim": 64}
@@ -26,7 +27,7 @@ def start(folder, device="cpu", vocab_size=VOCAB, **settings):
     config = EngineConfig(model=folder, threads=1, **settings)
     kind = ShardedRunner if config.tensor_parallel_size > 1 else TorchRunner
     runner = kind(Checkpoint(folder), config, vocab_size, device)
-    runner.allocate(PAGES)
+    runner.allocate(PAGES, 0, LIVE, SAVED)
     return runner
 
 
@@ -48,7 +49,9 @@ def paged_logprobs(runner, texts, chunks=(1, 1, 2, 5, 19)):
             text, first = texts[index], len(found[index])
             end = min(first + chance.choice(chunks), len(text) - 1)
             rows = [Row(0, forced=token) for token in text[first + 1 : end + 1]]
-            plan.append(Run(text[first:end], first, pages[index][: pages_for(end)], rows, Sampling(logprobs=0)))
+            state = StateUse(index, max(0, first - 1), end - 1) if runner.info.state_bytes else None
+            own = pages[index][: pages_for(end)]
+            plan.append(Run(text[first:end], first, own, rows, Sampling(logprobs=0), state=state))
         for index, picks in zip(live, step(runner, plan), strict=True):
             found[index] += [entry.logprob for entry in picks.logprobs]
     return torch.tensor([logprob for text in found for logprob in text])
@@ -67,6 +70,53 @@ def dense_logprobs(folder, texts, **options):
             logits = model(text[None, :-1], use_cache=False).logits[0]
         found.append(logits.log_softmax(-1).gather(1, text[1:, None])[:, 0])
     return torch.cat(found)
+
+
+def wander(runner, log_rows, length=52, lives=3, seed=0):
+    """Takes sequences through all that `StateUse` allows. Returns their texts, and `paged_logprobs` of those.
+
+    A run may end in guesses, and the next may go back to any row in the log. Each sequence is followed in its live
+    state by one that begins from a state that it saved.
+    """
+    chance = random.Random(seed)
+    free, unsaved, finished = chance.sample(range(PAGES), PAGES), chance.sample(range(SAVED), SAVED), []
+
+    def begin(parent=None):
+        at, source = chance.choice(parent.saves) if parent and parent.saves else (0, None)
+        text, found, pages = (
+            (parent.text[: at + 1], parent.found[:at], parent.pages[: at // 16]) if at else ([7], [], [])
+        )
+        text += chance.choices(range(VOCAB), k=length - at)
+        pages += [free.pop() for _ in range(pages_for(length) - len(pages))]
+        return SimpleNamespace(text=text, found=found, pages=pages, since=at, source=source, saves=[], parent=parent)
+
+    def next_run(live, each):
+        since, right = each.since, len(each.found)
+        first = chance.choice([right, right, chance.randint(since, right)])
+        sure = min(first + chance.choice([1, 1, 1, 2, 4, 7, 35]), length)
+        guesses = chance.choices(range(VOCAB), k=chance.randint(0, min(log_rows - 1, length - sure)))
+        end = sure + len(guesses)
+        least = max(since, end - log_rows)
+        until = max(least, chance.choice([since, first, sure, chance.randint(least, sure)]))
+        saves = [(at, unsaved.pop()) for at in range(16, min(until + 1, length), 16) if at > since]
+        state = StateUse(live, since, until, each.source, tuple(saves))
+        each.since, each.source, each.sure, each.saves = until, None, sure, each.saves + saves
+        tokens = each.text[first:sure] + guesses
+        rows = [Row(0, forced=token) for token in each.text[first + 1 : end + 1]]
+        return Run(tokens, first, each.pages[: pages_for(end)], rows, Sampling(logprobs=0), state=state)
+
+    running = {live: begin() for live in range(lives)}
+    while running:
+        chosen = chance.sample(sorted(running), chance.randint(1, len(running)))
+        plan = [next_run(live, running[live]) for live in chosen]
+        for live, run, picks in zip(chosen, plan, step(runner, plan), strict=True):
+            each = running[live]
+            each.found[run.start :] = [entry.logprob for entry in picks.logprobs[: each.sure - run.start]]
+            if each.sure == length:
+                finished.append(running.pop(live))
+                if not each.parent:
+                    running[live] = begin(each)
+    return [each.text for each in finished], torch.tensor([logprob for each in finished for logprob in each.found])
 
 
 def random_step(chance):

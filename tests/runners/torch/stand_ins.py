@@ -1,4 +1,4 @@
-"""Strict CPU stand-ins for the two things that need a GPU: FlashInfer's compiled modules, and a CUDA graph.
+"""Strict CPU stand-ins for what needs a GPU: FlashInfer's compiled modules, fla-core's kernel, and a CUDA graph.
 
 FlashInfer's own Python runs above the first, down to where it would build a module, and believes that it is on an H100.
 So every call meets its real signatures, its own checks and its own choice of kernel.
@@ -6,7 +6,9 @@ So every call meets its real signatures, its own checks and its own choice of ke
 
 import contextlib
 import functools
+import sys
 from collections import namedtuple
+from itertools import pairwise
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -190,6 +192,33 @@ class Small:
         keys[pages[entries], positions % PAGE_SIZE], values[pages[entries], positions % PAGE_SIZE] = key, value
 
 
+def fused_recurrent_kda_fwd(
+    *terms, initial_state, inplace_final_state, cu_seqlens, ssm_state_indices, use_qk_l2norm_in_kernel
+):
+    """test_hybrids.py holds it to the real one, which takes seconds to import and runs only under the interpreter."""
+    assert use_qk_l2norm_in_kernel and all(each.is_contiguous() for each in [*terms, initial_state, cu_seqlens])
+    out = torch.zeros_like(terms[2])
+    _delta_rule(out, terms, initial_state, inplace_final_state, cu_seqlens, ssm_state_indices)
+    return out, None
+
+
+@kernel
+def _delta_rule(out, terms, states, moves, bounds, slots):
+    query, key, value, decay, strength = (term[0].double() for term in terms)
+    query, key = (part.repeat_interleave(value.shape[1] // key.shape[1], 1) for part in (query, key))
+    query, key = (part / (part.square().sum(-1, keepdim=True) + 1e-6).sqrt() for part in (query, key))
+    assert len(bounds) == len(slots) + 1 and (bounds.diff() >= 0).all() and slots.min() >= 0
+    for span, (first, end) in enumerate(pairwise(bounds.tolist())):
+        state = states[slots[span, 0]].double()
+        for row in range(first, end):
+            state *= decay[row, :, :, None].exp()
+            error = value[row] - (key[row, :, None] @ state)[:, 0]
+            state += key[row, :, :, None] * (strength[row, :, None] * error)[:, None]
+            out[0, row] = (query[row, :, None] @ state)[:, 0] / key.shape[2] ** 0.5
+            if moves:
+                states[slots[span, row - first]] = state
+
+
 class Event:
     """The device is as slow as it can be: it reaches an event only when the host waits for that."""
 
@@ -268,6 +297,8 @@ def install(monkeypatch, folder):
     monkeypatch.setattr(Event, "waits", 0)
 
     monkeypatch.setattr("asyncspec.runners.torch.runner._wants_flashinfer", lambda device: True)
+    monkeypatch.setattr("asyncspec.runners.torch.runner._wants_fla", lambda device: True)
+    monkeypatch.setitem(sys.modules, "fla.ops.kda.fused_recurrent", sys.modules[__name__])
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)

@@ -88,6 +88,8 @@ def test_yarn_reaches_past_the_stated_context_on_request(tmp_path, max_model_len
         ("t5", "encoder-decoder"),
         ("mamba", "state-space"),
         ("jamba", "state-space"),
+        ("olmo_hybrid", "linear_attention"),
+        ("minimax", "linear_attention"),
         ("deepseek_v32", "indexed_attention layers"),
         ("bloom", "attention interface"),
     ],

@@ -1,8 +1,7 @@
 """Tries each of FlashInfer's kernels against plain torch at start. On first use, that compiles them for minutes."""
 
 import logging
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -17,6 +16,7 @@ from asyncspec.runners.torch.fused.decoder import Attention, Decoder, Gated
 from asyncspec.runners.torch.operators import PLAIN, Operators
 from asyncspec.runners.torch.sdpa import SdpaBackend
 from asyncspec.runners.torch.tables import Changes, Table
+from asyncspec.runners.torch.trials import Random, find_fault
 from asyncspec.types.errors import UnsupportedError
 from asyncspec.types.plan import PAGE_SIZE, pages_for
 
@@ -27,10 +27,6 @@ _HEAD_SIZES = (64, 128, 192, 256)
 _EAGER_SPANS = [(300, 1), (14, 4), (3, SHORT_SPAN + 1)]
 _GRAPH_SPANS = [(300, 1), (14, 3), (1, 0), (1, 0)]
 _TOKENS = 5
-_COMPLAINT = re.compile(r"(error|fatal)\b[^:]{0,20}:|not found|No such file|cannot find|undefined ref|Killed", re.I)
-_SHOWN_LINES, _SHOWN_WIDTH = 12, 400
-
-Random = Callable[..., Tensor]  # a shape -> a tensor
 
 
 def proven_attention(layers: list[Layer], dtype: torch.dtype, device: torch.device) -> FlashInferBackend:
@@ -59,7 +55,7 @@ def proven_attention(layers: list[Layer], dtype: torch.dtype, device: torch.devi
             yield from _attend(SdpaBackend(layers, dtype, device), extents, layers, random)
 
     def fault(kernels: str) -> str | None:
-        return _fault(partial(found, kernels), expected, dtype, device)
+        return find_fault(partial(found, kernels), expected, dtype, device)
 
     if (reason := fault("auto")) is None:
         return FlashInferBackend(layers, dtype, device)
@@ -74,42 +70,11 @@ def proven_operators(decoder: Decoder) -> Operators:
     weight, operators = decoder.final_norm.weight, PLAIN
     for name, exercise in _EXERCISES.items():
         found, expected = (partial(exercise, each, decoder) for each in (FLASHINFER, PLAIN))
-        if reason := _fault(found, expected, weight.dtype, weight.device):
+        if reason := find_fault(found, expected, weight.dtype, weight.device):
             logger.warning("The operator %s runs in plain torch, because FlashInfer's %s.", name, reason)
         else:
             operators = replace(operators, **{name: getattr(FLASHINFER, name)})
     return operators
-
-
-def cause(error: Exception) -> str:
-    """A failed build has ninja's whole output in its message, where the compiler's few lines follow long commands."""
-    first, *others = str(error).strip().splitlines() or [type(error).__name__]
-    shown = [line for line in others if _COMPLAINT.search(line)][:_SHOWN_LINES] or others[-_SHOWN_LINES:]
-    return "\n".join(line[:_SHOWN_WIDTH] for line in [first, *shown])
-
-
-def _fault(
-    found: Callable[[Random], Iterator[Tensor]],
-    expected: Callable[[Random], Iterator[Tensor]],
-    dtype: torch.dtype,
-    device: torch.device,
-) -> str | None:
-    """Runs both on the same random numbers, and returns what went wrong, if anything did."""
-
-    def seeded() -> Random:
-        generator = torch.Generator(device).manual_seed(0)
-        return lambda *shape: torch.randn(shape, generator=generator, dtype=dtype, device=device)
-
-    try:
-        for ours, plain in zip(found(seeded()), expected(seeded()), strict=True):
-            errors, sizes = (each.float().norm(dim=-1) for each in (ours - plain, plain))
-            if not (errors <= 0.05 * sizes).all():
-                return "differed from plain torch in a trial"
-    except ImportError as error:
-        return f"is not installed ({error}); it comes with the cuda extra"
-    except Exception as error:  # most often there is no nvcc to compile with
-        return f"failed its trial ({cause(error)})"
-    return None
 
 
 def _attend(backend: Backend, extents: list[tuple[int, int]], layers: list[Layer], random: Random) -> Iterator[Tensor]:
