@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from asyncspec import LLM, SamplingParams
+from asyncspec import LLM, SamplingParams, StartupError
 from asyncspec.models.families.registry import FAMILIES
 from asyncspec.models.gguf.encodings import ENCODINGS
 from tests.models import save_tiny_model
@@ -96,6 +96,11 @@ def prompt_logprobs(folder, runner, **options):
 @pytest.mark.parametrize("name", ON_TORCH)
 def test_the_torch_runner_gives_them_too(name, converted):
     np.testing.assert_allclose(*(prompt_logprobs(converted[name], runner) for runner in ("torch", "native")), atol=2e-4)
+
+
+def test_the_torch_runner_leaves_merged_projections_to_the_kernels(converted):
+    with pytest.raises(StartupError, match="attn_qkv_gate tensors; pass --runner native"):
+        LLM(converted["qwen3_5"] / "fused.gguf", tokenizer=converted["qwen3_5"], runner="torch")
 
 
 @pytest.mark.parametrize("runner", ["torch", "native"])

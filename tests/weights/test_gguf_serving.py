@@ -107,6 +107,7 @@ def test_keys_of_older_converters_are_read(path, expected, tmp_path):
     [
         ({"llama.rope.twist": 0.5}, "rope.twist"),
         ({"general.architecture": "gptoss", "gptoss.block_count": 2}, "dialect of Ollama's own engine"),
+        ({"general.architecture": "qwen35", "qwen35.ssm.v_head_reordered": True}, "dialect of Ollama's own engine"),
         ({"tokenizer.ggml.model": "llama"}, "the same score for every token.*--tokenizer"),
     ],
 )

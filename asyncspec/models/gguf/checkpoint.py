@@ -98,6 +98,8 @@ class GgufCheckpoint(Checkpoint):
     def fetch_for_transformers(self) -> None:
         if self._model.paths[1:]:
             raise UnsupportedError("transformers cannot read a split GGUF file; join it with llama-gguf-split --merge")
+        if any(".attn_qkv_gate." in name for name in self._model.entries):
+            raise UnsupportedError("transformers cannot read its merged attn_qkv_gate tensors; pass --runner native")
 
     @functools.cached_property
     def _vocabulary(self) -> Vocabulary:

@@ -43,7 +43,7 @@ _REDUNDANT = [
     *("use_parallel_residual", "tensor_data_layout"),
 ]
 # Ollama's own engine has a dialect, which leaves out settings that it knows by the model's size.
-_OLLAMA_KEYS = re.compile(r"gptoss\..*|gemma\d\.(mm|vision|rope\.global)\..*")
+_OLLAMA_KEYS = re.compile(r"gptoss\..*|gemma\d\.(mm|vision|rope\.global)\..*|qwen35(moe)?\.ssm\.v_head_reordered")
 _Small = Annotated[int, Meta(gt=0, le=4096)]
 _PerLayer = Annotated[list[int], Meta(min_length=1)]
 Config = dict[str, Any]
