@@ -74,7 +74,7 @@ async def start(tiny_model, monkeypatch):
     clusters = []
 
     async def start(replicas, elsewhere=(), **settings):
-        cluster = Cluster(EngineConfig(model=tiny_model, threads=1, kv_cache_tokens=8192, **settings), elsewhere)
+        cluster = Cluster(EngineConfig(**{"model": tiny_model} | settings, threads=1, kv_cache_tokens=8192), elsewhere)
         clusters.append(cluster)
         for _ in range(replicas):
             await cluster.add()
@@ -132,6 +132,21 @@ async def test_an_unseeded_reply_outlives_every_replica_and_the_counters_never_f
     alone = await read(last.engine, replace(GUIDED, params=replace(GUIDED.params, seed=stream.seed)))
     assert answer(events) == answer(alone)
     assert all(re.fullmatch(PATTERN, choice["text"]) for choice in answer(events).values())
+
+
+async def test_a_hybrids_reply_keeps_its_bits_when_it_moves(start, variants):
+    cluster = await start(2, model=variants("qwen3_5"))
+    request = replace(GUIDED, params=replace(GUIDED.params, seed=1, logprobs=2))
+    with closing(await cluster.fleet.submit(request)) as stream:
+        events = [await anext(stream) for _ in range(40)]
+        await until(lambda: any(link.load for link in cluster.fleet.live()))
+        lost = cluster.busy()
+        await lost.close()
+        events += [event async for event in stream]
+
+    [other] = [replica.engine for replica in cluster.replicas.values() if replica is not lost]
+    assert other.stats().generation_tokens > 0
+    assert answer(events) == answer(await read(other, request))
 
 
 async def test_a_request_that_kills_replicas_is_given_up(start, monkeypatch):

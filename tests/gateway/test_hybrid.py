@@ -1,0 +1,53 @@
+"""What a client and an operator see of a model with recurrent layers."""
+
+import re
+
+import pytest
+
+from asyncspec.types.plan import PAGE_SIZE
+from tests.gateway.test_observing import scrape
+from tests.gateway.test_process import started
+from tests.models import CORPUS
+
+SYSTEM = {"role": "system", "content": " ".join(CORPUS)}
+
+
+@pytest.fixture(scope="module")
+def server(variants):
+    with started(variants("qwen3_5 with vision"), "--kv-cache-tokens", "4096", "--max-num-seqs", "4") as process:
+        yield process
+
+
+def ask(server, messages, salt):
+    """The reply, and the prompt's tokens: all, and those that were cached."""
+    extra = {"cache_salt": salt, "guided_regex": "[0-9]{70}"}
+    reply = server.client.chat.completions.create(model="", messages=messages, seed=0, logprobs=True, extra_body=extra)
+    return reply.choices[0], reply.usage.prompt_tokens, reply.usage.prompt_tokens_details.cached_tokens
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def test_a_next_turn_and_a_second_conversation_skip_their_common_prefix(server):
+    first, length, _ = ask(server, [SYSTEM, user(CORPUS[2] * 3)], "one")
+    turn = [SYSTEM, user(CORPUS[2] * 3), {"role": "assistant", "content": first.message.content}, user("And?")]
+    system = server.http.post("/tokenize", json={"messages": [SYSTEM], "add_generation_prompt": False}).json()["count"]
+    for messages, common in (turn, length + 70), ([SYSTEM, user(CORPUS[3])], system):
+        warm, _, cached = ask(server, messages, "one")
+        cold, _, missed = ask(server, messages, f"another {common}")
+        assert common - 2 * PAGE_SIZE < cached <= common
+        assert missed == 0
+        assert (warm.message, warm.logprobs) == (cold.message, cold.logprobs)
+
+
+def test_the_summary_and_the_metrics_count_pages_and_states(server):
+    assert re.fullmatch(r"4,096 tokens, up to [\d,]+ a request, in \d+ MB", server.summary["Cache"])
+    assert re.fullmatch(r"4 live and \d+ saved, in \d+ MB", server.summary["States"])
+
+    before = scrape(server)
+    _, length, _ = ask(server, [user("Hi")], "counted")
+    grown = {name: value - before.get(name, 0) for name, value in scrape(server).items()}
+    one_layer = 2 * 2 * 32 * 2  # keys and values, heads, their size, and bytes; the other three layers have no pages
+    assert grown["kv_cache_bytes"] == (length + 70) // PAGE_SIZE * PAGE_SIZE * one_layer
+    assert grown["state_cache_bytes"] >= 3 * 2 * 16 * 16 * 4
