@@ -12,9 +12,11 @@ from asyncspec.drafters.cursors import Guess
 from asyncspec.types.constraint import Constraint
 from tests.cores import Junk, Oracle, open_rig
 from tests.engine.test_same_answer import DRAFTERS, Chaining, loads, params, prompts
+from tests.models import EOS_IDS
 from tests.runners.cpu.helpers import log_softmax, random_tokens, reference_model
 
 LIMITS = {"max_num_seqs": 6}
+NO_END = dict.fromkeys(EOS_IDS, -100)
 
 
 class RightForAWhile(Oracle):
@@ -51,7 +53,7 @@ def drafted_rig(variants):
 def test_every_position_has_the_logprobs_of_transformers_whatever_is_guessed(variants, name, runner):
     reference, prompt = reference_model(variants(name)), random_tokens(27)
     with open_rig(variants(name), runner=runner, quantization="none", dtype="float32", **LIMITS) as rig:
-        request = rig.request(prompt, logprobs=3, prompt_logprobs=3, temperature=1, ignore_eos=True, max_tokens=45)
+        request = rig.request(prompt, logprobs=3, prompt_logprobs=3, temperature=1, max_tokens=45, logit_bias=NO_END)
         drafters = Oracle(rig, [request]), Junk(), RightForAWhile(rig, [request])
         replies = [rig.run(rig.core([drafter], rows=20, guesses=16), [request])[0] for drafter in drafters]
 
@@ -114,7 +116,7 @@ def test_a_reply_that_ends_inside_a_draft_leaves_the_next_turn_a_true_state(rig,
 def test_a_hybrid_that_drafts_for_itself_is_right_also_after_a_rejection(variants):
     model = variants("qwen3_5")
     with open_rig(model, speculative_model=model, **LIMITS) as rig:
-        request = rig.request(random_tokens(50), max_tokens=120, ignore_eos=True, temperature=1)
+        request = rig.request(random_tokens(50), max_tokens=120, logit_bias=NO_END, temperature=1)
         [reply] = rig.run(rig.core([WrongAtTimes(rig, [request])], guesses=8), [request])
         assert [reply] == rig.baseline(request)
     counts = reply.finish.speculation

@@ -8,19 +8,20 @@ from asyncspec.types.plan import PAGE_SIZE
 from tests.gateway.test_observing import scrape
 from tests.gateway.test_process import started
 from tests.models import CORPUS
+from tests.server import running_server
 
 SYSTEM = {"role": "system", "content": " ".join(CORPUS)}
 
 
 @pytest.fixture(scope="module")
 def server(variants):
-    with started(variants("qwen3_5 with vision"), "--kv-cache-tokens", "4096", "--max-num-seqs", "4") as process:
-        yield process
+    with running_server(variants("qwen3_5 with vision")) as server:
+        yield server
 
 
 def ask(server, messages, salt):
     """The reply, and the prompt's tokens: all, and those that were cached."""
-    extra = {"cache_salt": salt, "guided_regex": "[0-9]{70}"}
+    extra = {"cache_salt": salt, "guided_regex": "[QXZ]{70}"}  # a token for each letter, however it is read
     reply = server.client.chat.completions.create(model="", messages=messages, seed=0, logprobs=True, extra_body=extra)
     return reply.choices[0], reply.usage.prompt_tokens, reply.usage.prompt_tokens_details.cached_tokens
 
@@ -41,13 +42,16 @@ def test_a_next_turn_and_a_second_conversation_skip_their_common_prefix(server):
         assert (warm.message, warm.logprobs) == (cold.message, cold.logprobs)
 
 
-def test_the_summary_and_the_metrics_count_pages_and_states(server):
-    assert re.fullmatch(r"4,096 tokens, up to [\d,]+ a request, in \d+ MB", server.summary["Cache"])
-    assert re.fullmatch(r"4 live and \d+ saved, in \d+ MB", server.summary["States"])
-
+def test_the_metrics_count_pages_and_states(server):
     before = scrape(server)
-    _, length, _ = ask(server, [user("Hi")], "counted")
-    grown = {name: value - before.get(name, 0) for name, value in scrape(server).items()}
-    one_layer = 2 * 2 * 32 * 2  # keys and values, heads, their size, and bytes; the other three layers have no pages
-    assert grown["kv_cache_bytes"] == (length + 70) // PAGE_SIZE * PAGE_SIZE * one_layer
-    assert grown["state_cache_bytes"] >= 3 * 2 * 16 * 16 * 4
+    _, length, _ = ask(server, [user(CORPUS[3])], "counted")
+    server.wait_until_idle()
+    after, runner = scrape(server), server.engine.info.runner
+    assert after["kv_cache_bytes"] - before["kv_cache_bytes"] == (length + 69) // PAGE_SIZE * runner.page_bytes
+    assert after["state_cache_bytes"] - before["state_cache_bytes"] == 2 * runner.state_bytes  # the two ends
+
+
+def test_the_summary_counts_pages_and_states(variants):
+    with started(variants("qwen3_5"), "--kv-cache-tokens", "4096", "--max-num-seqs", "4") as process:
+        assert re.fullmatch(r"4,096 tokens, up to 1,024 a request, in \d+ MB", process.summary["Cache"])
+        assert re.fullmatch(r"4 live and \d+ saved, in \d+ MB", process.summary["States"])
