@@ -1,9 +1,9 @@
 """A program that runs llama.cpp's converter on many checkpoints: convert.py LLAMA_CPP FOLDER...
 
-Each folder gets plain.gguf, and fused.gguf with its projections fused. They have no tokenizer.
-A hybrid's plain.gguf keeps its projections apart, as the converter did when most files were published.
+Each folder gets plain.gguf, with its projections apart, and fused.gguf. Of a tokenizer they have only the tokens.
 """
 
+import json
 import sys
 from pathlib import Path
 
@@ -15,7 +15,7 @@ def main(source, *folders):
 
     for folder in map(Path, folders):
         kind = get_model_class(get_model_architecture(ModelBase.load_hparams(folder, False), ModelType.TEXT))
-        kind.set_vocab = lambda self: None
+        kind.set_vocab = list_tokens
         kind.no_mtp = "mtp_num_hidden_layers" not in (folder / "config.json").read_text()
         stacks = gguf.MODEL_TENSOR.FFN_GATE_UP_EXP in gguf.MODEL_TENSORS[kind.model_arch]
         for name, options in [("plain", {}), ("fused", {"fuse_qkv": True, "fuse_gate_up_exps": stacks})]:
@@ -25,6 +25,12 @@ def main(source, *folders):
             elif kind.model_arch == gguf.MODEL_ARCH.QWEN3NEXT:
                 keep_whole(model, "in_proj_qkvz.weight")
             model.write()
+
+
+def list_tokens(model):
+    """transformers counts them."""
+    vocab = json.loads((model.dir_model / "tokenizer.json").read_text())["model"]["vocab"]
+    model.gguf_writer.add_token_list(sorted(vocab, key=vocab.get))
 
 
 def keep_whole(model, suffix):

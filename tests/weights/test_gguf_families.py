@@ -27,7 +27,8 @@ CHANGES = {
     **{name: {} for name in ("phi3", "phi3 with longrope", "gemma4 with experts")},
     **dict.fromkeys(("qwen2", "qwen3", "mixtral"), NO_WINDOW),
     "qwen3_moe": {"mlp_only_layers": []},
-    **{name: {} for name in ("qwen3_5", "qwen3_5 with odd sizes", "qwen3_5 with vision", "qwen3_5_moe")},
+    **{name: {} for name in ("qwen3_5", "qwen3_5 with odd sizes", "qwen3_5_moe")},
+    "qwen3_5 with vision": {"text_config": MODELS["qwen3_5 with vision"][1]["text_config"] | {"vocab_size": VOCAB}},
     "qwen3_next": {"hidden_size": 256, "linear_value_head_dim": 64, "initializer_range": 0.06},  # so that any type fits
     "gemma4": {"vocab_size_per_layer_input": VOCAB},
     "gpt_oss": {"swiglu_limit": 7.0},
@@ -76,11 +77,11 @@ def test_a_hybrid_keeps_its_exact_weights_in_any_mixture_of_types(file, converte
     assert mean_kl(expected, logprobs_of(path, tokens, VOCAB, "int8")) < 0.01  # a random router has near-ties
 
 
-def test_an_older_hybrid_has_an_interval_for_a_list_and_a_matrix_for_a_vector(converted, tmp_path):
+def test_a_hybrid_may_state_only_an_interval_and_hold_one_row_as_a_vector(converted, tmp_path):
     path, tokens = converted["qwen3_next"] / "plain.gguf", random_tokens(20)
     metadata, tensors = read_gguf(path)
     del metadata["qwen3next.attention.recurrent_layers"]
-    tensors |= {name: (data[None], kind) for name, (data, kind) in tensors.items() if "gate_inp_shexp" in name}
+    tensors |= {name: (data[0], kind) for name, (data, kind) in tensors.items() if "gate_inp_shexp" in name}
     older = write_gguf(tmp_path / "older.gguf", metadata, tensors)
 
     np.testing.assert_array_equal(logprobs_of(older, tokens, VOCAB), logprobs_of(path, tokens, VOCAB))

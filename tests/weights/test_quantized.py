@@ -193,7 +193,7 @@ def test_a_hybrid_whose_small_projections_stay_floats(name, method, precision, t
     experts = {"num_experts": 2, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
     sizes = SIZES if name == "qwen3_5" else SIZES | experts  # both are chosen, since a random router has near-ties
     options = options | ({"text_config": options["text_config"] | sizes} if "text_config" in options else sizes)
-    large = ("_proj.weight", "qkv.weight", "z.weight")
+    large = ("_proj.weight", "_qkv.weight", "_qkvz.weight", "_z.weight")
 
     assert_same_model(
         *pair(save_tiny_model(tmp_path / family, family, **options), tmp_path, *method(), large), precision
