@@ -1,6 +1,7 @@
 """What we rely on in libraries beyond their public interfaces. Run these before raising a cap in pyproject.toml.
 
 Those of torch and transformers are in runners/torch/test_internals.py, and in test_weights.py there.
+Those of fla-core are in test_hybrids.py there.
 """
 
 import ast

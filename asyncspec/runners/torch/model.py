@@ -54,6 +54,8 @@ def fetch_model(checkpoint: Checkpoint, config: EngineConfig, ranks: int) -> Any
         built = type(hf_config).from_dict(copy.deepcopy(checkpoint.config))
         built.name_or_path, hf_config = hf_config.name_or_path, built
     hf_config.update({name: value for name, value in corrections.items() if hasattr(hf_config, name)})
+    if hf_config.get_text_config().model_type in _DELTA_FAMILIES and hf_config.tie_word_embeddings:
+        hf_config.get_text_config().tie_word_embeddings = True  # the text half is loaded without the config around it
     _check_architecture(hf_config, ranks)
     quantization.check_packages(checkpoint, hf_config, config)
     checkpoint.fetch_for_transformers()
@@ -95,8 +97,7 @@ def _check_architecture(hf_config: Any, ranks: int) -> None:
     kinds = set(getattr(hf_config.get_text_config(), "layer_types", None) or ())
     if hf_config.get_text_config().model_type in _DELTA_FAMILIES:
         kinds.discard("linear_attention")
-        if not kinds:
-            raise UnsupportedError("it has no attention layer")
+        _check_hybrid(hf_config.get_text_config(), kinds)
     if stateful := kinds & _STATEFUL_LAYERS:
         raise UnsupportedError(
             f"it has state-space, recurrent or convolution layers ({min(stateful)}), "
@@ -110,6 +111,14 @@ def _check_architecture(hf_config: Any, ranks: int) -> None:
         raise UnsupportedError(NO_INTERFACE)
     if ranks > 1 and not hf_config.get_text_config().base_model_tp_plan:
         raise UnsupportedError("transformers has no plan for sharding it, so tensor_parallel_size must be 1")
+
+
+def _check_hybrid(text_config: Any, other_layers: set[str]) -> None:
+    if not other_layers:
+        raise UnsupportedError("it has no attention layer")
+    for name, computed in ("attn_output_gate", [True]), ("output_gate_type", ["silu", "swish"]):
+        if (value := getattr(text_config, name, None)) not in [None, *computed]:
+            raise UnsupportedError(f"its {name} is {value}, which transformers would ignore")
 
 
 def _configure_context(text_config: Any, wanted: int | None) -> int:

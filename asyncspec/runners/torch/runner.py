@@ -25,7 +25,7 @@ from asyncspec.runners.torch.model import explaining_failure, load_model
 from asyncspec.runners.torch.recurrent.modules import take_over
 from asyncspec.runners.torch.recurrent.scans import plain_scan
 from asyncspec.runners.torch.recurrent.states import States
-from asyncspec.runners.torch.recurrent.trial import proven_kernel
+from asyncspec.runners.torch.recurrent.trial import proven_kernels
 from asyncspec.runners.torch.sampler import Sampler
 from asyncspec.runners.torch.sdpa import SdpaBackend
 from asyncspec.runners.torch.tables import Changes, Table, upload
@@ -73,17 +73,17 @@ class TorchRunner:
                 self._layers = find_layers(self._model)
                 self._dtype: torch.dtype = self._model.dtype
                 self._backend = self._choose_backend()
-                kernel = proven_kernel(recurrence) if recurrence and _wants_fla(self._device) else None
+                fla = proven_kernels(recurrence, self._dtype) if recurrence and _wants_fla(self._device) else None
                 self._states: States | None = None
                 if recurrence:
-                    self._states = States(recurrence, kernel or partial(plain_scan, recurrence), self._dtype, config)
+                    self._states = States(recurrence, fla or partial(plain_scan, recurrence), self._dtype, config)
                 fast = isinstance(self._backend, FlashInferBackend)
                 self._forward = Forward(self._model, self._layers, max_positions, flashinfer=fast, sharded=ranks > 1)
 
         self._embeddings: int = self._model.config.get_text_config().vocab_size
         self._buckets = buckets_for(config.max_rows, config.max_sequences)
-        self.kernels = ("FlashInfer" if fast else "SDPA") + ", FLA" * bool(kernel)
-        self._wants_graphs = not config.enforce_eager and bool(kernel or not recurrence)
+        self.kernels = ("FlashInfer" if fast else "SDPA") + ", FLA" * bool(fla)
+        self._wants_graphs = not config.enforce_eager and bool(fla or not recurrence)
         self._graphs: Graphs | None = None
         self._sharded = ranks > 1
         self._pages = Table(self._device)

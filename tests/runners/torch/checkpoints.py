@@ -5,6 +5,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.models import save_tiny_model
+from tests.runners.cpu.variants import HYBRID, QWEN_VISION
 from tests.runners.torch.driving import dense_logprobs, paged_logprobs, random_texts
 from tests.weights.test_quantized import SIZES, awq, compressed, gptq, pair, scales
 
@@ -51,6 +52,15 @@ FOUR_BITS = {  # the method's name in the summary, and its recipe
 def save_pair(folder, recipe, family="llama", **config):
     sizes = {} if "text_config" in config else SIZES
     return tuple(map(str, pair(save_tiny_model(folder / "model", family, **sizes | config), folder, *recipe)))
+
+
+def save_hybrid_pair(folder, recipe, **config):
+    """A multimodal Qwen3.5. As in published ones, the narrow projections and the vision half are not quantized."""
+    text = SIZES | HYBRID | {"num_hidden_layers": 2, "full_attention_interval": 2, "linear_value_head_dim": 32} | config
+    narrow = ["lm_head", *(f"model.language_model.layers.0.linear_attn.in_proj_{name}" for name in "ab")]
+    settings = recipe[0] | {"ignore" if "config_groups" in recipe[0] else "modules_to_not_convert": narrow}
+    wide = ("_proj.weight", "_qkv.weight", "_z.weight")
+    return save_pair(folder, (settings, recipe[1], wide), "qwen3_5", text_config=text, vision_config=QWEN_VISION)
 
 
 def error_of(runner, plain, lengths=(21, 3), chunks=(2, 19)):

@@ -1,4 +1,4 @@
-"""Strict CPU stand-ins for what needs a GPU: FlashInfer's compiled modules, fla-core's kernel, and a CUDA graph.
+"""Strict CPU stand-ins for what needs a GPU: FlashInfer's compiled modules, fla-core's kernels, and a CUDA graph.
 
 FlashInfer's own Python runs above the first, down to where it would build a module, and believes that it is on an H100.
 So every call meets its real signatures, its own checks and its own choice of kernel.
@@ -195,11 +195,20 @@ class Small:
 def fused_recurrent_kda_fwd(
     *terms, initial_state, inplace_final_state, cu_seqlens, ssm_state_indices, use_qk_l2norm_in_kernel
 ):
-    """test_hybrids.py holds it to the real one, which takes seconds to import and runs only under the interpreter."""
+    """The real one runs only under Triton's interpreter, in a process of its own; test_hybrids.py does that too."""
     assert use_qk_l2norm_in_kernel and all(each.is_contiguous() for each in [*terms, initial_state, cu_seqlens])
     out = torch.zeros_like(terms[2])
     _delta_rule(out, terms, initial_state, inplace_final_state, cu_seqlens, ssm_state_indices)
     return out, None
+
+
+def chunk_gated_delta_rule(query, key, value, decay, strength, *, initial_state, output_final_state, **options):
+    assert_vectors(query.contiguous(), key.contiguous(), value.contiguous())
+    assert len(query) == len(initial_state) == 1 and output_final_state and options == {"use_qk_l2norm_in_kernel": True}
+    out, after, rows = torch.empty_like(value), initial_state.clone(), value.shape[1]
+    terms = query, key, value, decay[..., None], strength
+    _delta_rule(out, terms, after, True, torch.tensor([0, rows]), torch.zeros(1, rows, dtype=torch.int64))
+    return out, after
 
 
 @kernel
@@ -298,7 +307,8 @@ def install(monkeypatch, folder):
 
     monkeypatch.setattr("asyncspec.runners.torch.runner._wants_flashinfer", lambda device: True)
     monkeypatch.setattr("asyncspec.runners.torch.runner._wants_fla", lambda device: True)
-    monkeypatch.setitem(sys.modules, "fla.ops.kda.fused_recurrent", sys.modules[__name__])
+    for name in "fla.ops.kda.fused_recurrent", "fla.ops.gated_delta_rule":
+        monkeypatch.setitem(sys.modules, name, sys.modules[__name__])
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)

@@ -19,6 +19,7 @@ from tests.runners.torch.checkpoints import (
     compressed_int4,
     error_of,
     mxfp4,
+    save_hybrid_pair,
     save_pair,
 )
 from tests.runners.torch.driving import start
@@ -83,3 +84,17 @@ def test_small_floats_stay_packed_unless_the_hub_is_out_of_reach(recipe, family,
         widened = "did not load from the hub" in caplog.text
         assert runner.info.precision == (f"bfloat16, widened from {source}" if widened else f"{source}, bfloat16")
         assert error_in_short_and_long_steps(runner, plain) < 0.4  # FP8 rounds the activations too
+
+
+@pytest.mark.parametrize(
+    ("recipe", "precision"),
+    [
+        pytest.param(compressed_int4, "int4 (compressed-tensors)", marks=needs_int4),
+        pytest.param(compressed_fp8, "FP8 (compressed-tensors)", marks=needs_fp8),
+    ],
+)
+def test_a_hybrid_stays_packed_under_graphs(recipe, precision, tmp_path):
+    folder, plain = save_hybrid_pair(tmp_path, recipe(), **HEADS)
+    runner = start(folder, "cuda")
+    assert runner.info.precision == f"{precision}, bfloat16" and runner._graphs
+    assert error_in_short_and_long_steps(runner, plain) < 0.5

@@ -1,10 +1,13 @@
 """Models with Gated DeltaNet layers, against transformers' own forward pass."""
 
+import json
 import math
+from importlib.util import find_spec
 
 import pytest
 import torch
 from msgspec.structs import replace
+from transformers import AutoConfig
 
 from asyncspec.runners.torch.recurrent.states import States
 from asyncspec.types.errors import StartupError
@@ -24,6 +27,7 @@ from tests.runners.torch.driving import (
     step,
     wander,
 )
+from tests.runners.torch.interpreter import FLA, hybrid_logprobs, interpreting
 from tests.runners.torch.stand_ins import Graph
 
 HYBRIDS = [name for name in MODELS if name.startswith(("qwen3_5", "qwen3_next"))]
@@ -96,9 +100,28 @@ def test_a_state_that_breaks_the_rules_fails_its_step_alone(hybrid):
     assert step(runner, [valid])[0].tokens
 
 
-def test_a_model_without_an_attention_layer_is_refused(tmp_path):
-    with pytest.raises(StartupError, match="no attention layer"):
-        start(save_tiny_model(tmp_path, "qwen3_5_text", **HYBRID | {"num_hidden_layers": 2}))
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"num_hidden_layers": 2}, "no attention layer"),
+        ({"attn_output_gate": False}, "attn_output_gate is False"),
+        ({"output_gate_type": "sigmoid"}, "output_gate_type is sigmoid"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_before_any_weights_are_read(tmp_path, settings, cause):
+    AutoConfig.for_model("qwen3_5", text_config=settings).save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match=cause):
+        start(str(tmp_path))
+
+
+def test_a_multimodal_config_may_tie_the_head_outside_its_text_half(tmp_path):
+    family, config = MODELS["qwen3_5 with vision"]
+    folder, path = save_tiny_model(tmp_path, family, **config), tmp_path / "config.json"
+    texts, written = random_texts([5]), json.loads(path.read_text())
+    expected = dense_logprobs(folder, texts)
+    del written["text_config"]["tie_word_embeddings"]
+    path.write_text(json.dumps(written))
+    torch.testing.assert_close(paged_logprobs(start(folder), texts), expected, atol=5e-4, rtol=0)
 
 
 @pytest.mark.slow
@@ -116,10 +139,28 @@ def test_graphs_can_be_launched_ahead(hybrid, gpu_stand_ins, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_kernel_that_fails_its_trial_leaves_plain_torch_without_graphs(hybrid, gpu_stand_ins, monkeypatch, caplog):
-    rule = stand_ins._delta_rule
-    monkeypatch.setattr(stand_ins, "_delta_rule", lambda *given: rule(*given[:3], False, *given[4:]))  # never writes
+@pytest.mark.parametrize("name", ["fused_recurrent_kda_fwd", "chunk_gated_delta_rule"])
+def test_a_kernel_that_fails_its_trial_is_not_used(hybrid, gpu_stand_ins, monkeypatch, caplog, name):
+    right, chunked = getattr(stand_ins, name), name.startswith("chunk")
+
+    def forgetful(*terms, initial_state, **options):
+        return right(*terms, initial_state=torch.zeros_like(initial_state), **options)
+
+    monkeypatch.setattr(stand_ins, name, forgetful)
+    monkeypatch.setattr("asyncspec.runners.torch.recurrent.trial._LONGEST", 4)
     runner = start(hybrid, **ON_A_GPU)
-    assert runner.info.hardware.endswith("FlashInfer") and "because fla-core differed" in caplog.text
+    assert ("row by row" if chunked else "without CUDA graphs") in caplog.text
     assert_wanders_as_transformers(runner, hybrid, 0.03, lives=1)
-    assert not Graph.replays
+    assert runner.info.hardware.endswith("FLA") == bool(Graph.replays) == chunked
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (FLA.exists() or find_spec("fla")), reason="needs fla-core, which `make test` fetches")
+def test_the_real_kernels_equal_transformers_under_the_interpreter(tmp_path):
+    sizes = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_value_head_dim": 8}
+    layers = {"num_hidden_layers": 2, "full_attention_interval": 2, "initializer_range": 0.1}
+    folder, texts = save_tiny_model(tmp_path, "qwen3_5_text", **HYBRID | sizes | layers), random_texts((13, 4))
+    with interpreting() as process:
+        kernels, found = process.submit(hybrid_logprobs, folder, texts, (2, 9)).result()
+    assert kernels.longest == 4
+    torch.testing.assert_close(found, dense_logprobs(folder, texts), atol=0.03, rtol=0)

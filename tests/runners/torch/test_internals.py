@@ -1,5 +1,6 @@
 """What we rely on in torch and transformers beyond their public interfaces. Run these before raising either cap."""
 
+import copy
 import platform
 
 import pytest
@@ -7,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from transformers import AutoModelForCausalLM, BloomForCausalLM, DistributedConfig, StableLmForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, BloomForCausalLM, DistributedConfig, StableLmForCausalLM
 
 from asyncspec.runners.torch import torch_internals, transformers_internals
+from tests.runners.cpu.variants import MODELS
 
 
 @pytest.fixture
@@ -41,6 +43,25 @@ def test_aborting_needs_no_other_rank_and_leaves_no_group(rank_0_of_2):
 def test_a_family_is_known_to_use_the_attention_interface_or_not():
     assert transformers_internals.uses_attention_interface(StableLmForCausalLM)
     assert not transformers_internals.uses_attention_interface(BloomForCausalLM)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "qwen3_next"])
+def test_a_gated_delta_net_has_no_weights_but_those_that_we_use(name):
+    """test_hybrids.py compares what we compute from them."""
+    family, settings = MODELS[name]
+    with torch.device("meta"):
+        layers = transformers_internals.delta_layers(
+            AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **copy.deepcopy(settings)))
+        )
+    inputs = ["qkvz", "ba"] if name == "qwen3_next" else ["qkv", "z", "b", "a"]
+    matrices = ["conv1d", "norm", "out_proj", *(f"in_proj_{each}" for each in inputs)]
+    assert len(layers) == 3
+    assert set(layers[0].module.state_dict()) == {"A_log", "dt_bias", *(f"{each}.weight" for each in matrices)}
+
+
+def test_the_plain_delta_rule_is_below_every_wrapper_and_takes_a_chunk_size():
+    code = transformers_internals.plain_delta_rule().__code__
+    assert code.co_name == "torch_chunk_gated_delta_rule" and "chunk_size" in code.co_varnames
 
 
 def test_a_sharded_load_makes_no_process_group_and_ignores_the_accelerator_of_the_build(

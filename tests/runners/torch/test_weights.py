@@ -22,6 +22,7 @@ from asyncspec.runners.torch.weights.precision import describe_weights
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
 from tests.runners.cpu.helpers import copy_model
+from tests.runners.cpu.variants import HYBRID_EXPERTS
 from tests.runners.torch import int4_stand_in
 from tests.runners.torch.checkpoints import (
     EXPERTS,
@@ -31,6 +32,7 @@ from tests.runners.torch.checkpoints import (
     compressed_int4,
     error_of,
     mxfp4,
+    save_hybrid_pair,
     save_pair,
 )
 from tests.runners.torch.driving import start
@@ -187,6 +189,20 @@ def test_the_text_model_of_a_multimodal_checkpoint_is_packed(kernel, tmp_path):
     assert error_of(runner, plain) < ROUNDED
 
 
+def test_a_hybrid_stays_packed_in_four_bits_and_in_fp8(kernel, tmp_path, monkeypatch):
+    folder, plain = save_hybrid_pair(tmp_path / "int4", compressed_int4())
+    runner = start(folder, dtype="bfloat16")
+    assert runner.info.precision == "int4 (compressed-tensors), bfloat16"
+    assert error_of(runner, plain) < 2 * ROUNDED
+
+    monkeypatch.setattr(quantization, "has_fp8_kernels", lambda device: True)
+    monkeypatch.setattr(torch.xpu, "is_available", lambda: True)
+    folder, plain = save_hybrid_pair(tmp_path / "fp8", compressed_fp8())
+    runner = start(folder)
+    assert runner.info.precision == "FP8 (compressed-tensors), float32"
+    assert error_of(runner, plain) < 0.3  # activations are 8-bit too
+
+
 @pytest.mark.parametrize(
     ("bits", "settings", "cause"),
     [
@@ -201,8 +217,10 @@ def test_what_else_widens_says_why(bits, settings, cause, kernel, tmp_path, capl
 
 
 @pytest.mark.slow
-def test_two_ranks_widen_their_shares(kernel, tmp_path, caplog):
-    folder, plain = save_pair(tmp_path, gptq(shuffled=True), "mixtral", **EXPERTS)
+def test_two_ranks_widen_their_shares_of_experts_and_recurrent_layers(kernel, tmp_path, caplog):
+    experts = {"num_experts": 2, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    config = HYBRID_EXPERTS | experts | {"linear_value_head_dim": 32}
+    folder, plain = save_pair(tmp_path, gptq(shuffled=True), "qwen3_next", **config)
     with closing(start(folder, tensor_parallel_size=2)) as runner:
         assert runner.info.precision == "float32, widened from int4 (GPTQ)"
         assert error_of(runner, plain) < EXACT

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from asyncspec.runners.torch.recurrent.fla_internals import launch
+from asyncspec.runners.torch.recurrent.fla_internals import row_by_row
 from asyncspec.runners.torch.recurrent.routes import find_route
 from asyncspec.runners.torch.recurrent.states import States, Work
 from asyncspec.runners.torch.recurrent.uses import Uses
@@ -23,7 +23,7 @@ class PaddedMix:
         self._counts = [taps * size, size, size, size, taps * size, size, size + 1]
         self._indices = torch.zeros(sum(self._counts), dtype=torch.int64, device=states.device)
         found, kept, places, outputs, tapped, slots, bounds = self._indices.split_with_sizes(self._counts)
-        leg = tapped.view(taps, size), partial(launch, slots, bounds, False)
+        leg = tapped.view(taps, size), partial(row_by_row, slots, bounds, False)
         self.mix = states.mix(Work(found, kept, places, outputs, [(*leg, [])]))
         self.load(Uses.of([]))
 

@@ -58,16 +58,8 @@ class States:
 
     def begin(self, uses: Uses) -> Uses:
         """Does what needs none of the step's own rows, and returns what is left."""
-        store = self.store
-        if (new := (uses.since == 0) | (uses.sources >= 0)).any():
-            live, since = uses.live[new], uses.since[new]
-            sources = store.live + np.where(since == 0, store.saved - 1, uses.sources[new])
-            _copy(self._states, list(zip(sources.tolist(), live.tolist(), strict=True)))
-            # An empty log is filled too, since the steps that are timed at start say that a state stands anywhere.
-            counts = store.history + store.log_rows * (uses.starts[new] == 0)
-            rings = [store.places(slots, since - store.history, counts) for slots in (sources, live)]
-            origins, places = self._upload(np.stack(rings))
-            self._rows.index_copy_(1, places, self._rows.index_select(1, origins))
+        if len(new := np.flatnonzero((uses.since == 0) | (uses.sources >= 0))):
+            self._load(uses[new])
         self.settle(replace(uses, until=uses.settled))
         return replace(uses, since=uses.settled)
 
@@ -89,6 +81,17 @@ class States:
 
     def mix(self, work: Work) -> Mix:
         return partial(self._mix, work)
+
+    def _load(self, uses: Uses) -> None:
+        """Sets these live states to their sources, or to zeros."""
+        store = self.store
+        sources = store.live + np.where(uses.since == 0, store.saved - 1, uses.sources)
+        _copy(self._states, list(zip(sources.tolist(), uses.live.tolist(), strict=True)))
+        # An empty log is filled too, since the steps that are timed at start say that a state stands anywhere.
+        counts = store.history + store.log_rows * (uses.starts == 0)
+        rings = np.stack([store.places(slots, uses.since - store.history, counts) for slots in (sources, uses.live)])
+        for origins, places in self._upload(rings).split_with_sizes(counts.tolist(), 1):
+            self._rows.index_copy_(1, places, self._rows.index_select(1, origins))
 
     def _mix(self, work: Work, layer: int, own: Tensor) -> Tensor:
         outputs = self._run(work, slice(layer, layer + 1), own)

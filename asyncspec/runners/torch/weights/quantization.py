@@ -1,10 +1,12 @@
 """Decides from a checkpoint's config who reads its quantized weights, and whether they can stay packed."""
 
 import logging
+import re
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.models.quantized.methods import converter
@@ -38,6 +40,9 @@ def choose_route(
     """Changes `hf_config` to suit, and warns of what will be widened."""
     settings, readable = _settings(hf_config), _can_read(checkpoint, config)
     fp8 = _configure(settings, device, readable)
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(hf_config), None)
+    if "config_groups" in settings and model_class and not isinstance(hf_config, model_class.config_class):
+        _name_the_text_half(settings)
     ours = readable and not fp8
     return Route(fp8, ours, ours and _packs_int4(settings, config, device, ranks))
 
@@ -85,6 +90,12 @@ def _configure(settings: dict[str, Any], device: torch.device, readable: bool) -
     elif not keep and not (readable and any(scheme.get("num_bits") == 4 for scheme in _schemes(settings))):
         logger.warning(WIDENED, "there is no kernel for this scheme of compressed-tensors")
     return keep
+
+
+def _name_the_text_half(settings: dict[str, Any]) -> None:
+    """transformers renames the weights of a text half that it loads alone, but not compressed-tensors' lists."""
+    for holder, field in [(settings, "ignore"), *((group, "targets") for group in settings["config_groups"].values())]:
+        holder[field] = [re.sub(r"model\\?\.language_model", "model", name) for name in holder.get(field) or ()]
 
 
 def _why_no_hub_kernels(method: str, device: torch.device) -> str | None:
