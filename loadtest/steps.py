@@ -5,29 +5,39 @@ import random
 import statistics
 import sys
 import time
+from typing import NamedTuple
 
 from asyncspec.models.files import open_checkpoint
 from asyncspec.models.tokenizer import Tokenizer
 from asyncspec.runners.cpu.runner import NativeRunner
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError, UnsupportedError
-from asyncspec.types.plan import Plan, Row, Run, Sampling, pages_for
+from asyncspec.types.plan import Plan, Row, Run, Sampling, StateUse, pages_for
 
 _CHUNK = 512  # tokens in a step of prefill
 _TOKENS = 256  # ids that every vocabulary has
 
 
-def _run(start: int, tokens: int, rows: int, first_page: int = 0) -> Run:
+class _Sequence(NamedTuple):
+    first_page: int
+    live: int | None  # its state, if the model has states
+
+
+def _run(sequence: _Sequence, start: int, tokens: int, rows: int) -> Run:
+    first_page, live = sequence
     pages = list(range(first_page, first_page + pages_for(start + tokens)))
+    # The dearest case: the step before had as many guesses, and the state has yet to take them all in.
+    guesses = max(0, rows - 1)
+    state = None if live is None else StateUse(live, max(0, start - guesses), start + tokens - guesses)
     # Equal tokens would all wake the same experts. Each row's pick is the next token, so that no row is skipped.
     text = random.Random(start + first_page).choices(range(_TOKENS), k=tokens + 1)
     forced = [Row(0, token) for token in text[tokens + 1 - rows :]]
-    return Run(text[:-1], start, pages, forced, Sampling(logprobs=0), window_pages=pages)
+    return Run(text[:-1], start, pages, forced, Sampling(logprobs=0), window_pages=pages, state=state)
 
 
-def _prefill(tokens: int, first_page: int = 0) -> list[Plan]:
+def _prefill(sequence: _Sequence, tokens: int) -> list[Plan]:
     return [
-        [_run(start, min(_CHUNK, tokens - start), int(start + _CHUNK >= tokens), first_page)]
+        [_run(sequence, start, min(_CHUNK, tokens - start), int(start + _CHUNK >= tokens))]
         for start in range(0, tokens, _CHUNK)
     ]
 
@@ -50,27 +60,34 @@ def _print_row(*cells: object) -> None:
 
 def _report(options: argparse.Namespace) -> None:
     checkpoint = open_checkpoint(options.model)
-    config = EngineConfig(model=options.model, threads=options.threads, quantization=options.quantization)
+    most = max(options.rows)
+    config = EngineConfig(
+        model=options.model,
+        threads=options.threads,
+        quantization=options.quantization,
+        num_speculative_tokens=most,
+        max_num_batched_tokens=max(most, _CHUNK),
+    )
     runner = NativeRunner(checkpoint, config, Tokenizer(checkpoint).vocab_size)
-    longest = max(options.contexts) + max(options.rows)
-    first_pages = [sequence * pages_for(longest) for sequence in range(max(options.rows))]
-    pages = max(len(first_pages) * pages_for(longest), pages_for(options.prompt))
-    runner.allocate(pages, pages)
+    pages_each = pages_for(max(options.contexts) + most)
+    sequences = [_Sequence(index * pages_each, index if runner.info.state_bytes else None) for index in range(most)]
+    pages = max(most * pages_each, pages_for(options.prompt))
+    runner.allocate(pages, pages, live_states=most)
     print(f"{options.model}, {runner.info.precision}, {runner.info.hardware}\n", flush=True)
-    for page in first_pages:  # pages never written would all be the system's one page of zeros, which is always cached
-        _seconds(runner, _prefill(max(options.contexts), page))
+    for sequence in sequences:  # pages never written would all be the system's one page of zeros, and always cached
+        _seconds(runner, _prefill(sequence, max(options.contexts)))
 
     _print_row("Milliseconds a step, by rows", *options.rows)
     _print_row(*["---"] * (1 + len(options.rows)))
     for context in options.contexts:
         shapes = {
-            "One sequence": [[_run(context, rows, rows)] for rows in options.rows],
-            "A sequence a row": [[_run(context, 1, 1, page) for page in first_pages[:rows]] for rows in options.rows],
+            "One sequence": [[_run(sequences[0], context, rows, rows)] for rows in options.rows],
+            "A sequence a row": [[_run(each, context, 1, 1) for each in sequences[:rows]] for rows in options.rows],
         }
         for name, plans in shapes.items():
             times = [_seconds(runner, [plan], options.repeats) for plan in plans]
             _print_row(f"{name}, context {context}", *(f"{seconds * 1000:.1f}" for seconds in times))
-    rate = options.prompt / _seconds(runner, _prefill(options.prompt), repeats=3)
+    rate = options.prompt / _seconds(runner, _prefill(sequences[0], options.prompt), repeats=3)
     print(f"\nPrefill of {options.prompt} tokens: {rate:.0f} tokens a second")
 
 

@@ -1,4 +1,4 @@
-// Random models, page tables and steps on every instruction set that this CPU runs; see fuzz.sh.
+// Random models, page tables, uses of states and steps on every instruction set that this CPU runs; see fuzz.sh.
 // Each must give the bits of the portable kernels on one thread, a token a step.
 
 #include <cstdio>
@@ -17,6 +17,7 @@ namespace {
 constexpr int kSequences = 3;
 constexpr int kMaxPages = 6;  // of a sequence
 constexpr int kLongestWindow = 40;
+constexpr int kLogRows = 5;
 constexpr int kLargestTensor = 640 * 288;
 
 std::mt19937 generator;
@@ -117,35 +118,47 @@ class RandomModel {
 
  private:
   Layer layer(int input_size) {
-    Layer layer{attention()};
+    Layer layer{between(0, 2) ? attention() : delta_net()};
     const int parts = between(1, 3);
     if (parts & 1) layer.dense = Dense{vector(hidden_), maybe(hidden_), mlp(random_size(140), between(0, 1))};
+    if (parts & 1 && between(0, 1)) layer.dense->gate = matrix(1, hidden_);
     if (parts & 2) layer.mixture = mixture();
-    layer.post_norm = parts == 3 ? vector(hidden_) : maybe(hidden_);
+    layer.post_norm = maybe(hidden_);
     if (input_size) layer.input = {matrix(input_size, hidden_), matrix(hidden_, input_size), vector(hidden_)};
     layer.scale = one_of({1.f, 0.7f});
     return layer;
   }
 
-  SelfAttention attention() {
+  Mixer attention() {
     SelfAttention layer{0, between(1, 2), 2 * between(1, 40), 0.2f, one_of({1, between(2, kLongestWindow), kNoWindow})};
-    if (!arch.layers.empty() && between(0, 2) == 0) {
-      layer = arch.layers[0].attention;
+    if (!arch.layers.empty() && arch.layers[0].mixer.attention && between(0, 2) == 0) {
+      layer = *arch.layers[0].mixer.attention;
       layer.shares = 0;
     }
     layer.heads = layer.kv_heads * between(1, 4);
     layer.rope = {vector(between(1, layer.head_dim / 2)), 1.1f};
     if (between(0, 3) == 0) layer.rope = {};
-    layer.norm = vector(hidden_);
     for (Norm* norm : {&layer.query_norm, &layer.key_norm, &layer.value_norm}) *norm = maybe(layer.head_dim);
-    layer.post_norm = maybe(hidden_);
+    layer.gated = between(0, 1);
     layer.sinks = maybe(layer.heads);
     std::vector<Table> parts = {table(layer.q_size(), hidden_)};
     while (!layer.shares && parts.size() < 3) parts.push_back(table(layer.kv_size(), hidden_));
     if (between(0, 1)) parts.back().form = parts[parts.size() / 2].form = parts[0].form;
-    layer.qkv = packer_.stack(parts);
-    layer.output = matrix(hidden_, layer.q_size());
-    return layer;
+    if (layer.gated) parts.push_back(table(layer.q_size(), hidden_));
+    return {vector(hidden_), maybe(hidden_), packer_.stack(parts), matrix(hidden_, layer.q_size()), layer};
+  }
+
+  Mixer delta_net() {
+    const int key_heads = between(1, 2), heads = key_heads * between(1, 3);
+    DeltaNet net{key_heads, heads, between(1, 40), one_of({between(1, 80), 64}), between(0, 1) == 1};
+    for (int head = 0; head < heads; ++head) net.rates.push_back(one_of({0.f, -0.02f, -0.3f, -500.f}));
+    net.step_bias = vector(heads);
+    net.output_norm = vector(net.value_dim);
+    net.set_convolution(vector(net.channels() * between(1, 5)));
+    const int values = heads * net.value_dim;
+    const std::vector<Table> parts = {table(net.channels(), hidden_), table(values, hidden_),
+                                      table(2 * heads, hidden_)};
+    return {vector(hidden_), {}, packer_.stack(parts), matrix(hidden_, values), {}, net};
   }
 
   Mixture mixture() {
@@ -231,15 +244,56 @@ void record_baseline(Runner& runner, Sequence& sequence) {
   int pages[kMaxPages];
   std::iota(pages, pages + kMaxPages, 0);
   for (int i = 0; i < std::ssize(sequence.tokens); ++i) {
-    runner.forward({sequence.run(i, i + 1, 1, pages)});
+    Run run = sequence.run(i, i + 1, 1, pages);
+    if (runner.model.states.state_bytes()) run.state = StateUse{0, i, i + 1};
+    runner.forward({run});
     sequence.picks.push_back(runner.pick({sequence.masks(1)})[0][0]);
   }
 }
 
+// Takes one sequence's state through random uses. Its saved states are its own, one for each page boundary.
+class StateUser {
+ public:
+  explicit StateUser(int index) : index_(index) {}
+
+  // Where the next run may start, if the last ended at `end`: a rewind into the log, or to a saved state.
+  int rewind(int end) {
+    if (!saved_.empty() && between(0, 9) == 0) {
+      use_.until = saved_[between(0, int(saved_.size()) - 1)];
+      source_ = slot(use_.until);
+      return use_.until;
+    }
+    return between(0, 2) ? end : between(use_.until, end);
+  }
+
+  StateUse next(int end) {
+    const int since = use_.until;
+    use_ = {index_, since, between(std::max(since, end - kLogRows), end), std::exchange(source_, {})};
+    for (int position = round_up(since + 1, kPageSize); position <= use_.until; position += kPageSize) {
+      if (between(0, 1)) use_.saves.emplace_back(position, slot(position)), saved_.push_back(position);
+    }
+    return use_;
+  }
+
+ private:
+  int slot(int position) const { return index_ * kMaxPages + position / kPageSize - 1; }
+
+  int index_;
+  StateUse use_;
+  std::optional<int> source_;
+  std::vector<int> saved_;  // positions
+};
+
 void expect_refusal_once_damaged(Runner& runner, Plan plan, const Masks& masks) {
   Run& run = plan[between(0, int(plan.size()) - 1)];
   const int outside = one_of({-1, 1000, std::numeric_limits<int>::max()});
-  *one_of({&run.start, &run.pages.back(), &run.window_pages.back(), &run.tokens.front()}) = outside;
+  std::vector<int*> fields = {&run.start, &run.pages.back(), &run.window_pages.back(), &run.tokens.front()};
+  if (auto& use = run.state) {
+    fields.insert(fields.end(), {&use->live, &use->since, &use->until});
+    if (use->source) fields.push_back(&*use->source);
+    for (auto& [position, saved] : use->saves) fields.insert(fields.end(), {&position, &saved});
+  }
+  *fields[between(0, int(fields.size()) - 1)] = outside;
   try {
     runner.forward(plan);
     runner.pick(masks);
@@ -253,15 +307,20 @@ void expect_baseline_in_random_steps(Runner& runner, const std::vector<Sequence>
   std::vector<int> pages(kSequences * kMaxPages), done(kSequences);
   std::iota(pages.begin(), pages.end(), 0);
   std::shuffle(pages.begin(), pages.end(), generator);
+  std::vector<StateUser> users;
+  for (int i = 0; i < kSequences && runner.model.states.state_bytes(); ++i) users.emplace_back(i);
   while (true) {
     Plan plan;
     Masks masks;
     std::vector<const Pick*> expected;
     for (int i = 0; i < kSequences; ++i) {
-      const int count = std::min(int(sequences[i].tokens.size()) - done[i], between(1, one_of({2, 8, 60})));
-      if (count == 0) continue;
+      const int length = int(sequences[i].tokens.size());
+      if (done[i] == length) continue;
+      if (!users.empty()) done[i] = users[i].rewind(done[i]);
+      const int count = std::min(length - done[i], between(1, one_of({2, 8, 90})));
       const int rows = between(0, count), begin = std::exchange(done[i], done[i] + count);
       plan.push_back(sequences[i].run(begin, done[i], rows, &pages[i * kMaxPages]));
+      if (!users.empty()) plan.back().state = users[i].next(done[i]);
       masks.push_back(sequences[i].masks(rows));
       expected.push_back(sequences[i].picks.data() + done[i] - rows);
     }
@@ -287,6 +346,7 @@ void try_random_model(const std::vector<uint32_t>& floats) {
     const Dtype cache_dtype = model.quantized ? Dtype::float16 : Dtype::float32;
     auto runner = std::make_unique<Runner>(std::move(model.arch), cache_dtype, tokenizer_size, kernels, pool);
     for (Cache* cache : {&runner->model.cache, &runner->model.window_cache}) cache->allocate(kSequences * kMaxPages);
+    runner->model.states.allocate(kSequences, kSequences * kMaxPages, kLogRows);
     return runner;
   };
 
