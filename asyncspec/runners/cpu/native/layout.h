@@ -28,12 +28,14 @@ struct Field {
 
 enum FieldName { kScale, kOuterScale, kZeros, kOffset, kOuterOffset, kFields };
 
-// What a level may be. Some instruction sets multiply the narrower ones faster.
-enum class Range { nibble, positive, any };
+// What a level may be. Some instruction sets multiply the first two faster. A narrow one is positive, and so near the
+// layout's zero that half of a span's products sum within 16 bits. All of four bits or fewer are, unless from a table.
+enum class Range { narrow, positive, any };
 
-// Each output has, for each chunk, a string of bits in 32-bit words: first the fields' numbers, then the levels.
+// A chunk of a block has first the fields, each as [number][output], and then the levels, as [32-bit word][output].
 // The levels of 32 inputs take `bits` words. Their low bits come first, and the rest, if any, in words of their own.
 // Byte i of a word has bits of inputs i, i + 4, ..., so one shift and one mask give four consecutive levels.
+// Six bits go another way; see `six_bits` in kernels/levels.h.
 struct Layout {
   int bits = 0;
   int zero = 0;
@@ -46,22 +48,18 @@ struct Layout {
   int span() const { return std::min(fields[kScale].span, 32); }  // inputs in one integer sum
 
   Range range() const {
-    if (table.empty()) return bits <= 4 ? Range::nibble : bits < 8 ? Range::positive : Range::any;
-    return *std::min_element(table.begin(), table.end()) < 0 ? Range::any : Range::positive;
+    const int least = table.empty() ? 0 : *std::min_element(table.begin(), table.end());
+    const int most = table.empty() ? (1 << bits) - 1 : *std::max_element(table.begin(), table.end());
+    if (bits == 8 || least < 0) return Range::any;
+    if (std::max(zero - least, most - zero) * span() / 2 * 127 < 1 << 15) return Range::narrow;
+    return table.empty() ? Range::positive : Range::any;
   }
 
-  // The bit at which each field starts, and the one at which the levels do. The larger fields come first, so each is
-  // whole words or lies within one.
+  // The bit of each output at which each field starts, and the one at which the levels do.
   std::array<int, kFields + 1> starts() const {
     std::array<int, kFields + 1> found{};
-    int next = 0;
-    for (int f = 0; f < kFields; ++f) {
-      for (int other = 0; other < kFields; ++other) {
-        if (std::pair(fields[other].bits(), f) > std::pair(fields[f].bits(), other)) found[f] += fields[other].bits();
-      }
-      next += fields[f].bits();
-    }
-    found[kFields] = round_up(next, 32);
+    for (int f = 0; f < kFields; ++f) found[f + 1] = found[f] + fields[f].bits();
+    found[kFields] = round_up(found[kFields], 32);
     return found;
   }
 

@@ -25,13 +25,14 @@ constexpr int kBlock = 32;  // outputs in one task of a product; also the tokens
 //   int8:   [bfloat16 scale of each output] [pair of inputs][output][2]
 //   others: [input][output]
 // Each group of int8 weights, and of their inputs, has been transformed by `hadamard` of kernels/vectors.h.
-// A block of levels has no panels. It is [word of the Layout][output].
+// A block of levels has no panels. It is a row of chunks; see Layout.
 struct Matrix {
   Matrix() = default;
   Matrix(Dtype dtype, const Layout& layout, int inputs, int outputs)
       : dtype(dtype),
         layout(layout),
         starts(layout.starts()),
+        range(layout.range()),
         inputs(inputs),
         outputs(outputs),
         groups(divide_up(inputs, kGroup)),
@@ -49,8 +50,9 @@ struct Matrix {
 
   Dtype dtype = Dtype::int8;
   Layout layout;                          // of levels
-  std::array<int, kFields + 1> starts{};  // of the layout
-  std::vector<int> order;                 // empty, or the input that each column of weights multiplies
+  std::array<int, kFields + 1> starts{};  // of the layout, as is the range
+  Range range = Range::any;
+  std::vector<int> order;  // empty, or the input that each column of weights multiplies
   int inputs = 0;
   int outputs = 0;
   int groups = 0;
@@ -87,7 +89,7 @@ struct alignas(32) Piece {
   int8_t values[kPiece];
   float scale;
   float sum;      // of the scaled values
-  int32_t start;  // of the integer sum, which takes the layout's zero off every level
+  int32_t start;  // of the integer sum, which takes the layout's zero off every level; see isa/x86.h
 };
 
 // Input rows as [tile][group][row of the tile][input]: int16 with a scale per row for int8 weights, pieces for levels,

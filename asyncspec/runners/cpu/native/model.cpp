@@ -281,9 +281,9 @@ void Model::feed_forward(const Layer& layer, const Rows& sum) {
                    [&](const Rows& target) { experts_.run(*mixture, rows(), residual_, target); });
   }
   if (dense) {
-    const Epilogue epilogue = dense->gate ? Epilogue::add_share : Epilogue::add;
     add_normalized(dense->post_norm, sum, branch_, [&](const Rows& target) {
-      multiplier_.multiply(rows(), gated_, {}, dense->mlp.down, epilogue, target, shares_.data());
+      if (!dense->gate) return multiply(gated_, {}, dense->mlp.down, Epilogue::add, target);
+      multiplier_.multiply(rows(), gated_, {}, dense->mlp.down, Epilogue::add_share, target, shares_.data());
     });
   }
 }

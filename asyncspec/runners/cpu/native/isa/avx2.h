@@ -29,6 +29,10 @@ Ints repeat_table(const int8_t* table) { return Ints(_mm256_broadcastsi128_si256
 Ints magnitudes(Ints bytes) { return Ints(_mm256_abs_epi8(__m256i(bytes))); }
 Ints with_signs(Ints bytes, Ints signs) { return Ints(_mm256_sign_epi8(__m256i(bytes), __m256i(signs))); }
 
+Ints load_bytes(const int8_t* source) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(source))));
+}
+
 void store_bytes(int8_t* target, Ints values) {
   const __m128i halves =
       _mm_packs_epi32(_mm256_castsi256_si128(__m256i(values)), _mm256_extracti128_si256(__m256i(values), 1));

@@ -34,6 +34,10 @@ Ints with_signs(Ints bytes, Ints signs) {
   return Ints(_mm512_mask_sub_epi8(__m512i(bytes), _mm512_movepi8_mask(__m512i(signs)), __m512i{}, __m512i(bytes)));
 }
 
+Ints load_bytes(const int8_t* source) {
+  return Ints(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source))));
+}
+
 void store_bytes(int8_t* target, Ints values) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(target), _mm512_cvtsepi32_epi8(__m512i(values)));
 }

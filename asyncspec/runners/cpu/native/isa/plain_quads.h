@@ -9,13 +9,10 @@ void store_bytes(int8_t* target, Ints values) {
   for (int lane = 0; lane < kLanes; ++lane) target[lane] = int8_t(values[lane]);
 }
 
-// A sum goes through `begin_quads`, `add_quads` and `end_quads`. Either the first or the last adds `start`.
-template <Range>
-Ints begin_quads(int32_t start) {
-  return Ints{} + start;
-}
+Ints load_bytes(const int8_t* source) { return Ints{source[0], source[1], source[2], source[3]}; }
 
+// A sum begins as a repeated start, and goes through `add_quads` and `end_quads`.
 template <Range>
-Ints end_quads(Ints sums, int32_t) {
+Ints end_quads(Ints sums) {
   return sums;
 }

@@ -11,15 +11,11 @@ Ints add_halves(Ints halves) {
   return halves;
 }
 
-// The sums of nibbles stay in 16 bits until the end: 16 * 15 * 127 < 2^15.
+// The sums of narrow levels stay in 16 bits until the end, and so does their start: one for the first two inputs of
+// each quad, and one for the other two. They may wrap around on the way.
 template <Range kRange>
-Ints begin_quads(int32_t start) {
-  return Ints{} + (kRange == Range::nibble ? 0 : start);
-}
-
-template <Range kRange>
-Ints end_quads(Ints sums, int32_t start) {
-  return kRange == Range::nibble ? add_halves(sums) + start : sums;
+Ints end_quads(Ints sums) {
+  return kRange == Range::narrow ? add_halves(sums) : sums;
 }
 
 template <Range kRange>
@@ -28,7 +24,7 @@ Ints add_quads(Ints sums, Ints levels, Ints inputs) {
     asm(VNNI_PREFIX "vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(levels), "v"(inputs));
   } else if constexpr (kRange == Range::any) {
     return add_quads<Range::positive>(sums, magnitudes(levels), with_signs(inputs, levels));
-  } else if constexpr (Ints halves; kRange == Range::nibble) {
+  } else if constexpr (Ints halves; kRange == Range::narrow) {
     asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sums), "=&v"(halves) : "v"(levels), "v"(inputs));
   } else {
     asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"

@@ -2,20 +2,35 @@
 
 // Writes to the outputs in vector `v` of a chunk, which must start as zeros.
 struct ChunkWriter {
+  // `position` counts from the start of the levels.
   INLINE void put(int position, int width, Words bits) const {
-    chunk.words[position / 32][v] |= (bits & ~0u >> (32 - width)) << position % 32;
+    chunk.levels()[position / 32][v] |= (bits & ~0u >> (32 - width)) << position % 32;
   }
 
-  INLINE void put_number(int name, int input, Words bits) const {
+  // Returns the numbers as they will be read.
+  INLINE Floats put_number(int name, int input, Words bits) const {
     const Field& field = chunk.layout.fields[name];
-    put(chunk.starts[name] + input / field.span * field.width(), field.width(), bits);
+    void* const target = chunk.number(name, input / field.span, v, field.width());
+    if (field.width() == 8) store(static_cast<int8_t*>(target), Ints(bits));
+    if (field.width() == 16) store(static_cast<int16_t*>(target), Ints(bits));
+    if (field.width() == 32) store(static_cast<int32_t*>(target), Ints(bits));
+    return load_numbers(field.type, target);
   }
 
+  // The inputs must come in order.
   INLINE void put_level(int input, Words level) const {
     const int bits = chunk.layout.bits, high = high_bits(bits), low = bits - high;
-    const int start = chunk.starts[kFields] + input / 32 * 32 * bits;
+    if (bits == 6) return put_six_bits(input, level);
+    const int start = input / 32 * 32 * bits;
     put(start + position_of(input % 32, low), low, level);
     if (high) put(start + 32 * low + position_of(input % 32, high), high, level >> low);
+  }
+
+  INLINE void put_six_bits(int input, Words level) const {
+    const int quad = input % 16 / 4, byte = input % 4 * 8, start = input / 16 * 3 * 32 + byte;
+    if (quad < 3) return put(start + quad * 32, 6, level);
+    const Words missing = level ^ six_bits(chunk.levels(), input, v) >> byte;
+    for (int word = 0; word < 3; ++word) put(start + word * 32 + 6, 2, missing >> 2 * word);
   }
 
   const Chunks& chunk;
@@ -51,11 +66,10 @@ bool repack(const Matrix& matrix, int block, const Encoding& encoding, const std
         const ChunkWriter writer{chunk, v};
         for (int i = 0; i < encoding.size; ++i) writer.put_level(first + i, gather(encoding.levels, i, words));
         for (int name = 0; name < kFields; ++name) {
-          const auto [type, span] = chunk.layout.fields[name];
+          const int span = chunk.layout.fields[name].span;
           for (int i = 0; span && i < encoding.size / span; ++i) {
             const Words number = gather(encoding.fields[name], i, words);
-            not_finite |= ~(abs(to_floats(type, number)) < (type == Number::float16 ? 65536 : kInfinity));
-            writer.put_number(name, first + i * span, number);
+            not_finite |= ~(abs(writer.put_number(name, first + i * span, number)) < kInfinity);
           }
         }
       }
@@ -133,16 +147,14 @@ void round_to_levels(const Matrix& matrix, int block, const float* weights) {
 
 void unpack_levels(const Matrix& matrix, int output, float* weights) {
   const Layout& layout = matrix.layout;
-  const int v = output % kBlock / kLanes, lane = output % kLanes, bias = bias_of(layout),
-            span = layout.fields[kScale].span;
-  with_unpacker(layout, [&]<class Unpacker>() {
-    const Unpacker unpacker(layout);
+  const int v = output % kBlock / kLanes, lane = output % kLanes, bias = bias_of(matrix), span = layout.span();
+  with_unpacker(matrix, [&]<class Unpacker>() {
+    const Unpacker unpacker(matrix);
     Scales numbers;
     for (Chunks chunk(matrix, output / kBlock); !chunk.done(); chunk.advance()) {
       read_scales(chunk, numbers);
       for (int i = 0; i < chunk.inputs(); ++i) {
-        const Ints quad =
-            unpacker.quad(chunk.words + chunk.starts[kFields] / 32 + i / 32 * layout.bits, i % 32 / 4 * 4, v);
+        const Ints quad = unpacker.quad(chunk.levels() + i / 32 * layout.bits, i % 32 / 4 * 4, v);
         const int level = int8_t(quad[lane] >> i % 4 * 8 ^ bias);
         const float offset = layout.has_offsets() ? numbers.offsets[i / span][v][lane] : 0;
         weights[chunk.first + i] = numbers.scales[i / span][v][lane] * (level - layout.zero) + offset;

@@ -65,6 +65,8 @@ INLINE Floats activate(const Activation& activation, Floats gate, Floats up) {
   return gate / one_plus_exp(-gate * (activation.slope + activation.cubic * gate * gate)) * up;
 }
 
+INLINE int outputs_of_block(const Product& product) { return product.epilogue == Epilogue::gate ? kBlock / 2 : kBlock; }
+
 // Applies the matrix's bias, scale and cap, and then the epilogue.
 INLINE void finish_tile(const Product& product, int block, int first, int rows, BlockRow* results) {
   constexpr int kVectors = kBlock / kLanes;
@@ -85,8 +87,7 @@ INLINE void finish_tile(const Product& product, int block, int first, int rows, 
 
   const Activation activation = product.activation;
   const size_t stride = product.output.stride();
-  float* const output =
-      product.output[0] + matrix.first_output + block * (product.epilogue == Epilogue::gate ? kBlock / 2 : kBlock);
+  float* const output = product.output[0] + matrix.first_output + block * outputs_of_block(product);
   const auto at = [=](int row, int v) { return output + row * stride + v * kLanes; };
   switch (product.epilogue) {
     case Epilogue::store:
@@ -116,10 +117,13 @@ void multiply_in_batches(const Product& product, int block, const std::byte* upc
   BlockPrefetcher fetcher{reinterpret_cast<uintptr_t>(upcoming), divide_up(product.matrix.block_bytes, steps)};
   for (int batch = 0; batch < batches.tiles; ++batch) {
     const Tiles tiles{product.tiles.first + batches.begin(batch), batches.size(batch)};
-    const int first = product.input.starts[tiles.first];
+    const int first = product.input.starts[tiles.first], end = product.input.starts[tiles.first + tiles.count];
+    for (int row = first, width = outputs_of_block(product); row < end && !product.shares; ++row) {
+      claim(product.output[row] + product.matrix.first_output + block * width, width * sizeof(float));
+    }
     BlockRow results[kBatchTiles * kLevelRows];
     multiply_levels(product.input, tiles, product.matrix, block, fetcher, results);
-    finish_tile(product, block, first, product.input.starts[tiles.first + tiles.count] - first, results);
+    finish_tile(product, block, first, end - first, results);
   }
 }
 

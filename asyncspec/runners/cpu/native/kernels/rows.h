@@ -40,7 +40,7 @@ INLINE void lay_out(const Activations& input, int row, const float* values, Conv
 // int16. `values` and `scratch` span whole groups, and may be the same array.
 void set_input(Activations& input, const Matrix& matrix, std::span<const int> rows, const float* values,
                float* scratch) {
-  if (matrix.dtype == Dtype::levels) return set_pieces(input, matrix.layout, rows, values);
+  if (matrix.dtype == Dtype::levels) return set_pieces(input, matrix, rows, values);
   if (matrix.dtype != Dtype::int8) {
     for (int row : rows) lay_out<float>(input, row, values, [&](Floats value) { return value; });
     return;
