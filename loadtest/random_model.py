@@ -1,6 +1,7 @@
 """Writes a model with the shape of Qwen3.5-0.8B and random weights, for timings where its own cannot be had.
 
-llama.cpp's converter takes the folder, with --no-mtp. gpu_speed.py's random Llama is made here too.
+It magnifies rounding errors, so it says nothing of quality. llama.cpp's converter takes the folder, with --no-mtp.
+gpu_speed.py's random Llama is made here too.
 """
 
 import argparse

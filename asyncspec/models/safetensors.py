@@ -111,14 +111,8 @@ def _equal(first: Tensor, second: Tensor) -> bool:
 def _unstack(found: Tensors, wanted: Collection[str]) -> None:
     """Where a family names its experts one by one, a checkpoint may stack them, each gate before its up."""
     for name, tensor in list(found.items()):
-        stack = _STACKED.fullmatch(name)
-        if (
-            not stack
-            or name in wanted
-            or len(tensor.shape) != 3
-            or tensor.dtype not in FLOAT_BYTES
-            or 0 in tensor.shape
-        ):
+        stack = name not in wanted and _STACKED.fullmatch(name)
+        if not (stack and tensor.dtype in FLOAT_BYTES and len(tensor.shape) == 3 and all(tensor.shape)):
             continue
         del found[name]
         parts = stack[2].split("_")
