@@ -74,9 +74,16 @@ def test_a_log_of_one_row_and_one_that_spans_pages_equal_transformers(hybrid, se
 
 
 def test_long_runs_among_short_ones_equal_transformers(hybrid):
-    texts = random_texts((200, 30, 140, 9))
-    found = paged_logprobs(start(hybrid), texts, chunks=(1, 3, 66, 130))
+    """Runs of similar lengths are padded to one, and long ones move to the end of the batch."""
+    texts = random_texts((200, 7, 140, 9, 170, 75))
+    found = paged_logprobs(start(hybrid), texts, chunks=(6, 7, 8, 66, 70, 100))
     torch.testing.assert_close(found, dense_logprobs(hybrid, texts), atol=5e-4, rtol=0)
+
+
+def test_a_state_that_has_begun_can_be_timed_at_any_position(hybrid):
+    runner = start(hybrid)
+    step(runner, [Run([5] * 16, 0, [0], [], Sampling(), state=StateUse(0, 0, 16))])
+    assert step(runner, [Run([5], 32, [0, 0, 1], [Row(0)], Sampling(), state=StateUse(0, 32, 33))])[0].tokens
 
 
 def test_pages_are_for_attention_alone_and_a_state_stays_float32(hybrid):

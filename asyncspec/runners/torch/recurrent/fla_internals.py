@@ -33,8 +33,8 @@ class Kernels(Struct, frozen=True):
             if counts[0] > self.longest:
                 scans.append(partial(_in_chunks, int(own[0]), self.dtype, moves))
             else:
-                indices = (upload(each, np.int64, self.device) for each in (own, np.append(0, counts.cumsum())))
-                scans.append(partial(row_by_row, *indices, moves))
+                bounds = upload(np.append(0, counts.cumsum()), np.int64, self.device)
+                scans.append(partial(row_by_row, upload(own, np.int64, self.device), bounds, moves))
         return partial(_in_turn, scans, lengths.cumsum()[cuts - 1].tolist()) if len(cuts) else scans[0]
 
 
