@@ -42,10 +42,8 @@ class States:
     @torch.inference_mode()
     def create(self, live: int, saved: int) -> None:
         """One more live state is scratch, for padding and warming up. One more saved state is all zeros."""
-        recurrence, store = (
-            self._recurrence,
-            Store(live + 1, saved + 1, self._recurrence.history, self._config.log_rows),
-        )
+        recurrence = self._recurrence
+        store = Store(live + 1, saved + 1, recurrence.history, self._config.log_rows)
         self.store, self.scratch = store, live
         self._states = recurrence.filters.new_empty(recurrence.layers, live + saved + 2, *recurrence.state_shape)
         self._rows = self._states.new_empty((recurrence.layers, store.rows, recurrence.row_size), dtype=self._dtype)
@@ -114,10 +112,8 @@ class States:
             rows = torch.cat([rows, own[None].to(rows.dtype)], 1)
         stored.index_copy_(1, work.places, rows.index_select(1, work.kept))
         for taps, scan, saves in work.legs:
-            terms = self._recurrence.terms(
-                layers, rows.index_select(1, taps.flatten()).view(len(rows), *taps.shape, -1)
-            )
-            outputs.append(scan(states.flatten(0, 1), terms))
+            tapped = rows.index_select(1, taps.flatten()).view(len(rows), *taps.shape, -1)
+            outputs.append(scan(states.flatten(0, 1), self._recurrence.terms(layers, tapped)))
             _copy(states, saves)
         return outputs
 
