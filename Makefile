@@ -8,10 +8,10 @@ KERNELS := CMakeLists.txt $(shell find asyncspec -name '*.cpp' -o -name '*.h')
 serve: setup
 	$(BIN)/asyncspec serve $(MODEL) $(ARGS)
 
-test: .venv/flashinfer .venv/jsonschema-4.26.0.tar.gz .venv/llama.cpp .venv/quantizers
+test: .venv/fla .venv/flashinfer .venv/jsonschema-4.26.0.tar.gz .venv/llama.cpp .venv/quantizers
 	$(BIN)/pytest $(ARGS)
 
-test-fast: .venv/flashinfer
+test-fast: .venv/fla .venv/flashinfer
 	$(BIN)/pytest -m 'not slow' --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-install:
@@ -44,6 +44,10 @@ setup: .venv/installed
 .venv/flashinfer: .venv/installed
 	$(BIN)/pip install --quiet --no-deps --no-compile flashinfer-python==0.7.6.post1
 	touch $@
+
+# Apart from the other packages, since transformers would import it, for seconds, wherever a hybrid model is loaded.
+.venv/fla: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ fla-core==0.6.2 einops==0.8.2
 
 # This source distribution carries the JSON Schema Test Suite, which the tests read as an oracle.
 .venv/jsonschema-4.26.0.tar.gz: | .venv/installed
