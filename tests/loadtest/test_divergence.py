@@ -22,3 +22,10 @@ def test_each_quantized_form_gets_a_row(tmp_path, capsys):
     errors = {row[2].strip(): float(row[-2]) for row in rows}
 
     assert 0 < errors["Q4_0"] < errors["int4"] > errors["int8"] > 0
+
+
+def test_a_hybrid_is_measured_too(variants, capsys):
+    main([variants("qwen3_5"), "--tokens", "40", "--quantization", "int8", "int4"])
+    int8, int4 = (float(line.split("|")[-2]) for line in capsys.readouterr().out.splitlines()[2:])
+
+    assert 0 < int8 < int4

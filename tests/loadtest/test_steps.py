@@ -1,10 +1,15 @@
 import re
 
+import pytest
+
 from loadtest.steps import main
 
 
-def test_it_prints_a_time_for_each_shape_and_a_prefill_rate(tiny_model, capsys):
-    main([tiny_model, "--threads", "1", "--rows", "1", "20", "--contexts", "30", "--prompt", "600", "--repeats", "2"])
+@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
+def test_it_prints_a_time_for_each_shape_and_a_prefill_rate(name, variants, capsys):
+    main(
+        [variants(name), "--threads", "1", "--rows", "1", "20", "--contexts", "30", "--prompt", "600", "--repeats", "2"]
+    )
 
     report = capsys.readouterr().out
     assert len(re.findall(r"context 30 \| [\d.]+ \| [\d.]+ \|", report)) == 2

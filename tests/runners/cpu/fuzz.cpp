@@ -335,6 +335,32 @@ void expect_baseline_in_random_steps(Runner& runner, const std::vector<Sequence>
   }
 }
 
+// Random numbers never come near the bounds within which some instruction sets sum in 16 bits.
+void try_extreme_levels() {
+  const Encoding encoding = random_encoding(kChunk);
+  const auto read = [&](int, int count, std::span<std::byte> bytes) {
+    std::ranges::fill(bytes, std::byte{0x3C});  // which is a finite number of any type
+    for (int output = 0; output < count; ++output) {
+      const int level = output < 16 ? output : output % 2 ? 255 : output % 4 ? 127 : 128;
+      std::fill_n(&bytes[output * encoding.bytes], kChunk, std::byte(level));
+    }
+  };
+  const auto pool = Pool::shared(1);
+  const auto products = [&](const Kernels& kernels) {
+    Architecture arch{};
+    const Form form{Dtype::levels, encoding, Dtype::levels, encoding.layout};
+    Matrix matrix = Packer(kernels, *pool, arch.memory).single({"", kBlock, kChunk, form, read});
+    matrix.next = &matrix;
+    Rows rows(kChunk);
+    rows.reserve(2);
+    std::fill(rows[0], rows[1], 1.f), std::fill(rows[1], rows[2], -1.f);
+    Multiplier(kernels, *pool, arch, kChunk).multiply(2, rows, {}, matrix, Epilogue::store, rows);
+    return std::vector(rows[0], rows[2]);
+  };
+  for (const Kernels* kernels : runnable_kernels())
+    expect(products(*kernels) == products(kPortable), "a sum overflows");
+}
+
 void try_random_model(const std::vector<uint32_t>& floats) {
   const int tokenizer_size = between(1, 300);
   const auto seed = generator();
@@ -370,6 +396,7 @@ int main(int argc, char** argv) {
     generator.seed(seed);
     try {
       try_random_model(floats);
+      for (int i = 0; i < 20; ++i) try_extreme_levels();
     } catch (const std::exception& error) {
       std::fprintf(stderr, "Model %d failed: %s\n", seed, error.what());
       return 1;
