@@ -40,8 +40,9 @@ class EngineInfo(Struct, frozen=True):
     max_sequences: int  # these two are of one step
     max_rows: int
     drafters: list[Source]  # empty with speculation off
-    live_states: int = 0  # these two only if the model has states
+    live_states: int = 0  # these three only if the model or its draft model has states
     saved_states: int = 0
+    state_bytes: int = 0
 
 
 def load_core(config: EngineConfig, files: ModelFiles, cleanup: ExitStack) -> tuple[Core, EngineInfo]:
@@ -84,8 +85,7 @@ def load_core(config: EngineConfig, files: ModelFiles, cleanup: ExitStack) -> tu
     info = EngineInfo(
         config.model, target.info, size.max_model_len, size.pages * PAGE_SIZE, sequences, max_rows, sources
     )
-    if target.info.state_bytes:
-        info = replace(info, live_states=size.live_states, saved_states=size.saved_states)
+    info = replace(info, live_states=size.live_states, saved_states=size.saved_states, state_bytes=size.state_bytes)
     return Core(target, scheduler, Speculator(config, drafters)), info
 
 

@@ -19,7 +19,7 @@ _IDLE_CACHE_BYTES = 256 << 20
 _IDLE_SHARE = 0.2  # of the weights' bytes, beside those: a larger model has larger pages
 _REQUEST_SHARE = 0.75  # of the idle pages
 _LEAST_IDLE_STATES = 8
-_LEAST_SAVED = 2  # states, where memory is short
+_LEAST_SAVED = 3  # states, where memory is short: those of one chat request
 _LIVE_SHARE = 0.75  # of the states' memory, at most
 _GPU_STEPS = ((56 << 30, 1024, 8192), (16 << 30, 256, 2048))  # from so many bytes on: sequences, rows
 
@@ -30,6 +30,7 @@ class CacheSize(Struct, frozen=True):
     max_model_len: int  # one such sequence always fits
     live_states: int  # these two for every runner that has states
     saved_states: int
+    state_bytes: int  # of all those, and their logs
 
 
 def size_steps(config: EngineConfig, gpu_bytes: int) -> EngineConfig:
@@ -86,7 +87,7 @@ def size_cache(config: EngineConfig, runners: list[RunnerInfo], memory: int) -> 
 
     spare = _most(lambda spare: cache_bytes(pages, spare), memory)
     window_pages = [_window_pages(config, runner, pages, spare) for runner in runners]
-    return CacheSize(pages, window_pages, min(wanted, pages * PAGE_SIZE), live, saved)
+    return CacheSize(pages, window_pages, min(wanted, pages * PAGE_SIZE), live, saved, states)
 
 
 def make_pools(config: EngineConfig, runners: list[RunnerInfo], size: CacheSize) -> list[PagePool]:

@@ -72,7 +72,8 @@ class StatePool(PagePool):
         cached, state = self._cached(sequence), self._state(sequence)
         stop = next((index + 1 for index in reversed(cached) if page_digest(sequence, index) in self.saved), None)
         if cached:  # a fork just past a hit is only where the last turn's prompt ended
-            state.fork = 0 if stop == cached.stop - 1 else cached.stop * PAGE_SIZE
+            hit = cached.start if not stop and state.source is not None else stop
+            state.fork = 0 if hit == cached.stop - 1 else cached.stop * PAGE_SIZE
         if not stop:
             return 0
         self._drop_source(state)
@@ -130,11 +131,17 @@ class StatePool(PagePool):
         if (last := until - until % PAGE_SIZE) > since:
             likely = {state.fork, *state.likely_hits}
             for position in sorted({last, *likely}):
-                spared = 0 if position in likely or state.trailing else self._for_hits
-                if since < position <= last and self.saved.free > spared:
-                    saves.append((position, self.saved.take()))
+                if since < position <= last and (saved := self._room(state, position in likely)) is not None:
+                    saves.append((position, saved))
             state.saving += saves
         return StateUse(run.seat, since, until, state.source, tuple(saves))
+
+    def _room(self, state: _State, likely: bool) -> int | None:
+        """Where to save a state. The trailing copy is overwritten, or a batch's renewals would evict every idle one."""
+        if state.trailing:
+            (_, saved), state.trailing = state.trailing, None
+            return saved
+        return self.saved.take() if self.saved.free > (0 if likely else self._for_hits) else None
 
     def _offer(self, sequence: Sequence, position: int, saved: int) -> None:
         self.saved.name(saved, page_digest(sequence, position // PAGE_SIZE - 1))

@@ -101,10 +101,11 @@ def _summary(service: Service, files: ModelFiles, listener: socket.socket) -> st
 def _cache_rows(info: EngineInfo) -> dict[str, str]:
     rows, runner = {"Cache": f"{info.cache_tokens:,} tokens, up to {info.max_model_len:,} a request"}, info.runner
     if runner.state_bytes:
-        pages = pages_for(info.cache_tokens) * runner.page_bytes
-        states = info.live_states * (runner.state_bytes + runner.log_bytes) + info.saved_states * runner.state_bytes
-        rows["Cache"] += f", in {pages / 1e6:,.0f} MB"
-        rows["States"] = f"{info.live_states:,} live and {info.saved_states:,} saved, in {states / 1e6:,.0f} MB"
+        rows["Cache"] += f", in {pages_for(info.cache_tokens) * runner.page_bytes / 1e6:,.0f} MB"
+    if info.state_bytes:
+        rows["States"] = (
+            f"{info.live_states:,} live and {info.saved_states:,} saved, in {info.state_bytes / 1e6:,.0f} MB"
+        )
     return rows
 
 

@@ -91,7 +91,7 @@ def test_states_leave_pages_half_of_the_memory_or_what_was_asked_for(settings, t
 
 
 def test_memory_that_cannot_hold_the_states_of_one_sequence_is_refused():
-    with pytest.raises(StartupError, match=f"too little for one page and {65 << 20} bytes of states"):
+    with pytest.raises(StartupError, match=f"too little for one page and {84 << 20} bytes of states"):
         size([hybrid()], 60 << 20, kv_cache_memory_bytes=60 << 20)
 
 

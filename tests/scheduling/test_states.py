@@ -113,6 +113,38 @@ def test_many_running_replies_do_not_push_out_a_saved_state(engine):
     assert choice.cached_tokens == 288
 
 
+@pytest.mark.parametrize("n", [32, 48, 64])
+def test_choices_that_renew_their_states_in_one_step_do_not_push_out_a_saved_one(engine, n):
+    prompt = text(0, 300)
+    engine.run(prompt)
+    engine.add(text(1, 5), 60, n=n, speculation="off")
+    while any(choice.written < 40 for choice in engine.core.scheduler.running) or not engine.core.scheduler.running:
+        engine.step()
+    [choice] = engine.add(prompt)
+    engine.finish()
+    assert choice.cached_tokens == 288
+
+
+def test_a_system_prompt_hits_with_the_least_memory_for_states(monkeypatch):
+    engine = LedgerEngine(monkeypatch, hybrid(memory=10 * STATE))
+    assert engine.info.saved_states == 3
+    system = [*text(0, 400), END_OF_TURN]
+    assert [engine.run([*system, *text(seed, 90)], 40).cached_tokens for seed in range(1, 5)] == [0, 400, 400, 400]
+
+
+def test_a_next_turn_saves_no_state_where_the_last_prompt_ended(engine):
+    [runner], prompt = engine.runners, text(0, 324)
+    engine.run(prompt, 100)
+    runner.plans.clear()
+    assert engine.run(prompt[:-2] + text(1, 200), 1).cached_tokens == 304
+    assert 320 not in [position for [run] in runner.plans for position, _ in run.state.saves]
+
+
+def test_the_states_of_a_draft_model_are_counted(monkeypatch):
+    info = LedgerEngine(monkeypatch, LedgerRunner(None), hybrid()).info
+    assert info.state_bytes == (1.25 * info.live_states + info.saved_states) * STATE > 0
+
+
 def test_a_state_stays_within_its_salt(engine):
     prompt = text(0, 300)
     together = [engine.add(prompt, cache_salt=salt)[0] for salt in "ab"]
@@ -129,15 +161,16 @@ def test_a_prompt_that_was_given_up_goes_on_from_where_it_was(engine):
     assert engine.run(text(0, 1000)).cached_tokens == 10 * ROWS
 
 
-def test_a_preempted_sequence_resumes_near_where_it_was(monkeypatch):
+def test_a_preempted_sequence_that_has_lost_a_page_resumes_from_its_prompts_end(monkeypatch):
     runner = hybrid()
     engine = LedgerEngine(monkeypatch, runner, kv_cache_tokens=1024, max_num_seqs=2, speculation="off")
-    runner.plans.clear()
     engine.add(text(0, 300), 240)
     engine.add(text(1, 300), 240)
+    while not engine.core.scheduler.preemptions:
+        engine.step()
+    runner.plans.clear()
     engine.finish()
-    assert engine.core.scheduler.preemptions
-    assert rows_run(runner) < 2 * 540 + 300
+    assert min(run.start for plan in runner.plans for run in plan) == 288
 
 
 def test_idle_states_are_bounded_in_bytes(engine):
@@ -155,9 +188,9 @@ def test_a_saved_state_is_evicted_with_its_last_page(monkeypatch):
 
 
 def test_where_memory_is_short_fewer_sequences_run_and_the_gauge_says_so(monkeypatch):
-    engine = LedgerEngine(monkeypatch, hybrid(memory=12 * STATE))
+    engine = LedgerEngine(monkeypatch, hybrid(memory=14 * STATE))
     [pool] = engine.pools
-    assert (engine.info.max_sequences, engine.info.live_states, engine.info.saved_states) == (3, 3, 2)
+    assert (engine.info.max_sequences, engine.info.live_states, engine.info.saved_states) == (3, 3, 3)
     for seed in range(5):
         engine.add(text(seed, 5), 50)
     engine.step()
