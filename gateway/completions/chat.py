@@ -5,8 +5,8 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from asyncspec.chat.conversation import ChatOptions, Conversation, Verbosity
-from asyncspec.chat.messages import FunctionTool, Message, ToolCall, ToolChoice, text_of
+from asyncspec.chat.conversation import ChatOptions, Conversation
+from asyncspec.chat.messages import Message, ToolCall, text_of
 from asyncspec.chat.parser import Delta
 from asyncspec.chat.prompt import ChatPrompt
 from asyncspec.engine.defaults import SamplingDefaults
@@ -16,11 +16,13 @@ from gateway.completions.reply import ReplyRenderer, finish_reason
 from gateway.completions.request import CompletionFields
 from gateway.http.job import Job
 from gateway.http.service import Service
+from gateway.openai.chat_options import with_chat_options
 from gateway.openai.logprobs import TokenLogprob, token_logprobs
 from gateway.openai.reasoning import ReasoningTokens
 from gateway.settings import GatewayConfig
 
 
+@with_chat_options()
 class ChatRequest(CompletionFields, kw_only=True):
     messages: list[Message]
     max_completion_tokens: int | None = None
@@ -29,18 +31,6 @@ class ChatRequest(CompletionFields, kw_only=True):
     top_logprobs: int = 0
     include_reasoning: bool = True
     return_prompt_text: bool = False
-
-    tools: list[FunctionTool] | None = None
-    tool_choice: ToolChoice | None = None
-    parallel_tool_calls: bool | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    thinking_token_budget: int | None = None
-    reasoning_effort: str | None = None
-    verbosity: Verbosity | None = None
-    documents: list[dict[str, str]] | None = None
-    add_special_tokens: bool | None = None
 
     def translate(self, config: GatewayConfig, defaults: SamplingDefaults) -> Conversation:
         if self.top_logprobs and not self.logprobs:
@@ -100,7 +90,8 @@ async def create_chat_completion(job: Job, body: ChatRequest) -> object:
     prompt = await job.prepare_chat(replace(conversation, kept_text=truncation and truncation.characters(service)))
     request, text = prompt.request, prompt.text
     if truncation:
-        kept = truncation.apply(service, request.prompt, request.params, has_added=bool(body.add_special_tokens))
+        has_added = bool(conversation.options.add_special_tokens)
+        kept = truncation.apply(service, request.prompt, request.params, has_added=has_added)
         prompt = replace(prompt, request=replace(request, prompt=kept))
     await job.submit(prompt.request, priority=body.priority)
     if len(prompt.request.prompt) < len(request.prompt):

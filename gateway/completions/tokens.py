@@ -4,12 +4,13 @@ from typing import Annotated, Any
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from asyncspec.chat.conversation import ChatOptions, Conversation, Verbosity
-from asyncspec.chat.messages import FunctionTool, Message, ToolChoice
+from asyncspec.chat.conversation import ChatOptions, Conversation
+from asyncspec.chat.messages import Message
 from asyncspec.types.errors import RequestError
 from asyncspec.types.request import SamplingParams
 from gateway.completions.request import ResponseFormat
 from gateway.http.job import Job
+from gateway.openai.chat_options import with_chat_options
 from gateway.openai.fields import ConstraintFields
 from gateway.openai.logprobs import token_text
 from gateway.settings import GatewayConfig
@@ -17,6 +18,7 @@ from gateway.settings import GatewayConfig
 _ON_FOR_A_PROMPT = Meta(description="With messages, the default is false.", extra_json_schema={"default": True})
 
 
+@with_chat_options()
 class TokenizeRequest(ConstraintFields, kw_only=True):
     model: str = ""
     return_token_strs: bool = False
@@ -26,16 +28,6 @@ class TokenizeRequest(ConstraintFields, kw_only=True):
 
     messages: list[Message] | None = None
     response_format: ResponseFormat | None = None
-    tools: list[FunctionTool] | None = None
-    tool_choice: ToolChoice | None = None
-    parallel_tool_calls: bool | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    thinking_token_budget: int | None = None
-    reasoning_effort: str | None = None
-    verbosity: Verbosity | None = None
-    documents: list[dict[str, str]] | None = None
 
     # Declared so that a whole chat body passes. Its other fields do so as unknown ones.
     max_completion_tokens: Any = None

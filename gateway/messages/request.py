@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
-from asyncspec.chat.conversation import ChatOptions, Conversation, Verbosity
+from asyncspec.chat.conversation import ChatOptions, Conversation
 from asyncspec.chat.messages import Message
 from asyncspec.types.errors import RequestError
 from asyncspec.types.request import SamplingParams
@@ -14,6 +14,7 @@ from gateway.http.service import Service
 from gateway.messages.blocks import TextBlock
 from gateway.messages.tools import OfferedTool, Toolbox, ToolUseChoice
 from gateway.messages.turns import Effort, SystemTurn, Turn, change_tools, chat_messages
+from gateway.openai.chat_options import with_chat_options
 from gateway.openai.fields import GenerationFields, StructuredOutputs
 
 # With the error's code. At this one the anthropic package's tool runner goes on without a thread.
@@ -71,6 +72,7 @@ class Resumption(Struct):
     type: Literal["disabled"] = "disabled"
 
 
+@with_chat_options()
 class MessagesRequest(GenerationFields, kw_only=True):
     messages: list[Turn]
     system: str | list[TextBlock] | None = None
@@ -82,17 +84,6 @@ class MessagesRequest(GenerationFields, kw_only=True):
     thinking: Thinking = field(default_factory=Thinking)
     output_config: OutputConfig = field(default_factory=OutputConfig)
     output_format: OutputFormat | None = None  # the older place of output_config.format
-
-    # Chat's options. Anthropic's own way to say the same thing wins.
-    parallel_tool_calls: bool | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    reasoning_effort: str | None = None
-    thinking_token_budget: int | None = None
-    verbosity: Verbosity | None = None
-    documents: list[dict[str, str]] | None = None
-    add_special_tokens: bool | None = None
     include_reasoning: bool = True
 
     # Declared so that they can be refused.
@@ -113,32 +104,32 @@ class MessagesRequest(GenerationFields, kw_only=True):
         if self.mcp_servers:
             notes.append("mcp_servers was left out: this server connects to none.")
 
-        budget = None if self.thinking.is_off else self.thinking.budget_tokens
-        if budget is not None and not _reasons(service):
-            budget = None
-            notes.append("thinking.budget_tokens was left out: this model does not reason.")
-        messages, continues = self._conversation()
-        options = ChatOptions.of(
-            self,
-            tools=tools,
-            tool_choice=self.tool_choice.for_chat(),
-            parallel_tool_calls=False if self.tool_choice.disable_parallel_tool_use else self.parallel_tool_calls,
-            continue_final_message=continues,
-            chat_template_kwargs=self._template_variables(),
-            reasoning_effort=self._effort(),
-            thinking_token_budget=self.thinking_token_budget if budget is None else budget,
-        )
+        # Anthropic's own way to say the same thing wins over chat's options.
+        options = ChatOptions.of(self, tools=tools, tool_choice=self.tool_choice.for_chat())
+        if self.tool_choice.disable_parallel_tool_use:
+            options = replace(options, parallel_tool_calls=False)
+        if self.thinking.type:
+            variables = (options.chat_template_kwargs or {}) | {"enable_thinking": self.thinking.is_on}
+            options = replace(options, chat_template_kwargs=variables)
+        if self.thinking.budget_tokens is not None and not self.thinking.is_off:
+            if _reasons(service):
+                options = replace(options, thinking_token_budget=self.thinking.budget_tokens)
+            else:
+                notes.append("thinking.budget_tokens was left out: this model does not reason.")
+        messages, continues = self._conversation(options)
+        effort = self._effort() or options.reasoning_effort
+        options = replace(options, continue_final_message=continues, reasoning_effort=effort)
         return self.to_conversation(messages, options, self._params(service)), notes
 
-    def _conversation(self) -> tuple[list[Message], bool | None]:
+    def _conversation(self, options: ChatOptions) -> tuple[list[Message], bool | None]:
         """The messages, and whether the reply continues the last."""
         if not self.messages:
             raise RequestError("There must be at least one message.", "messages")
         system = SystemTurn(self.system if isinstance(self.system, str) else [*(self.system or [])])
         messages = chat_messages([system, *self.messages])
-        is_told = self.continue_final_message is not None or self.add_generation_prompt
+        is_told = options.continue_final_message is not None or options.add_generation_prompt
         if is_told or not messages or (last := messages[-1]).role != "assistant":
-            return messages, self.continue_final_message
+            return messages, options.continue_final_message
         if last.tool_calls:
             raise RequestError("The last message has a tool_use, so a tool_result must follow it.", "messages")
         if last.reasoning_content and not last.content:  # under a template that drops it, it would come again as text
@@ -150,12 +141,7 @@ class MessagesRequest(GenerationFields, kw_only=True):
             return "none"
         changes = [turn.output_config for turn in self.messages if isinstance(turn, SystemTurn)]
         efforts = (config.effort for config in reversed([self.output_config, *changes]) if config)
-        return next(filter(None, efforts), self.reasoning_effort)
-
-    def _template_variables(self) -> dict[str, Any] | None:
-        if self.thinking.type is None:
-            return self.chat_template_kwargs
-        return (self.chat_template_kwargs or {}) | {"enable_thinking": self.thinking.is_on}
+        return next(filter(None, efforts), None)
 
     def _params(self, service: Service) -> SamplingParams:
         wanted = self.output_config.format or self.output_format

@@ -1,1 +1,1 @@
-"""The request and reply fields that OpenAI's protocols have in common."""
+"""The request and reply fields that the protocols share, as OpenAI and vLLM spell them."""

@@ -43,12 +43,14 @@ class ResponseRenderer:
         history: History,
         toolbox: Toolbox,
         store: Store | None,
+        *,
+        continues: bool,
     ) -> None:
         self.response = response
         self._job = job
         self._history = history
         self._generates = body.generates
-        self._continues = body.continue_final_message
+        self._continues = continues  # the history's last message
         self._store = store
         self._tokenizer = job.service.tokenizer
         self._parser = prompt.parser()

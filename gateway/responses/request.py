@@ -9,6 +9,7 @@ from asyncspec.chat import messages as chat
 from asyncspec.chat.conversation import ChatOptions, Conversation, Verbosity
 from asyncspec.engine.defaults import SamplingDefaults
 from asyncspec.types.errors import RequestError
+from gateway.openai.chat_options import with_chat_options
 from gateway.openai.fields import GenerationFields, StructuredOutputs
 from gateway.responses.history import InputItem
 from gateway.responses.tools import ResponseTool, ResponseToolChoice, Toolbox
@@ -55,6 +56,7 @@ class CacheOptions(Struct):
     prewarm: bool | None = None
 
 
+@with_chat_options(without="verbosity")  # which is in `text` here
 class ResponseRequest(GenerationFields, kw_only=True):
     input: str | list[InputItem] = ""
     instructions: str | None = None
@@ -70,14 +72,7 @@ class ResponseRequest(GenerationFields, kw_only=True):
     tools: list[ResponseTool] | None = None
     tool_choice: ResponseToolChoice = "auto"
     parallel_tool_calls: bool = True
-    reasoning: ReasoningOptions | None = None
-    reasoning_effort: str | None = None  # chat's name for reasoning.effort, which wins
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    thinking_token_budget: int | None = None
-    documents: list[dict[str, str]] | None = None
-    add_special_tokens: bool | None = None
+    reasoning: ReasoningOptions | None = None  # its effort wins over reasoning_effort
 
     include: list[str] | None = None
     include_reasoning: bool = True
@@ -125,13 +120,10 @@ class ResponseRequest(GenerationFields, kw_only=True):
             messages = [*messages, chat.Message("user", "")]
         if last_user and self.reasoning and self.reasoning.context == "current_turn":
             messages = [replace(one, reasoning_content=None) for one in messages[:last_user]] + messages[last_user:]
-        options = ChatOptions.of(
-            self,
-            tools=toolbox.functions(),
-            tool_choice=toolbox.choice,
-            reasoning_effort=(self.reasoning and self.reasoning.effort) or self.reasoning_effort,
-            verbosity=self.text and self.text.verbosity,
-        )
+        verbosity = self.text and self.text.verbosity
+        options = ChatOptions.of(self, tools=toolbox.functions(), tool_choice=toolbox.choice, verbosity=verbosity)
+        if self.reasoning and self.reasoning.effort:
+            options = replace(options, reasoning_effort=self.reasoning.effort)
         constraint = self.constraint(config, self._answer_format())
         params = self.sampling_params(
             defaults, constraint, max_tokens=self.max_output_tokens, logprobs=self._logprobs()

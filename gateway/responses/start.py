@@ -50,7 +50,8 @@ async def start_response(
     if body.reasoning and body.reasoning.context == "all_turns":
         oldest = next(filter(None, (message.reasoning_content for message in history.messages)), "")
         response.notes += ["The chat template left out earlier reasoning."] * (oldest.strip() not in prompt.text)
-    return ResponseRenderer(job, body, response, prompt, history, toolbox, shared if body.store else private)
+    store, continues = shared if body.store else private, bool(conversation.options.continue_final_message)
+    return ResponseRenderer(job, body, response, prompt, history, toolbox, store, continues=continues)
 
 
 def response_id(job: Job) -> str:
