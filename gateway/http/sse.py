@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from typing import Any
 
 import msgspec
 from starlette.datastructures import Headers
@@ -9,6 +10,8 @@ from starlette.types import Send
 
 from gateway.http.dialects import Dialect
 from gateway.http.errors import ApiError, as_api_error
+
+WireEvent = dict[str, Any]  # as a client gets it, with its name under "type"
 
 DONE = b"data: [DONE]\n\n"
 
@@ -23,6 +26,12 @@ _encode = msgspec.json.Encoder().encode
 def frame(data: object, event: str | None = None) -> bytes:
     line = b"data: %b\n\n" % _encode(data)
     return b"event: %b\n%b" % (event.encode(), line) if event else line
+
+
+async def named_frames(steps: AsyncIterator[list[WireEvent]]) -> AsyncIterator[bytes]:
+    """One write for each step."""
+    async for events in steps:
+        yield b"".join(frame(event, event["type"]) for event in events)
 
 
 async def send_frames(

@@ -2,15 +2,13 @@
 
 import secrets
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 
 from asyncspec.chat.parser import Delta
+from gateway.http.sse import WireEvent
 from gateway.messages.reply import ReplyBlock, ReplyText, ReplyThinking, ReplyToolUse
 from gateway.messages.signatures import signature_of
-
-WireEvent = dict[str, Any]
 
 
 class Content:

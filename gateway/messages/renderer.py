@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from asyncspec.chat.prompt import ChatPrompt
 from gateway.http.job import Job
-from gateway.messages.content import Content, WireEvent
+from gateway.http.sse import WireEvent
+from gateway.messages.content import Content
 from gateway.messages.reply import MessageReply, MessageUsage, StopReason, ThinkingTokens
 from gateway.messages.request import MessagesRequest
 from gateway.openai.reasoning import ReasoningTokens

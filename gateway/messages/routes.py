@@ -1,16 +1,14 @@
 """The routes under /v1/messages."""
 
-from collections.abc import AsyncIterator
-
 from starlette.routing import BaseRoute, Route
 
 from asyncspec.chat.prompt import ChatPrompt
 from asyncspec.types.errors import RequestError
-from gateway.http import sse
 from gateway.http.endpoint import Endpoint
 from gateway.http.errors import ApiError
 from gateway.http.job import Job
 from gateway.http.service import Service
+from gateway.http.sse import named_frames
 from gateway.messages.renderer import MessageRenderer
 from gateway.messages.reply import MessageReply, TokenCount
 from gateway.messages.request import MessagesRequest
@@ -41,7 +39,7 @@ async def _create(job: Job, body: MessagesRequest) -> object:
         raise
     renderer = MessageRenderer(job, body, prompt, model, notes)
     if body.stream:
-        return _frames(renderer)
+        return named_frames(renderer.steps())
     async for _ in renderer.steps():
         pass
     return renderer.message
@@ -61,8 +59,3 @@ async def _prepare(job: Job, body: MessagesRequest) -> tuple[ChatPrompt, list[st
         if error.detail.code == "context_length_exceeded":
             raise RequestError(f"{_TOO_LONG}. {error}") from None
         raise
-
-
-async def _frames(renderer: MessageRenderer) -> AsyncIterator[bytes]:
-    async for events in renderer.steps():
-        yield b"".join(sse.frame(event, event["type"]) for event in events)

@@ -4,12 +4,12 @@ import json
 import re
 import secrets
 from collections.abc import Iterator
-from typing import Any
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
 from asyncspec.chat.parser import Delta, ReplyParser
+from gateway.http.sse import WireEvent
 from gateway.responses.logprobs import MessageLogprobs
 from gateway.responses.reply import (
     CallItem,
@@ -23,8 +23,6 @@ from gateway.responses.reply import (
     SummaryText,
 )
 from gateway.responses.tools import Toolbox
-
-WireEvent = dict[str, Any]
 
 _BEFORE_INPUT = re.compile(r'[^:]*:\s*"')
 _WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]|\\[^u]|\\u(?![dD][89abAB])\w{4}|\\u\w{4}\\u\w{4})*+')

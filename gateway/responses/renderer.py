@@ -11,11 +11,12 @@ from asyncspec.chat.prompt import ChatPrompt
 from asyncspec.types.events import Event
 from gateway.http.errors import ApiError
 from gateway.http.job import Job
+from gateway.http.sse import WireEvent
 from gateway.openai.reasoning import ReasoningTokens
 from gateway.openai.usage import metrics_of, prediction_details
 from gateway.responses.history import History, InputItem
 from gateway.responses.logprobs import MessageLogprobs
-from gateway.responses.output import Output, WireEvent
+from gateway.responses.output import Output
 from gateway.responses.reply import (
     IncompleteDetails,
     InputDetails,

@@ -7,12 +7,11 @@ from starlette.responses import Response as HttpResponse
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.websockets import WebSocket
 
-from gateway.http import sse
 from gateway.http.endpoint import Endpoint
 from gateway.http.errors import ApiError, json_response
 from gateway.http.job import Job
 from gateway.http.service import Service
-from gateway.responses.renderer import ResponseRenderer
+from gateway.http.sse import named_frames
 from gateway.responses.reply import Response
 from gateway.responses.request import ResponseRequest
 from gateway.responses.start import start_response
@@ -24,10 +23,9 @@ def routes(service: Service) -> list[BaseRoute]:
     store = Store()
 
     async def create(job: Job, body: ResponseRequest) -> Response | AsyncIterator[bytes]:
-        """Create a response."""
         renderer = await start_response(job, body, store)
         if body.stream:
-            return _frames(renderer)
+            return named_frames(renderer.steps())
         async for _ in renderer.steps():
             pass
         if job.error:
@@ -35,19 +33,16 @@ def routes(service: Service) -> list[BaseRoute]:
         return renderer.response
 
     async def retrieve(request: Request) -> HttpResponse:
-        """Get a stored response."""
         entry = store.get(request.path_params["response_id"])
         if not entry:
             raise _missing()
         return HttpResponse(entry.response, media_type="application/json")
 
     async def delete(request: Request) -> HttpResponse:
-        """Forget a stored response."""
         response_id = request.path_params["response_id"]
-        receipt = {"id": response_id, "object": "response", "deleted": True}
         if not store.pop(response_id):
             raise _missing()
-        return json_response(receipt)
+        return json_response({"id": response_id, "object": "response", "deleted": True})
 
     async def connect(socket: WebSocket) -> None:
         await Connection(service, store, socket).serve()
@@ -62,8 +57,3 @@ def routes(service: Service) -> list[BaseRoute]:
 
 def _missing() -> ApiError:
     return ApiError(404, "There is no stored response with that id.", code="response_not_found")
-
-
-async def _frames(renderer: ResponseRenderer) -> AsyncIterator[bytes]:
-    async for events in renderer.steps():
-        yield b"".join(sse.frame(event, event["type"]) for event in events)

@@ -19,7 +19,7 @@ from gateway.http.errors import ApiError, as_api_error
 from gateway.http.job import Job, admit
 from gateway.http.parsing import convert, parse_object
 from gateway.http.service import Service
-from gateway.responses.output import WireEvent
+from gateway.http.sse import WireEvent
 from gateway.responses.request import ResponseRequest
 from gateway.responses.start import response_id, start_response
 from gateway.responses.store import Store
