@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, get_args
 
 from msgspec import Struct
@@ -15,6 +15,7 @@ from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+KEY_VARIABLES = ("ASYNCSPEC_API_KEY", "VLLM_API_KEY")
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 QUIET_SWITCHES = ("disable_log_requests", "disable_uvicorn_access_log")  # each stands for the level "warning"
 _JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")
@@ -122,8 +123,7 @@ def settings_from(
     options.setdefault("model", DEFAULT_MODEL)
     for name in options.keys() & _LISTS:
         options[name] = _as_list(name, options[name])
-    keys = (environment.get(name, "").strip() for name in ("ASYNCSPEC_API_KEY", "VLLM_API_KEY"))
-    options.setdefault("api_key", next(filter(None, keys), None))
+    options.setdefault("api_key", key_in(environment, KEY_VARIABLES))
     options["log_level"] = _log_level(options)
 
     values = read_options(options, [EngineConfig, GatewayConfig], spell)
@@ -132,6 +132,10 @@ def settings_from(
     if gateway.replicas and engine.threads is None:
         engine = replace(engine, threads=max(1, available_cores() // (gateway.replicas * engine.tensor_parallel_size)))
     return engine, gateway
+
+
+def key_in(environment: Mapping[str, str], variables: Iterable[str]) -> str | None:
+    return next(filter(None, (environment.get(name, "").strip() for name in variables)), None)
 
 
 def _as_list(name: str, value: Any) -> object:

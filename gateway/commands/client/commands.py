@@ -13,9 +13,10 @@ from gateway.commands.arguments import Parser
 from gateway.commands.client import terminal
 from gateway.commands.client.remote import Remote, RemoteError
 from gateway.commands.spelling import add_flag, positive
+from gateway.settings import KEY_VARIABLES, key_in
 
 _URL = "http://localhost:8000/v1"
-_KEY_VARIABLES = ("ASYNCSPEC_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY")
+_KEY_VARIABLES = (*KEY_VARIABLES, "OPENAI_API_KEY")
 
 Send = Callable[[str, dict[str, Any]], str]  # shows the reply to a route and a body, and returns it
 
@@ -60,8 +61,7 @@ def _text(argument: str) -> str:
 
 
 def _talk(given: argparse.Namespace, turn: Callable[[str, Send], object]) -> None:
-    key = given.api_key or next(filter(None, (os.environ.get(name, "").strip() for name in _KEY_VARIABLES)), None)
-    remote = Remote(given.url, key)
+    remote = Remote(given.url, given.api_key or key_in(os.environ, _KEY_VARIABLES))
     terminal.set_up()
 
     def send(route: str, body: dict[str, Any]) -> str:
