@@ -1,1 +1,1 @@
-"""Several engines behind one gateway. Ray Serve places and restarts them; only `app` and `cluster` know of Ray."""
+"""Several engines behind one gateway. Ray Serve places and restarts them."""

@@ -95,14 +95,14 @@ def deployed(
     name: str,
     runner: asyncio.Runner,
 ) -> Iterator[Service]:
-    """The engines as the application `name`, and a service on the runner's loop that sends requests to them."""
+    """The engines as the application `name`, and a service for them on the runner's loop. Pin the revision first."""
     replicas = gateway.replicas or 1
     if not gateway.ray_address and (gpus := replicas * _gpus_of(config)) > _cluster_gpus():  # a cluster may yet grow
         raise StartupError(f"This machine has {_cluster_gpus()} GPUs, and the replicas need {gpus}.")
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
     serve.start(proxy_location="Disabled", logging_config=_QUIET)
     try:
-        engines = _deploy(_engines(_pinned(config), replicas), name)
+        engines = _deploy(_engines(config, replicas), name)
         yield runner.run(_serve_fleet(config, chat, defaults, gateway, engines))
     finally:
         if gateway.ray_address:  # a local Ray ends with this process
