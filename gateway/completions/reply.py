@@ -88,7 +88,8 @@ class ReplyRenderer(Struct, frozen=True):
 
         choices = range(len(renderers))
         reply = self._wrap(self.whole_kind, [ITEMS] if has_logprobs else list(map(whole, choices)))
-        self._summed_up(self._with_prompt(reply), with_usage=True)
+        self._add_prompt(reply)
+        self._sum_up(reply, with_usage=True)
         if (wanted := self.prompt_logprobs) is not None:
             tokenizer = self.job.service.tokenizer
             reply.prompt_logprobs = await asyncio.to_thread(
@@ -105,14 +106,14 @@ class ReplyRenderer(Struct, frozen=True):
             return [self._wrap(self.chunk_kind, [part], usage) for part in parts]
 
         if opening := chunks_of([part for renderer in renderers for part in renderer.opening()]):
-            self._with_prompt(opening[0])
+            self._add_prompt(opening[0])
             yield b"".join(map(frame, opening))
         async for choice, event in job.events():
             chunks = chunks_of(renderers[choice].step(event))
             if event.finish and not job.cut_short:
                 if options.include_usage:
                     chunks.append(self._wrap(self.chunk_kind, []))
-                self._summed_up(chunks[-1], with_usage=bool(options.include_usage))
+                self._sum_up(chunks[-1], with_usage=bool(options.include_usage))
             if chunks:
                 yield b"".join(map(frame, chunks))
         yield DONE
@@ -120,12 +121,10 @@ class ReplyRenderer(Struct, frozen=True):
     def _wrap(self, kind: str, choices: list[object], usage: Usage | None = None) -> Reply[object]:
         return Reply(self.id, kind, self.job.created, self.model, choices, usage)
 
-    def _with_prompt(self, reply: Reply[object]) -> Reply[object]:
+    def _add_prompt(self, reply: Reply[object]) -> None:
         reply.prompt_token_ids, reply.prompt_text = self.prompt_token_ids, self.prompt_text
-        return reply
 
-    def _summed_up(self, reply: Reply[object], *, with_usage: bool) -> Reply[object]:
+    def _sum_up(self, reply: Reply[object], *, with_usage: bool) -> None:
         reply.metrics, reply.seed, reply.guide = metrics_of(self.job), self.job.seed, self.job.guide
         if with_usage:
             reply.usage = final_usage(self.job)
-        return reply
