@@ -7,7 +7,7 @@ import pytest
 
 from asyncspec import LLM, Constraint, SamplingParams, StartupError
 from asyncspec.models.files import ModelFiles
-from tests.gateway.test_process import started
+from tests.gateway.process import started
 from tests.models import byte_level_tokenizer
 from tests.server import PATIENCE
 

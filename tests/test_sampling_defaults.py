@@ -9,7 +9,7 @@ from asyncspec import LLM, SamplingParams, StartupError
 from asyncspec.engine.defaults import load_defaults
 from asyncspec.engine.options import engine_config
 from asyncspec.models.checkpoint import Checkpoint
-from tests.gateway.test_process import started
+from tests.gateway.process import started
 from tests.gateway.wire import CHAT, HELLO, chat
 from tests.server import running_server
 

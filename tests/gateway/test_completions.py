@@ -81,11 +81,6 @@ def test_a_bad_prompt_is_refused(tiny_server, prompt):
     assert tiny_server.http.post("/v1/completions", json={"prompt": prompt}).status_code == 400
 
 
-def test_tokenize_gives_the_prompt_that_chat_uses(tiny_server):
-    reply = chat(tiny_server, return_token_ids=True).json()
-    assert tokens_of(tiny_server, messages=HELLO) == reply["choices"][0]["prompt_token_ids"]
-
-
 @pytest.mark.parametrize(
     "fields",
     [

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from asyncspec.types.plan import PAGE_SIZE
-from tests.gateway.test_observing import scrape
-from tests.gateway.test_process import started
+from tests.gateway.process import started
+from tests.gateway.wire import scrape
 from tests.models import CORPUS
 from tests.server import running_server
 

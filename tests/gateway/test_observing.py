@@ -2,21 +2,9 @@
 
 import logging
 
-from prometheus_client.parser import text_string_to_metric_families
-
 import asyncspec
-from tests.gateway.wire import chat, log_lines
+from tests.gateway.wire import chat, log_lines, scrape
 from tests.server import running_server, wait_until
-
-
-def scrape(server):
-    """Values by name and by the labels other than the model's."""
-    families = text_string_to_metric_families(server.http.get("/metrics").text)
-    return {
-        " ".join([name.removeprefix("asyncspec:"), *(labels[key] for key in sorted(labels) if key != "model_name")]): n
-        for family in families
-        for name, labels, n, *_ in family.samples
-    }
 
 
 def test_the_served_names_and_the_version_are_listed(tiny_server):

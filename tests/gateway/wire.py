@@ -5,6 +5,7 @@ import socket
 from http.client import parse_headers
 
 import httpx2
+from prometheus_client.parser import text_string_to_metric_families
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "How are you?"}]
@@ -78,3 +79,13 @@ def log_lines(caplog):
     """The request lines, as dictionaries."""
     lines = [line for line in caplog.messages if line.startswith("id=")]
     return [dict(field.split("=") for field in line.split()) for line in lines]
+
+
+def scrape(server):
+    """Values by name and by the labels other than the model's."""
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    return {
+        " ".join([name.removeprefix("asyncspec:"), *(labels[key] for key in sorted(labels) if key != "model_name")]): n
+        for family in families
+        for name, labels, n, *_ in family.samples
+    }

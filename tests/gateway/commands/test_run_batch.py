@@ -16,10 +16,10 @@ from asyncspec.types.errors import EngineError, OverloadedError
 from gateway.commands import loading
 from gateway.commands.batch import answering
 from gateway.commands.cli import main
+from tests.gateway.wire import HELLO
 from tests.server import PATIENCE, running_server
 
 FLAGS = ["--threads", "1", "--kv-cache-tokens", "8192"]
-HELLO = [{"role": "user", "content": "How are you?"}]
 # The command, frozen in the middle of its third write.
 FREEZING = """
 import itertools, os, signal

@@ -1,20 +1,17 @@
 import pytest
 
 from asyncspec.engine.driver import Engine
-from tests.chat.samples import TAGGED_TEMPLATE, tokenizer_with
+from tests.chat.samples import TAGGED_TEMPLATE
 from tests.gateway.messages.calling import KEY, client_of
-from tests.models import save_tiny_model
 from tests.server import running_server
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
+def server(marked_model):
     """Its model reasons unless it is told not to."""
-    tokenizer = tokenizer_with("<think>", "</think>", "<tool_call>", "</tool_call>")
-    model = save_tiny_model(tmp_path_factory.mktemp("messages"), tokenizer=tokenizer)
     chat = {"chat_template": TAGGED_TEMPLATE, "reasoning_parser": "think", "served_model_names": ["tiny"]}
     limits = {"api_key": KEY, "max_body_bytes": 100_000, "keep_alive_seconds": 0.05}
-    with running_server(model, **chat, **limits, speculation="fixed") as server:
+    with running_server(marked_model, **chat, **limits, speculation="fixed") as server:
         yield server
 
 

@@ -15,7 +15,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.sync.client import connect
 
-from tests.gateway.test_process import started
+from tests.gateway.process import started
 from tests.hub import NAME
 from tests.server import PATIENCE, wait_until
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.chat.samples import TAGGED_TEMPLATE, tokenizer_with
+from tests.chat.samples import TAGGED_TEMPLATE
 from tests.models import save_tiny_model
 from tests.server import running_server
 
@@ -14,10 +14,8 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def thinker(tmp_path_factory):
-    """A reasoning model that knows tools, and whose markers are special tokens."""
-    tokenizer = tokenizer_with("<think>", "</think>", "<tool_call>", "</tool_call>")
-    model = save_tiny_model(tmp_path_factory.mktemp("thinker"), tokenizer=tokenizer)
+def thinker(marked_model):
+    """A reasoning model that knows tools."""
     settings = {"chat_template": TAGGED_TEMPLATE, "reasoning_parser": "think", "speculation": "fixed"}
-    with running_server(model, served_model_names=["tiny"], **settings) as running:
+    with running_server(marked_model, served_model_names=["tiny"], **settings) as running:
         yield running
