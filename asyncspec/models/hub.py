@@ -9,7 +9,7 @@ from huggingface_hub import constants, errors, model_info, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from asyncspec.types.config import HubAccess
-from asyncspec.types.errors import StartupError
+from asyncspec.types.errors import StartupError, first_line
 
 _BYTES_BAR = "huggingface_hub.snapshot_download"  # the name of one of the three bars that it opens
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
@@ -78,7 +78,7 @@ class Repository:
                 advice = "change --download-dir" if self.access.cache_dir else "set HF_HUB_CACHE"
                 folder = self.access.cache_dir or constants.HF_HUB_CACHE
                 return f"{name} cannot be saved in {folder} ({reason}); fix that, or {advice}."
-        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        reason = first_line(error)
         return (
             f"{name} is not a folder or fully cached, and {constants.ENDPOINT} cannot be reached ({reason}); "
             "check the name and the network, and try again."

@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 
 from asyncspec.models.checkpoint import Checkpoint
-from asyncspec.types.errors import RequestError, StartupError
+from asyncspec.types.errors import RequestError, StartupError, first_line
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ def _load_backend(checkpoint: Checkpoint, trust_remote_code: bool) -> tokenizers
         try:
             return _from_transformers(checkpoint.source, trust_remote_code=True, **checkpoint.source_options)
         except Exception as error:  # the model's code may raise anything
-            failure = _cause(error)
+            failure = first_line(error)
     backend: tokenizers.Tokenizer
     try:
         if path.is_file():
@@ -95,7 +95,7 @@ def _load_backend(checkpoint: Checkpoint, trust_remote_code: bool) -> tokenizers
         else:  # transformers converts the older formats
             backend = _from_transformers(str(checkpoint.folder), trust_remote_code=False)
     except Exception as error:  # `tokenizers` raises plain Exception
-        cause = failure or (_NEEDS_TRUST if has_code and not path.is_file() else _cause(error))
+        cause = failure or (_NEEDS_TRUST if has_code and not path.is_file() else first_line(error))
         raise StartupError(f"The tokenizer of {checkpoint.name} cannot be read: {cause}.") from None
     if failure:
         logger.warning("The tokenizer of %s is read without its code: %s.", checkpoint.name, failure)
@@ -110,10 +110,6 @@ def _from_transformers(source: str, **options: Any) -> tokenizers.Tokenizer:
     if not isinstance(backend, tokenizers.Tokenizer):
         raise ValueError(f"{type(loaded).__name__} has no fast backend, and only those of the tokenizers library work")
     return backend
-
-
-def _cause(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 def _pieces(backend: tokenizers.Tokenizer) -> list[bytes]:

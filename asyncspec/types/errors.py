@@ -35,3 +35,8 @@ class UnavailableError(EngineError):
 
 class GuideError(Exception):
     """A guide cannot continue, or a finished reply breaks its constraint."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error as a clause for one of these messages."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

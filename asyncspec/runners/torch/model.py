@@ -15,7 +15,7 @@ from asyncspec.runners.torch import sharding, transformers_internals
 from asyncspec.runners.torch.attention import IMPLEMENTATION
 from asyncspec.runners.torch.weights import quantization, reading
 from asyncspec.types.config import EngineConfig
-from asyncspec.types.errors import StartupError, UnsupportedError
+from asyncspec.types.errors import StartupError, UnsupportedError, first_line
 
 logger = logging.getLogger(__name__)
 
@@ -33,10 +33,9 @@ def explaining_failure(checkpoint: Checkpoint) -> Iterator[None]:
     except StartupError:
         raise
     except Exception as error:  # the code of hundreds of architectures raises errors of every kind
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
         kind = checkpoint.config.get("model_type")
         chain = None if isinstance(error, UnsupportedError) else error
-        raise StartupError(f"The torch runner cannot serve {checkpoint.name} ({kind}): {cause}.") from chain
+        raise StartupError(f"The torch runner cannot serve {checkpoint.name} ({kind}): {first_line(error)}.") from chain
 
 
 def fetch_model(checkpoint: Checkpoint, config: EngineConfig, ranks: int) -> Any:
