@@ -17,6 +17,7 @@ from asyncspec.runners.torch.batch import Spans
 from asyncspec.types.plan import PAGE_SIZE
 
 IMPLEMENTATION = "asyncspec"
+NO_INTERFACE = "its code does not use transformers' attention interface"
 
 # (module, query, key, value, the model's other arguments) -> output. Tensors are [tokens, heads, head size].
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, dict[str, Any]], Tensor]

@@ -14,9 +14,9 @@ from asyncspec.runners.torch.fused.decoder import Decoder
 from asyncspec.runners.torch.fused.structure import read_decoder
 from asyncspec.runners.torch.fused.trial import largest_error
 from asyncspec.runners.torch.head import find_head, head_input
-from asyncspec.runners.torch.layers import tolerance
 from asyncspec.runners.torch.operators import PLAIN
 from asyncspec.runners.torch.recurrent.modules import Mix, mixing
+from asyncspec.runners.torch.trials import tolerance
 from asyncspec.runners.torch.tuning import optimize_modules
 from asyncspec.types.errors import UnsupportedError
 

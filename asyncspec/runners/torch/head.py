@@ -8,7 +8,7 @@ from msgspec import Struct
 from torch import Tensor, nn
 
 from asyncspec.runners.torch.attention import Attend, call_model
-from asyncspec.runners.torch.layers import dense_attend
+from asyncspec.runners.torch.trials import dense_attend
 
 
 class Head(Struct, frozen=True):

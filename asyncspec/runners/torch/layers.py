@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 
-from asyncspec.runners.torch.attention import Layer, call_model
-from asyncspec.runners.torch.model import NO_INTERFACE
+from asyncspec.runners.torch.attention import NO_INTERFACE, Layer, call_model
+from asyncspec.runners.torch.trials import dense_attend, tolerance
 from asyncspec.types.errors import UnsupportedError
 
 _SHUFFLED = [3, 0, 4, 2, 1]
@@ -28,19 +27,6 @@ def find_layers(model: Any) -> list[Layer]:
     if not (shuffled - expected).norm() <= tolerance(model.dtype) * expected.norm():
         raise UnsupportedError("it mixes tokens outside attention, or ignores position ids")
     return layers
-
-
-def tolerance(dtype: torch.dtype) -> float:
-    """The relative error that a trial puts down to rounding."""
-    return max(1e-4, 4 * torch.finfo(dtype).eps)
-
-
-def dense_attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, extra: dict[str, Any]) -> Tensor:
-    """The `Attend` of trials: the tokens are one sequence, and there is no cache."""
-    dtype = value.dtype
-    query, key, value = (part.transpose(0, 1).float() for part in (query, key, value))
-    output = scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
-    return output.transpose(0, 1).to(dtype).contiguous()
 
 
 def _run(model: Any, order: list[int]) -> tuple[list[Layer], Tensor]:

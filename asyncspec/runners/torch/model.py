@@ -12,7 +12,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 
 from asyncspec.models.checkpoint import Checkpoint
 from asyncspec.runners.torch import sharding, transformers_internals
-from asyncspec.runners.torch.attention import IMPLEMENTATION
+from asyncspec.runners.torch.attention import IMPLEMENTATION, NO_INTERFACE
 from asyncspec.runners.torch.weights import quantization, reading
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError, UnsupportedError, first_line
@@ -23,7 +23,6 @@ _SERVED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _STATEFUL_LAYERS = {"linear_attention", "hybrid", "hybrid_sliding", "conv"}
 _DELTA_FAMILIES = {"qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}  # whose linear attention is served
 _SCALES = ("scales", "weight_scale", "weight_scale_inv")
-NO_INTERFACE = "its code does not use transformers' attention interface"
 
 
 @contextmanager

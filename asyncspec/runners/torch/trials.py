@@ -1,10 +1,12 @@
-"""Compares a library's kernel with plain torch, and words what went wrong."""
+"""What the trials at start share: plain attention, a tolerance, and the comparison of a kernel with plain torch."""
 
 import re
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 
 _COMPLAINT = re.compile(r"(error|fatal)\b[^:]{0,20}:|not found|No such file|cannot find|undefined ref|Killed", re.I)
 _SHOWN_LINES, _SHOWN_WIDTH = 12, 400
@@ -12,7 +14,20 @@ _SHOWN_LINES, _SHOWN_WIDTH = 12, 400
 Random = Callable[..., Tensor]  # a shape -> a tensor
 
 
-def cause(error: Exception) -> str:
+def tolerance(dtype: torch.dtype) -> float:
+    """The relative error that a trial puts down to rounding."""
+    return max(1e-4, 4 * torch.finfo(dtype).eps)
+
+
+def dense_attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, extra: dict[str, Any]) -> Tensor:
+    """The `Attend` of trials: the tokens are one sequence, and there is no cache."""
+    dtype = value.dtype
+    query, key, value = (part.transpose(0, 1).float() for part in (query, key, value))
+    output = scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+    return output.transpose(0, 1).to(dtype).contiguous()
+
+
+def _cause(error: Exception) -> str:
     """A failed build has ninja's whole output in its message, where the compiler's few lines follow long commands."""
     first, *others = str(error).strip().splitlines() or [type(error).__name__]
     shown = [line for line in others if _COMPLAINT.search(line)][:_SHOWN_LINES] or others[-_SHOWN_LINES:]
@@ -39,5 +54,5 @@ def find_fault(
     except ImportError as error:
         return f"is not installed ({error}); it comes with the cuda extra"
     except Exception as error:  # most often there is no nvcc to compile with
-        return f"failed its trial ({cause(error)})"
+        return f"failed its trial ({_cause(error)})"
     return None

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from asyncspec.runners.torch.attention import call_model
 from asyncspec.runners.torch.fused.decoder import Decoder
 from asyncspec.runners.torch.head import Head
-from asyncspec.runners.torch.layers import dense_attend
 from asyncspec.runners.torch.operators import Norm
+from asyncspec.runners.torch.trials import dense_attend
 
 _TOKENS = 15
 
