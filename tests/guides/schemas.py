@@ -1,4 +1,4 @@
-"""Random JSON schemas that some value satisfies."""
+"""JSON schemas for tests: a plain object, and random ones that some value satisfies."""
 
 SCALARS = [
     {"type": "string"},
@@ -19,6 +19,10 @@ SCALARS = [
     {},
 ]
 KEYS = ["a", "name", "names", "größe", 'q"', "語"]
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
 
 
 def random_schema(choose, depth=2):

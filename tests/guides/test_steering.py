@@ -8,16 +8,13 @@ from asyncspec.types.constraint import Tool, ToolCalls
 from asyncspec.types.format import json_calls
 from asyncspec.types.guide import Steering
 from tests.guides.marks import slow_with_sentencepiece
+from tests.guides.schemas import record
 
 pytestmark = slow_with_sentencepiece
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 SET = {"type": "array", "uniqueItems": True}
 CALL = [json_calls("<call>", "</call>")]
-
-
-def record(**properties):
-    return {"type": "object", "properties": properties, "required": list(properties)}
 
 
 def steered(writer, compiled, text):

@@ -11,6 +11,7 @@ from itertools import chain
 
 from asyncspec.guides.budget.search import EndingSearch
 from asyncspec.guides.grammars.lark import regex_grammar
+from asyncspec.guides.grammars.regexes import in_hex
 from asyncspec.guides.positions.matcher import first_position
 from asyncspec.guides.positions.vocabulary import byte_vocabulary
 from asyncspec.types.errors import GuideError
@@ -46,15 +47,11 @@ def input_samples(grammars: list[str]) -> list[bytes]:
 
 def _patterns_in(grammar: str) -> list[str]:
     parts = re.findall(rf"({_STRING})|/((?:\\.|[^/\\\n])+)/", grammar)
-    return [regex or re.sub(r"[^\w\\]", _hex, literal[1:-1]) for literal, regex in parts]
+    return [regex or re.sub(r"[^\w\\]", lambda found: in_hex(found[0]), literal[1:-1]) for literal, regex in parts]
 
 
 def _moves(samples: Iterator[str]) -> list[bytes]:
     return [sample.encode() for sample in dict.fromkeys(samples) if len(sample) > 1]
-
-
-def _hex(character: re.Match[str]) -> str:
-    return f"\\x{{{ord(character[0]):x}}}"
 
 
 def _matches(patterns: list[str]) -> Iterator[str]:

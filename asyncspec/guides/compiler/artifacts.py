@@ -15,9 +15,9 @@ from asyncspec.guides.grammars.calls.rules import write_calls
 from asyncspec.guides.grammars.exact import exact_lark
 from asyncspec.guides.grammars.json_text.builder import Builder
 from asyncspec.guides.grammars.json_text.outline import schema_regex
-from asyncspec.guides.grammars.json_text.rules import JsonRules, write_value
+from asyncspec.guides.grammars.json_text.rules import JsonRules
 from asyncspec.guides.grammars.nodes import Grammar, Lexeme
-from asyncspec.guides.grammars.regexes import regex_atom, to_rust
+from asyncspec.guides.grammars.regexes import in_hex, regex_atom, to_rust
 from asyncspec.guides.positions.base import Position
 from asyncspec.guides.positions.index import Index, build_index
 from asyncspec.guides.positions.matcher import first_position, new_matcher
@@ -112,8 +112,9 @@ def build_artifacts(build_input: BuildInput) -> Artifacts:
 
 
 def json_grammar(schema: Prepared, whitespace: str, *, padded: bool) -> Lark:
+    """A grammar of one value. `padded` allows whitespace before it."""
     builder = Builder()
-    write_value(schema, whitespace, builder, padded=padded)
+    builder.define("start", f"/{lark.DEFAULT_WHITESPACE}/? " * padded + JsonRules(schema, whitespace, builder).root())
     return _built(builder)
 
 
@@ -219,7 +220,7 @@ def _outlines_regex(constraint: Constraint, schema: Prepared | None, padded: boo
     if constraint.regex is not None:
         return to_rust(constraint.regex, "regex")
     if constraint.choice is not None:
-        return "|".join("".join(f"\\x{{{ord(char):x}}}" for char in choice) for choice in constraint.choice)
+        return "|".join(map(in_hex, constraint.choice))
     raise ValueError("it is a grammar")
 
 

@@ -12,7 +12,7 @@ from functools import cache, reduce
 from operator import or_
 from typing import NamedTuple
 
-from asyncspec.guides.grammars.nodes import Chain, Choice, Lexeme, Node, Reference, Repeat, children, leaves
+from asyncspec.guides.grammars.nodes import Chain, Choice, Lexeme, Node, Reference, Repeat, children, lexemes_in
 from asyncspec.guides.grammars.patterns import (
     ALL_BYTES,
     END,
@@ -47,7 +47,7 @@ class Neighbours:
     def __init__(self, rules: dict[str, Node], gaps: Gaps | None = None) -> None:
         self._rules = rules
         self._gaps = gaps or {}
-        self.lexemes = [leaf for leaf in leaves(*rules.values()) if isinstance(leaf, Lexeme)]
+        self.lexemes = lexemes_in(*rules.values())
         self.optional: set[Node] = set()  # those that a parse can do without, wherever it has one
         self.repeated: set[Node] = set()  # those that may come again any number of times
         self.merged: set[Node] = set()  # those that follow themselves, which `following` leaves out

@@ -32,7 +32,7 @@ from asyncspec.guides.grammars.nodes import (
     Repeat,
     children,
     joined,
-    leaves,
+    lexemes_in,
     rebuilt,
     references,
     write,
@@ -84,7 +84,7 @@ def exact_rules(grammar: Grammar, embed: Callable[[Rules], Rules]) -> Rules:
 
 def _first_attempt(grammar: Grammar, attempt: Callable[[bool, bool], Result]) -> Result:
     attempts = [(False, False), (True, False)]
-    if any(isinstance(leaf, Lexeme) and leaf.lazy for leaf in leaves(*grammar.rules.values())):
+    if any(lexeme.lazy for lexeme in lexemes_in(*grammar.rules.values())):
         attempts.append((False, True))
     refusals = []
     for need_blanks, fold_lazy in attempts:
@@ -143,7 +143,7 @@ def _without_dead_ends(grammar: Grammar) -> Grammar:
 
 def _is_ever_ignored(grammar: Grammar) -> bool:
     """Whether a lexeme can match ignored text. llguidance would skip that text, and never find the lexeme."""
-    pairs = {(leaf.pattern, leaf.ignored) for leaf in leaves(*grammar.rules.values()) if isinstance(leaf, Lexeme)}
+    pairs = {(lexeme.pattern, lexeme.ignored) for lexeme in lexemes_in(*grammar.rules.values())}
     return any(other is not None and opening(one) & opening(other) and overlap(one, other) for one, other in pairs)
 
 

@@ -14,6 +14,7 @@ from asyncspec.guides.grammars.nodes import (
     children,
     joined,
     leaves,
+    lexemes_in,
     rebuilt,
 )
 from asyncspec.guides.grammars.patterns import END, is_character, opening, repeated_options, takes_in
@@ -24,7 +25,7 @@ _SPACE, _TAB, _BLANKS = Atom('" "'), Atom(r'"\t"'), Atom(r"/\s*/")
 def with_ignored_text(grammar: Grammar) -> tuple[dict[str, Node], Gaps]:
     """The rules with their %ignore written out. Left to llguidance, it would apply inside a split lexeme too."""
     gaps: Gaps = {}
-    lexemes = [leaf for leaf in leaves(*grammar.rules.values()) if isinstance(leaf, Lexeme)]
+    lexemes = lexemes_in(*grammar.rules.values())
     if all(lexeme.ignored is None for lexeme in lexemes):
         return grammar.rules, gaps
     most = 1 if grammar.options.get("ignore_once") else None

@@ -104,6 +104,10 @@ def leaves(*nodes: Node) -> Iterator[Node]:
                 yield node
 
 
+def lexemes_in(*nodes: Node) -> list[Lexeme]:
+    return [leaf for leaf in leaves(*nodes) if isinstance(leaf, Lexeme)]
+
+
 def references(node: Node) -> list[str]:
     return [leaf.name for leaf in leaves(node) if isinstance(leaf, Reference)]
 

@@ -67,7 +67,12 @@ def regex_parts(rust: str) -> Node | None:
 def escaped(char: str) -> str:
     if char in r"\.+*?()|[]{}^$-&~":
         return "\\" + char
-    return char if char.isprintable() else f"\\x{{{ord(char):x}}}"
+    return char if char.isprintable() else in_hex(char)
+
+
+def in_hex(text: str) -> str:
+    """A regex for exactly this text."""
+    return "".join(f"\\x{{{ord(char):x}}}" for char in text)
 
 
 def span(first: int, last: int) -> str:

@@ -21,7 +21,7 @@ from asyncspec.guides.grammars.nodes import (
     Reference,
     Repeat,
     joined,
-    leaves,
+    lexemes_in,
     rebuilt,
     references,
     text_of,
@@ -37,7 +37,6 @@ _TOKEN = re.compile(
 )
 _ENDS_OF_CHAIN = {"\n", "|", "->", "}", ")", "]", "&", "%if"}
 _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
-# These depend on tokens, on the sampler or on taking text back, so no language describes them.
 
 _DECIMAL, _EXPONENT = r"(\d+\.\d*|\.\d+)", r"[eE][+-]?\d+"
 _FLOAT = rf"({_DECIMAL}({_EXPONENT})?|\d+{_EXPONENT})"
@@ -122,9 +121,8 @@ class _Reader:
                 rules[name] = self._rule(self._definitions[name]) if name not in self._lazy else self._lazy_lexeme(name)
                 work += references(rules[name])
                 ignored = [self._resolved(node) for node in self._ignored.get(name.partition("@")[2], [])]
-                for leaf in leaves(rules[name]):
-                    if ignored and isinstance(leaf, Lexeme):
-                        leaf.ignored = joined(Choice, ignored)
+                for lexeme in lexemes_in(rules[name]) if ignored else ():
+                    lexeme.ignored = joined(Choice, ignored)
         return Grammar(rules, self._names, self._options, self._text)
 
     def _rule(self, node: Node) -> Node:

@@ -60,7 +60,6 @@ class IndexPosition(Position):
         self._vocabulary = vocabulary
         self._index = index
         self._exact = exact
-        self._tokens, self._targets = index.edges(state)
         self._state = state
         self._mask: Mask | None = None
 
@@ -88,7 +87,8 @@ class IndexPosition(Position):
     def mask(self) -> Mask | None:
         if self._mask is None:
             bits = np.zeros(32 * len(self._vocabulary.eos_mask), np.uint8)
-            bits[self._tokens] = 1
+            tokens, _ = self._index.edges(self._state)
+            bits[tokens] = 1
             exact = self._exact.mask()
             assert exact is not None
             shared = np.packbits(bits, bitorder="little").view(np.uint32) & exact

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from asyncspec.guides.schema import Validator, prepare
 from asyncspec.types.errors import GuideError, RequestError
 from tests.guides.schema.grammar import Grammar
+from tests.guides.schemas import record
 
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
@@ -17,10 +18,6 @@ INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 AB = {"type": "object", "properties": {"a": INTEGER, "b": INTEGER}}
 TREE = {"type": "object", "properties": {"next": {"$ref": "#"}}}
 UNIQUE = {"type": "array", "uniqueItems": True}
-
-
-def record(**properties):
-    return {"type": "object", "properties": properties, "required": list(properties)}
 
 
 # name: the schema, values that it admits, values that it blocks

@@ -27,7 +27,7 @@ from asyncspec.guides.grammars.nodes import (
     Not,
     Reference,
     joined,
-    leaves,
+    lexemes_in,
     rebuilt,
     text_of,
     write,
@@ -48,7 +48,7 @@ def input_rule(grammar: Grammar, form: CallFormat, builder: Builder) -> str:
     ending = form.raw_ending or '"'
 
     def in_string(rules: Rules) -> Rules:
-        for lexeme in _lexemes(rules):
+        for lexeme in lexemes_in(*rules.values()):
             if lexeme.schema:
                 raise RequestError("%json is not supported here; use a function tool for JSON.")
             lexeme.pattern = lexeme.pattern if form.raw_ending else _escaped(lexeme.pattern)
@@ -61,10 +61,6 @@ def input_rule(grammar: Grammar, form: CallFormat, builder: Builder) -> str:
     name = builder.reserve()
     builder.include(write(rules, name))
     return name if form.raw_ending and form.parameters else builder.rule(f"{literal(ending)} {name}")
-
-
-def _lexemes(rules: Rules) -> list[Lexeme]:
-    return [leaf for leaf in leaves(*rules.values()) if isinstance(leaf, Lexeme)]
 
 
 def _without_comments(grammar: Grammar) -> Grammar:

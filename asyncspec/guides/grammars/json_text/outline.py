@@ -8,6 +8,7 @@ import json
 from fractions import Fraction
 
 from asyncspec.guides.grammars.json_text.strings import spellings
+from asyncspec.guides.grammars.regexes import in_hex
 from asyncspec.guides.schema import Prepared
 from asyncspec.guides.schema.shapes import Layout, Listed, Range, Shape, Strings, children
 from asyncspec.guides.schema.terms import Array, Term
@@ -67,7 +68,7 @@ class _Outline:
 
 def _fixed(value: str | bool | None) -> str:
     first, *others = spellings(value) if isinstance(value, str) else [json.dumps(value)]
-    return _STRING if others else "".join(f"\\x{{{ord(char):x}}}" for char in first)
+    return _STRING if others else in_hex(first)
 
 
 def _either(options: list[str]) -> str:

@@ -10,18 +10,12 @@ from asyncspec.guides.grammars.json_text.any_order import AnyOrder, Progress
 from asyncspec.guides.grammars.json_text.builder import Builder, repeated
 from asyncspec.guides.grammars.json_text.numbers import listed_number, number
 from asyncspec.guides.grammars.json_text.strings import listed_strings, string
-from asyncspec.guides.grammars.lark import DEFAULT_WHITESPACE
 from asyncspec.guides.schema import Prepared
 from asyncspec.guides.schema.shapes import Group, Layout, Listed, Range, Shape, Strings
 from asyncspec.guides.schema.terms import Array, Term
 from asyncspec.guides.signals import Signal
 
 MAX_ITEMS = 100_000
-
-
-def write_value(prepared: Prepared, whitespace: str, builder: Builder, *, padded: bool) -> None:
-    """A grammar of one value. `padded` allows whitespace before it."""
-    builder.define("start", f"/{DEFAULT_WHITESPACE}/? " * padded + JsonRules(prepared, whitespace, builder).root())
 
 
 class JsonRules:
