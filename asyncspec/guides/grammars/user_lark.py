@@ -267,13 +267,9 @@ class _Reader:
 
 
 def _name(node: Node) -> str:
-    return (
-        node.name.partition("@")[0]
-        if isinstance(node, Reference)
-        else node.text[:60]
-        if isinstance(node, Atom)
-        else "~"
-    )
+    if isinstance(node, Reference):
+        return node.name.partition("@")[0]
+    return node.text[:60] if isinstance(node, Atom) else "~"
 
 
 def json_lexeme(schema: Any, rule: str, name: str) -> Lexeme:

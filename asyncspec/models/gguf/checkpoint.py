@@ -23,9 +23,8 @@ from asyncspec.types.config import EngineConfig, HubAccess
 from asyncspec.types.errors import StartupError, UnsupportedError
 
 _TEMPLATE = "tokenizer.chat_template"
-_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
-    k: k for k in ("top_k", "top_p", "min_p")
-}
+_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+_SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
 
 
 class GgufCheckpoint(Checkpoint):

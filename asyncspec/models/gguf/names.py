@@ -164,12 +164,11 @@ class _Names:
     def mixture(self, plain: Mixture, *, own_norm: bool) -> Mixture:
         norm = self.norm(plain.norm, "pre_ffw_norm_2" if own_norm else self.mlp_norm)
         fused = "ffn_gate_up" if self.has("ffn_gate_up_exps") else None
+        one_norm = plain.router_norm == plain.norm
         return replace(
             plain,
             norm=norm,
-            router_norm=norm
-            if plain.router_norm == plain.norm
-            else self.norm(plain.router_norm, "ffn_gate_inp", "scale"),
+            router_norm=norm if one_norm else self.norm(plain.router_norm, "ffn_gate_inp", "scale"),
             router=self.linear(plain.router, "ffn_gate_inp"),
             experts=[self.mlp(like, fused, i, (len(plain.experts),)) for i, like in enumerate(plain.experts)],
             expert_scales=plain.expert_scales and self.weight(plain.expert_scales, "ffn_down_exps.scale"),

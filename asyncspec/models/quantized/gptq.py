@@ -33,8 +33,7 @@ def _weight(parts: Parts, *, zeros_less_one: bool) -> Tensor:
 
     def load() -> tuple[Levels, Bytes]:
         whole, stated = words(packed), unpack(words(zeros), bits).T
-        return lambda outputs: unpack(whole[:, outputs].T, bits), stated + np.uint8(zeros_less_one) & np.uint8(
-            2**bits - 1
-        )
+        meant = (stated + np.uint8(zeros_less_one)) & np.uint8(2**bits - 1)
+        return lambda outputs: unpack(whole[:, outputs].T, bits), meant
 
     return grouped("GPTQ", bits, scales.swapped(), groups, load)

@@ -20,28 +20,7 @@ from asyncspec.runners.torch.recurrent.uses import Uses
 from asyncspec.runners.torch.tables import Table, pinned
 
 # Padding is free while reading the weights bounds a step. Beyond about 128 tokens it is not, so it stays under 25%.
-_TOKEN_COUNTS = (
-    1,
-    2,
-    4,
-    8,
-    16,
-    24,
-    32,
-    48,
-    64,
-    96,
-    128,
-    160,
-    192,
-    224,
-    256,
-    320,
-    384,
-    448,
-    512,
-    *range(640, 2049, 128),
-)
+_TOKEN_COUNTS = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, 512, 64), *range(512, 2049, 128))
 _PREFILL_TOKENS = 512  # a larger step keeps the device busy for longer than the host takes to launch it
 # A graph attends with the tile of a decode, which reads the keys again for every few queries. Long spans with more
 # pairs of a query and a key than this lose more by that than the graph saves.

@@ -107,11 +107,9 @@ def _with_sorted_keys(schema: Prepared) -> Prepared:
     """Only required keys have an order."""
 
     def ordered(shape: Shape) -> Shape:
-        return (
-            replace(shape, required=tuple(sorted(shape.required, key=str.lower)))
-            if isinstance(shape, Layout)
-            else shape
-        )
+        if not isinstance(shape, Layout):
+            return shape
+        return replace(shape, required=tuple(sorted(shape.required, key=str.lower)))
 
     return replace(schema, shapes={term: list(map(ordered, shapes)) for term, shapes in schema.shapes.items()})
 

@@ -53,9 +53,8 @@ def _can_read(checkpoint: Checkpoint, config: EngineConfig) -> bool:
         converter(checkpoint.quantization)
     except UnsupportedError:
         return False
-    if (
-        config.trust_remote_code and "auto_map" in checkpoint.config
-    ):  # transformers finds that code by the weights' path
+    # transformers finds a model's own code by the weights' path.
+    if config.trust_remote_code and "auto_map" in checkpoint.config:
         return False
     method = str((checkpoint.quantization or {}).get("quant_method")).lower()
     if method == "compressed-tensors":  # for Llama 4 its quantizer builds other modules, to match the files
