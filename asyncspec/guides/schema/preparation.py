@@ -34,7 +34,7 @@ class Prepared(Struct, frozen=True):
     root: Term
     shapes: dict[Term, list[Shape]]  # of the root and of all that it may hold
     narrowed: set[Term]  # those that lack some of their valid values
-    notes: list[str]  # each keyword that was narrowed or relaxed
+    notes: list[str]  # each keyword that was narrowed or relaxed, or a wrapper around the schema
     relaxed: list[str]  # the JSON pointer of each keyword that was left out
 
     @property
@@ -101,6 +101,9 @@ class _Preparation:
                 self.give_up(KeywordProblem(problem.schema, problem.keyword, "cannot be written as a grammar"))
             elif problem:
                 notes.append(self.describe(problem))
+        top = self.document.schema
+        if isinstance(top, dict) and "schema" in top and not any(map(self.document.dialect.knows, top)):
+            notes.append('"schema" at #/schema is not a keyword, so nothing is enforced; give the schema unwrapped.')
         relaxed = [self.document.pointer(problem.schema, problem.keyword) for problem in self.dropped.values()]
         return Prepared(root, shapes, emitter.narrowed(), list(dict.fromkeys(notes))[:MAX_NOTES], relaxed)
 

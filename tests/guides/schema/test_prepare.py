@@ -182,6 +182,14 @@ def test_narrowing_is_noted_and_relaxing_replaces_it():
         Validator(schema, relaxed.prepared.relaxed).check({"tags": [1]})
 
 
+def test_a_schema_left_in_its_wrapper_gets_a_note():
+    wrapped = Grammar({"name": "pair", "strict": True, "schema": AB})
+    assert wrapped.admits([1])
+    [note] = wrapped.prepared.notes
+    assert note.startswith('"schema" at #/schema is not a keyword')
+    assert prepare(AB | {"schema": "v1"}).notes == prepare(record(schema=AB)).notes == []
+
+
 def test_a_reference_still_leads_through_a_relaxed_keyword():
     schema = record(a={"oneOf": [STRING, STRING]}, b={"$ref": "#/properties/a/oneOf/0"})
     validator = Validator(schema, prepare(schema, relax=True).relaxed)
