@@ -1,6 +1,6 @@
 """Times the engine's own work in a step, over a runner that costs nothing. Exits with 1 if any load is over the limit.
 
-The limit is 2.5 times `[x + 1 for x in range(50_000)]`, which is 2.5 ms on Zen 5. The two are timed in turns.
+The limit is 2.5 times `[x + 1 for x in range(50_000)]`. The two are timed in turns.
 
 Random tokens cannot be guessed, so with speculation on the planner drafts next to nothing. The last row, which has no
 limit, shows what drafting costs: every sequence repeats itself, and gets one guess in every step.
@@ -29,6 +29,8 @@ from asyncspec.types.mask import Mask
 from asyncspec.types.plan import Picks, Plan, Run, pages_for
 from asyncspec.types.request import Request, SamplingParams
 from asyncspec.types.runner import RunnerInfo
+from gateway.commands.spelling import positive
+from gateway.settings import DEFAULT_MODEL
 from loadtest.table import table
 
 _LIMIT = 2.5
@@ -112,10 +114,10 @@ def measure(
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m loadtest.host_time", description=__doc__)
-    parser.add_argument("tokenizer", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--sequences", type=int, default=256)
-    parser.add_argument("--contexts", type=int, nargs="+", default=[128, 8192])
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("tokenizer", nargs="?", default=DEFAULT_MODEL)
+    parser.add_argument("--sequences", type=positive, default=256)
+    parser.add_argument("--contexts", type=positive, nargs="+", default=[128, 8192])
+    parser.add_argument("--rounds", type=positive, default=9)
     options = parser.parse_args(argv)
 
     tokenizer = ModelFiles(options.tokenizer).tokenizer

@@ -18,6 +18,7 @@ import uvloop
 from tqdm.asyncio import tqdm
 
 from asyncspec.guides.schema.terms import freeze
+from gateway.commands.spelling import positive
 from loadtest.client import DEFAULT_URL, Server, chat, open_session, served_model
 from loadtest.reply import ReplyError
 from loadtest.table import table
@@ -93,12 +94,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("requests", type=Path, help="a JSONL of chat requests")
     parser.add_argument("expected", type=Path, help="a JSONL of the right value for each")
     parser.add_argument("urls", nargs="*", default=[DEFAULT_URL], metavar="URL", help=f"default: {DEFAULT_URL}")
-    parser.add_argument("--limit", type=int, metavar="N", help="use the first N requests")
-    parser.add_argument("--clients", type=int, default=1, metavar="N", help="requests at a time (default: 1)")
+    parser.add_argument("--limit", type=positive, metavar="N", help="use the first N requests")
+    parser.add_argument("--clients", type=positive, default=1, metavar="N", help="requests at a time (default: 1)")
     parser.add_argument("--api-key", help="sent to every server")
     args = parser.parse_args(argv)
-    if args.clients < 1 or (args.limit is not None and args.limit < 1):
-        parser.error("--limit and --clients must be at least 1")
     try:
         uvloop.run(_compare(args))
     except (WorkloadError, ReplyError) as error:

@@ -93,7 +93,7 @@ def _words() -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m loadtest.random_model", description=__doc__)
     parser.add_argument("folder")
     save_random_hybrid(parser.parse_args().folder, QWEN3_5_0_8B)
 

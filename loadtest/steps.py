@@ -13,6 +13,8 @@ from asyncspec.runners.cpu.runner import NativeRunner
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import StartupError, UnsupportedError
 from asyncspec.types.plan import Plan, Row, Run, Sampling, StateUse, pages_for
+from gateway.commands.spelling import positive
+from gateway.settings import DEFAULT_MODEL
 
 _CHUNK = 512  # tokens in a step of prefill
 _TOKENS = 256  # ids that every vocabulary has
@@ -91,21 +93,15 @@ def _report(options: argparse.Namespace) -> None:
     print(f"\nPrefill of {options.prompt} tokens: {rate:.0f} tokens a second")
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
-    return int(text)
-
-
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m loadtest.steps", description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--threads", type=_count)
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
+    parser.add_argument("--threads", type=positive)
     parser.add_argument("--quantization", choices=["int8", "int4", "none"], default="int8")
-    parser.add_argument("--rows", type=_count, nargs="+", default=[1, 2, 4, 8, 16], help="rows in a step")
-    parser.add_argument("--contexts", type=_count, nargs="+", default=[64, 512], help="tokens before a step")
-    parser.add_argument("--prompt", type=_count, default=768, help="tokens to prefill")
-    parser.add_argument("--repeats", type=_count, default=21, help="steps of which each figure is the median")
+    parser.add_argument("--rows", type=positive, nargs="+", default=[1, 2, 4, 8, 16], help="rows in a step")
+    parser.add_argument("--contexts", type=positive, nargs="+", default=[64, 512], help="tokens before a step")
+    parser.add_argument("--prompt", type=positive, default=768, help="tokens to prefill")
+    parser.add_argument("--repeats", type=positive, default=21, help="steps of which each figure is the median")
     try:
         _report(parser.parse_args(arguments))
     except (StartupError, UnsupportedError) as error:

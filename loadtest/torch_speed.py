@@ -1,7 +1,4 @@
-"""Times the torch runner beside transformers' `generate`, on the CPU in float32, one greedy request at a time.
-
-python -m loadtest.torch_speed WORKLOAD.jsonl
-"""
+"""Times the torch runner beside transformers' `generate`, on the CPU in float32, one greedy request at a time."""
 
 import argparse
 import asyncio
@@ -19,6 +16,8 @@ from asyncspec.engine.driver import Engine
 from asyncspec.types.config import EngineConfig
 from asyncspec.types.errors import RequestError, StartupError
 from asyncspec.types.request import Request
+from gateway.commands.spelling import positive
+from gateway.settings import DEFAULT_MODEL
 from loadtest.direct import chat_prompt
 from loadtest.table import number, table
 from loadtest.workload import SAMPLE, Body, WorkloadError, read_workload
@@ -103,14 +102,12 @@ def _request(chat: Chat, body: Body, speculation: Literal["auto", "off"]) -> Req
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(prog="python -m loadtest.torch_speed", description=__doc__)
     parser.add_argument("workload", type=Path, nargs="?", default=SAMPLE)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--requests", type=int, default=8, help="how many lines to use, from the first")
-    parser.add_argument("--threads", type=int)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--requests", type=positive, default=8, help="how many lines to use, from the first")
+    parser.add_argument("--threads", type=positive)
     arguments = parser.parse_args()
-    if arguments.requests < 1:
-        parser.error("--requests must be at least 1.")
     try:
         bodies = read_workload(arguments.workload)[: arguments.requests]
         print(asyncio.run(compare(arguments.model, bodies, arguments.threads)))

@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 import uvloop
 
+from gateway.commands.spelling import positive
 from loadtest.benchmark.figures import Comparison
 from loadtest.benchmark.plan import Case, Load, Settings, plan
 from loadtest.benchmark.report import describe
@@ -71,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     either("--engine", action="append", nargs="+", metavar=("NAME MODEL", "JSON"), help="and its settings; run here")
     add("--baseline", metavar="NAME", help="the server that ratios are against (default: the first)")
     add("--workloads", nargs="+", default=[str(SAMPLE)], metavar="JSONL", help="a.jsonl+b.jsonl joins two into one")
-    add("--clients", nargs="+", type=_count, default=[], metavar="N", help="requests at a time (default: 1)")
+    add("--clients", nargs="+", type=positive, default=[], metavar="N", help="requests at a time (default: 1)")
     add(
         "--rates",
         nargs="+",
@@ -80,10 +81,10 @@ def _parser() -> argparse.ArgumentParser:
         metavar="R",
         help="Poisson arrivals: 2.5 a second, or 60%% of capacity",
     )
-    add("--rounds", type=_count, default=3, metavar="N", help="default: 3")
-    add("--requests", nargs="+", type=_count, metavar="N", help="at most, a round: one number, or one for each load")
+    add("--rounds", type=positive, default=3, metavar="N", help="default: 3")
+    add("--requests", nargs="+", type=positive, metavar="N", help="at most, a round: one number, or one for each load")
     add("--skip", type=_index, default=0, metavar="N", help="start this many requests into each workload")
-    add("--max-tokens", type=_count, metavar="N", help="a cap on every request's own")
+    add("--max-tokens", type=positive, metavar="N", help="a cap on every request's own")
     add("--temperature", type=float, metavar="T", help="for every request (default: its own, or else 0)")
     add("--seed", type=int, default=0, help="decides the requests' seeds and the arrivals")
     add("--api-key", help="sent to every server")
@@ -129,12 +130,6 @@ def _loads(args: argparse.Namespace) -> list[Load]:
 def _index(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text} is not a whole number")
-    return int(text)
-
-
-def _count(text: str) -> int:
-    if _index(text) == 0:
-        raise argparse.ArgumentTypeError("must be at least 1")
     return int(text)
 
 

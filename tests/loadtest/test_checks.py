@@ -4,6 +4,7 @@ import pytest
 
 from loadtest.checks import neighbours, scaling
 from loadtest.checks.__main__ import main
+from tests.loadtest.tables import rows_of
 from tests.server import running_server
 
 
@@ -12,8 +13,8 @@ def check(capsys):
     def run(*arguments):
         with pytest.raises(SystemExit) as ending:
             main(list(arguments))
-        rows = [[cell.strip() for cell in line.split("|")] for line in capsys.readouterr().out.splitlines()[2:]]
-        holds = {claim: verdict == "yes" for _, claim, _, verdict, _ in rows}
+        rows = rows_of(capsys.readouterr().out)
+        holds = {claim: verdict == "yes" for claim, _, verdict in rows}
         assert ending.value.code == (0 if holds and all(holds.values()) else 1)
         return holds
 

@@ -4,6 +4,7 @@ import pytest
 
 from loadtest.coverage import main
 from loadtest.instances import as_offered
+from tests.loadtest.tables import rows_of
 
 PAIR = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}
 SET = {"type": "array", "uniqueItems": True}
@@ -29,8 +30,7 @@ def test_the_report_counts_each_outcome(run, capsys):
         case("odd", {"type": "integer", "not": {"multipleOf": 2}}, valid=[1001], invalid=[2]),
         SET | {"items": {"type": "boolean"}, "minItems": 3},
     )
-    rows = [[cell.strip() for cell in line.split("|")] for line in capsys.readouterr().out.splitlines()[2:]]
-    assert {row[1]: row[2] for row in rows} == {
+    assert {label: count for label, count, _ in rows_of(capsys.readouterr().out)} == {
         "Schemas served": "2 of 3",
         "Served with a note of narrowing": "1 of 2",
         "Refused: uniqueItems": "1 of 3",

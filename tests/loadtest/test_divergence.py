@@ -3,6 +3,7 @@ import math
 import pytest
 
 from loadtest.divergence import divergence, logprob_error, main
+from tests.loadtest.tables import rows_of
 from tests.weights.gguf_files import tiny_llama, widened, write_gguf
 
 
@@ -18,14 +19,13 @@ def test_each_quantized_form_gets_a_row(tmp_path, capsys):
         write_gguf(tmp_path / name, metadata, each) for name, each in [("a", widened(tensors)), ("b", tensors)]
     )
     main([exact, "--tokens", "40", "--quantization", "int8", "int4", "--files", file])
-    rows = [line.split("|") for line in capsys.readouterr().out.splitlines()[2:]]
-    errors = {row[2].strip(): float(row[-2]) for row in rows}
+    errors = {row[1]: float(row[-1]) for row in rows_of(capsys.readouterr().out)}
 
     assert 0 < errors["Q4_0"] < errors["int4"] > errors["int8"] > 0
 
 
 def test_a_hybrid_is_measured_too(variants, capsys):
     main([variants("qwen3_5"), "--tokens", "40", "--quantization", "int8", "int4"])
-    int8, int4 = (float(line.split("|")[-2]) for line in capsys.readouterr().out.splitlines()[2:])
+    int8, int4 = (float(row[-1]) for row in rows_of(capsys.readouterr().out))
 
     assert 0 < int8 < int4

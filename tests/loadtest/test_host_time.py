@@ -5,6 +5,7 @@ import pytest
 from asyncspec.models.files import ModelFiles
 from asyncspec.types.config import EngineConfig
 from loadtest import host_time
+from tests.loadtest.tables import rows_of
 
 
 def test_every_load_is_reported_and_one_over_the_limit_fails_the_run(tiny_model, monkeypatch, capsys):
@@ -12,8 +13,8 @@ def test_every_load_is_reported_and_one_over_the_limit_fails_the_run(tiny_model,
     with pytest.raises(SystemExit) as ending:
         host_time.main([tiny_model, "--sequences", "2", "--contexts", "20", "--rounds", "1"])
     assert ending.value.code
-    rows = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines()[2:]]
-    assert [row[2].strip() for row in rows] == ["off", "on", "off", "on", "fixed, one guess"]
+    rows = rows_of(capsys.readouterr().out)
+    assert [row[2] for row in rows] == ["off", "on", "off", "on", "fixed, one guess"]
     assert all(float(row[3]) > 0 for row in rows)
 
 

@@ -5,6 +5,7 @@ import pytest
 from loadtest.quality import main, score
 from loadtest.workload import ask
 from tests.loadtest.scripted import say, scripted_server
+from tests.loadtest.tables import rows_of
 
 RECORD = {"size": 2, "on": True, "place": {"city": "Oslo", "tags": []}}
 
@@ -37,8 +38,7 @@ def test_each_server_is_asked_greedily_and_a_failure_counts_as_wrong(files, caps
         scripted_server(lambda body: right if body["messages"][0]["content"] == "a" else 400) as (bad, _),
     ):
         main([*files, good, bad])
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in capsys.readouterr().out.splitlines()[2:]]
-    assert rows == [
+    assert rows_of(capsys.readouterr().out) == [
         [good, "6 of 6 (100.0%)", "8 of 8 (100.0%)", "2 of 2 (100.0%)", "0", "2 of 2 (100.0%)"],
         [bad, "3 of 6 (50.0%)", "4 of 8 (50.0%)", "1 of 2 (50.0%)", "1", "1 of 2 (50.0%)"],
     ]

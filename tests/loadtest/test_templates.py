@@ -2,6 +2,7 @@ import pytest
 
 from loadtest.templates import main
 from tests.chat.syntaxes import SYNTAXES
+from tests.loadtest.tables import rows_of
 from tests.models import CHAT_TEMPLATE
 
 TEMPLATES = {
@@ -16,9 +17,8 @@ def run(folder, model, capsys, templates):
     for name, source in templates.items():
         (folder / f"{name}.jinja").write_text(source)
     status = main([str(folder), "--tokenizer", model])
-    lines = capsys.readouterr().out.splitlines()
-    rows = [[cell.strip() for cell in line.split("|")] for line in lines[2:] if line.startswith("|")]
-    return status, {row[1]: row[4] for row in rows}, lines[-2]
+    report = capsys.readouterr().out
+    return status, {row[0]: row[3] for row in rows_of(report)}, report.splitlines()[-2]
 
 
 def test_each_template_gets_its_verdict(tmp_path, tiny_model, capsys):
