@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from urllib.parse import urlsplit
 
 from asyncspec.types.config import EngineConfig
-from asyncspec.types.errors import StartupError
+from asyncspec.types.errors import StartupError, first_line
 from gateway.http.access import is_loopback
 from gateway.replicas import ray_internals
 
@@ -70,5 +70,4 @@ def _join(address: str) -> None:
             socket.create_connection((head.hostname, head.port), _JOIN_SECONDS).close()
         ray.init(address, logging_level=logging.WARNING)
     except (OSError, ValueError, ray.exceptions.RayError) as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise StartupError(f"The Ray cluster at {address} cannot be joined: {cause}.") from None
+        raise StartupError(f"The Ray cluster at {address} cannot be joined: {first_line(error)}.") from None

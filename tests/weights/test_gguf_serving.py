@@ -80,6 +80,7 @@ def test_a_tokenizer_without_a_template_leaves_the_files_own(path, tiny_model, e
     assert reply(path, tokenizer=tmp_path) == expected
 
 
+@pytest.mark.slow
 def test_a_tokenizer_of_another_model_is_refused(path, tiny_model, tmp_path):
     backwards = {"tokenizer.ggml.tokens": MODEL[0]["tokenizer.ggml.tokens"][::-1]}
     other = write_gguf(tmp_path / "other.gguf", MODEL[0] | backwards, MODEL[1])

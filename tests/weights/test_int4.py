@@ -20,6 +20,7 @@ def test_a_trained_model_stays_close_to_its_exact_weights(smollm_tokenizer):
     assert mean_kl(*(logprobs_of(smollm(), tokens, size, quantization) for quantization in ("none", "int4"))) < 0.05
 
 
+@pytest.mark.slow
 def test_a_model_is_nearly_as_large_as_its_q4_k_m_file():
     file_bytes = 105_454_112  # from llama.cpp's converter and llama-quantize
 
