@@ -180,20 +180,21 @@ def test_a_script_needs_no_main_guard_and_its_rank_outlives_ctrl_c_but_not_the_s
     script.write_text(f"""
 import signal
 from asyncspec import LLM, SamplingParams
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+signal.signal(signal.SIGINT, lambda *_: None)
 llm = LLM({model!r}, device="cpu", tensor_parallel_size=2, threads=1, max_num_batched_tokens=4)
 print("loaded", flush=True)
-signal.sigwait([signal.SIGINT])
+input()
 (output,) = llm.generate("Hello", SamplingParams(max_tokens=3, ignore_eos=True), use_tqdm=False)
 print(len(output.outputs[0].token_ids), flush=True)
 signal.pause()
 """)
     temporary.mkdir()
-    with running(script, env=os.environ | {"TMPDIR": str(temporary)}) as process:
+    with running(script, stdin=subprocess.PIPE, env=os.environ | {"TMPDIR": str(temporary)}) as process:
         assert process.stdout.readline() == "loaded\n"
         rank = rank_of(process)
         assert os.getpgid(rank.pid) != process.pid
         os.killpg(process.pid, signal.SIGINT)
+        print(file=process.stdin, flush=True)
         assert process.stdout.readline() == "3\n"
         assert [*temporary.glob("asyncspec-*")]
         process.kill()
