@@ -45,6 +45,12 @@ def wait_until(condition):
         time.sleep(0.005)
 
 
+async def until(condition):
+    async with asyncio.timeout(PATIENCE):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.002)
+
+
 @contextmanager
 def running_server(model, **settings):
     """`model` is a name, a folder or an engine. `settings` are fields of EngineConfig and GatewayConfig."""

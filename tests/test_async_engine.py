@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from asyncspec import AsyncEngine, OverloadedError, SamplingParams
+from tests.server import until
 
 ENDLESS = SamplingParams(max_tokens=1000, ignore_eos=True)
 
@@ -15,9 +16,7 @@ async def engine(tiny_model):
 
 async def drained(engine):
     """The tokens generated so far, once no page is in use."""
-    async with asyncio.timeout(60):
-        while engine.stats().pages_used:  # noqa: ASYNC110
-            await asyncio.sleep(0.005)
+    await until(lambda: not engine.stats().pages_used)
     return engine.stats().generation_tokens
 
 
@@ -50,8 +49,10 @@ async def test_leaving_the_loop_ends_the_request(engine):
 
 
 async def test_a_queue_limit_refuses_the_request_that_exceeds_it(engine):
+    """Tokens need no thread to encode them, so all four ask before any can end."""
+
     async def read_all():
-        return [output async for output in engine.generate("The fox", SamplingParams(max_tokens=200, ignore_eos=True))]
+        return [output async for output in engine.generate([70, 71], SamplingParams(max_tokens=2))]
 
     results = await asyncio.gather(*(read_all() for _ in range(4)), return_exceptions=True)
     assert sum(isinstance(result, OverloadedError) for result in results) == 1

@@ -1,7 +1,5 @@
 """The asyncio driver: streams, cancellation, back-pressure and failure."""
 
-import asyncio
-
 import pytest
 
 from asyncspec.engine import stream as streams
@@ -11,6 +9,7 @@ from asyncspec.types.constraint import Constraint
 from asyncspec.types.errors import EngineError, GuideError, OverloadedError, RequestError, StartupError
 from asyncspec.types.request import Request, SamplingParams
 from tests.cores import Raising, Reply
+from tests.server import until
 
 
 @pytest.fixture
@@ -34,12 +33,6 @@ async def read(stream):
 
 async def generate(engine, **options):
     return await read(await engine.submit(request(**options)))
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.002)
 
 
 async def test_a_reply_can_be_replayed_from_its_seed(engine):

@@ -54,7 +54,8 @@ def test_streams_and_websockets_work_and_failed_handshakes_harm_nobody(tiny_mode
 
         url, context = f"://127.0.0.1:{server.port}", trusting(keys)
         body = {"messages": HELLO, "max_tokens": 8, "stream": True, "user": "x" * 2**21}
-        response = httpx2.post(f"https{url}{CHAT}", json=body, verify=context, headers={"origin": f"https{url}"})
+        origin = {"origin": f"https{url}"}
+        response = httpx2.post(f"https{url}{CHAT}", json=body, verify=context, headers=origin, timeout=PATIENCE)
         assert events_of(response)[-1] == "[DONE]"
         with connect(f"wss{url}/v1/responses", ssl=context) as websocket:
             websocket.send(json.dumps({"type": "response.create", "input": "Hi", "max_output_tokens": 4}))

@@ -15,6 +15,7 @@ from asyncspec.guides.compiler.turns import NewestFirst
 from asyncspec.types.constraint import Constraint
 from asyncspec.types.errors import OverloadedError, RequestError, UnavailableError
 from tests.models import byte_level_tokenizer
+from tests.server import until
 
 EXPONENTIAL = Constraint(regex="[ab]*a[ab]{40}", backend="outlines")  # its automaton has 2**41 states
 GENEROUS = {"cpu_seconds": 600, "wall_seconds": 600, "memory_bytes": 2 << 30}
@@ -37,12 +38,6 @@ def make_compiler(make_tokenizer):
 def children_of(compiler):
     pid = compiler._sandbox._fork_server.pid
     return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
 
 
 async def wait_for_children(compiler, count):

@@ -26,7 +26,7 @@ from gateway.replicas.fleet import Fleet
 from gateway.replicas.link import UnreachableError
 from gateway.replicas.replica import Replica
 from tests.gateway.replicas.answers import answer, read
-from tests.server import PATIENCE
+from tests.server import PATIENCE, until
 
 PATTERN = "([a-z][0-9],){200}"
 GUIDED = Request([5, 6, 7], SamplingParams(n=2, max_tokens=900, structured_outputs=Constraint(regex=PATTERN)))
@@ -97,12 +97,6 @@ def replica_process(tiny_model):
             yield process, msgspec.json.decode(process.stdout.readline(), type=wire.Address)
         finally:
             process.kill()
-
-
-async def until(condition):
-    async with asyncio.timeout(PATIENCE):
-        while not condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.002)
 
 
 def idle(replica):
