@@ -182,6 +182,7 @@ class LedgerEngine:
         monkeypatch.setattr(time, "perf_counter", lambda: sum(runner.now for runner in runners))
         monkeypatch.setattr(loading, "load_runner", lambda *_, draft: runners[draft])
         monkeypatch.setattr(loading.ModelFiles, "of", lambda _: SimpleNamespace(checkpoint="", tokenizer=TOKENIZER))
+        monkeypatch.setattr(loading, "StoredTable", lambda _: None)
         monkeypatch.setattr(loading, "default_drafters", lambda *_: [] if draft else [self.drafter])
         settings = {"speculation": "fixed", "speculative_model": draft and "draft"} | settings
         config = EngineConfig(model="ledger", **settings)

@@ -5,6 +5,9 @@ from msgspec import Struct
 from asyncspec.types.events import Logprob
 
 PAGE_SIZE = 16  # tokens
+LIKELIEST = 4  # tokens that a row tells the drafters of
+
+Likeliest = list[tuple[int, float]]  # with their probabilities, likeliest first
 
 
 def pages_for(tokens: int) -> int:
@@ -93,6 +96,7 @@ class Run(Struct, frozen=True, gc=False):
     kept_pages: int = 0  # how many of the seat's pages, and of its tokens of output, still hold
     kept_output: int = 0
     state: StateUse | None = None  # given if, and only if, the runner has states
+    teaches: bool = False  # whether its picks come with each row's likeliest tokens
 
 
 Plan = list[Run]  # never empty; no two runs write to one page
@@ -103,3 +107,6 @@ class Picks(Struct, frozen=True, gc=False):
 
     tokens: list[int]
     logprobs: list[Logprob]  # one for each token, or empty if none were asked for
+    # For each row of a run that teaches, also after a wrong guess, and empty where a row got no logits. They are the
+    # model's own, before bias, penalties and temperature. A runner may leave out tokens that the mask does.
+    likeliest: list[Likeliest] = []

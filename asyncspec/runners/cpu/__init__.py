@@ -1,1 +1,1 @@
-"""The native runner: C++ kernels for Llama-family models on the CPU."""
+"""The native runner: C++ kernels that run a model on the CPU."""

@@ -4,12 +4,14 @@ from asyncspec.models.architecture import Architecture
 from asyncspec.models.tensor import Bytes
 from asyncspec.runners.cpu.weights import Weights
 from asyncspec.types.mask import Mask
-from asyncspec.types.plan import Plan
+from asyncspec.types.plan import Likeliest, Plan
 
 def instruction_sets() -> list[str]:
     """The instruction sets that this CPU can run, fastest first."""
 
 class Runner:
+    likeliest: list[list[Likeliest]]  # of the last picks, for each run
+
     def __init__(
         self,
         architecture: Architecture,

@@ -87,9 +87,10 @@ class NativeRunner:
         self._native.forward(plan)
 
     def pick(self, masks: Sequence[Sequence[Mask | None]]) -> Callable[[], list[Picks]]:
+        runs = zip(self._native.pick(masks), self._wants_logprobs, self._native.likeliest, strict=True)
         found = [
-            Picks([pick[0] for pick in picks], [Logprob(*pick) for pick in picks] if wants_logprobs else [])
-            for picks, wants_logprobs in zip(self._native.pick(masks), self._wants_logprobs, strict=True)
+            Picks([pick[0] for pick in picks], [Logprob(*pick) for pick in picks] if wants_logprobs else [], likeliest)
+            for picks, wants_logprobs, likeliest in runs
         ]
         return lambda: found
 

@@ -282,7 +282,7 @@ class TorchRunner:
             rows = [Row(0)] * min(length, sampled - first)
             pages = [self._scratch] * pages_for(length)
             state = StateUse(self._states.scratch, 0, length - 1) if self._states else None
-            plan.append(Run([0] * length, 0, pages, rows, _COSTLIEST_SAMPLING, prompt=[0], state=state))
+            plan.append(Run([0] * length, 0, pages, rows, _COSTLIEST_SAMPLING, prompt=[0], state=state, teaches=True))
         self.forward(plan)
         mask = mask_of([0], self._vocab_size)
         self.pick([[mask] * len(run.rows) for run in plan])()

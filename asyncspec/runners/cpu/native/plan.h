@@ -51,6 +51,7 @@ struct Run {
   std::optional<int> seat;
   size_t kept_pages = 0;
   size_t kept_output = 0;
+  bool teaches = false;
   std::optional<StateUse> state;
 
   int64_t end() const { return start + std::ssize(tokens); }
@@ -62,6 +63,9 @@ using Plan = std::vector<Run>;
 
 using Mask = const uint32_t*;  // null allows every token
 using Masks = std::vector<std::vector<Mask>>;
+
+constexpr int kLikeliest = 4;
+using Likeliest = std::vector<std::pair<int, float>>;
 
 struct Pick {
   int token = -1;  // stays so if no token is possible

@@ -17,6 +17,7 @@ struct Runner::Cursor {
   const Run* run;
   const std::vector<Mask>* masks;
   std::vector<Pick>* picks;  // one for each row, until the run ends
+  std::vector<Likeliest>* likeliest;
   int state;                 // the final state of the next row that needs logits
   size_t begun = 0;          // rows that have a pick or are in the wave
   size_t checked = 0;        // rows whose pick has been compared with the draft
@@ -27,7 +28,8 @@ struct Runner::Cursor {
       if (!run->needs_logits(begun)) {
         (*picks)[begun].token = *run->rows[begun].forced;
       } else if (depth-- > 0) {
-        wave.push_back({run, begun, (*masks)[begun], state++, &(*picks)[begun]});
+        Likeliest* taught = run->teaches ? &(*likeliest)[begun] : nullptr;
+        wave.push_back({run, begun, (*masks)[begun], state++, &(*picks)[begun], taught});
       } else {
         return;
       }
@@ -101,11 +103,13 @@ std::vector<std::vector<Pick>> Runner::pick(const Masks& masks) {
   }
 
   std::vector<std::vector<Pick>> picks(plan.size());
+  likeliest.assign(plan.size(), {});
   std::vector<Cursor> cursors;
   int states = 0;
   for (size_t i = 0; i < plan.size(); ++i) {
     picks[i].resize(plan[i].rows.size());
-    if (!picks[i].empty()) cursors.push_back({&plan[i], &masks[i], &picks[i], states});
+    if (plan[i].teaches) likeliest[i].resize(plan[i].rows.size());
+    if (!picks[i].empty()) cursors.push_back({&plan[i], &masks[i], &picks[i], &likeliest[i], states});
     for (size_t row = 0; row < picks[i].size(); ++row) states += plan[i].needs_logits(row);
   }
   while (!cursors.empty()) {
@@ -128,6 +132,7 @@ void Runner::run_wave(const std::vector<PendingRow>& wave) {
   logits_.reserve(wave.size());
   model.project(states, blocks_for(wave), logits_);
   model.pool->for_each(int(wave.size()), [&](int i, int thread) {
+    if (wave[i].likeliest) *wave[i].likeliest = samplers_[thread].likeliest(wave[i].mask, logits_[i]);
     *wave[i].pick = samplers_[thread].pick(*wave[i].run, wave[i].row, wave[i].mask, logits_[i]);
   });
 }

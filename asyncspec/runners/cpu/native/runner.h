@@ -27,6 +27,7 @@ class Runner {
   size_t mask_words() const { return divide_up(vocab_size_, kBlock); }
 
   Model model;
+  std::vector<std::vector<Likeliest>> likeliest;  // of the last picks: for each row of each run that teaches
 
  private:
   // A row that needs logits.
@@ -36,6 +37,7 @@ class Runner {
     Mask mask;
     int state;  // the index of its final state in the model
     Pick* pick;
+    Likeliest* likeliest;  // or null
   };
   struct Cursor;
 

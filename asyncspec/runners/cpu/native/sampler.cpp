@@ -27,6 +27,16 @@ Pick Sampler::pick(const Run& run, size_t row, Mask mask, float* logits) {
   return pick;
 }
 
+Likeliest Sampler::likeliest(Mask mask, const float* logits) {
+  processed_.assign(logits, logits + round_up(vocab_size_, kBlock));
+  kernels_.apply_mask(processed_.data(), vocab_size_, mask);
+  Likeliest found;
+  kernels_.top_logits(processed_.data(), vocab_size_, kLikeliest, found);
+  const float normalizer = found.empty() ? 0 : kernels_.log_sum_exp(processed_.data(), vocab_size_);
+  for (auto& [token, value] : found) value = std::exp(value - normalizer);
+  return found;
+}
+
 int Sampler::choose(const Run& run, size_t row, Mask mask, float* logits) {
   if (run.rows[row].forced) return *run.rows[row].forced;
   const Sampling& sampling = run.sampling;

@@ -18,6 +18,9 @@ class Sampler {
   // Overwrites `logits`, which spans whole blocks.
   Pick pick(const Run& run, size_t row, Mask mask, float* logits);
 
+  // Among the tokens that the mask allows, since the others may have no logits.
+  Likeliest likeliest(Mask mask, const float* logits);
+
  private:
   int choose(const Run& run, size_t row, Mask mask, float* logits);
   void penalize(const Run& run, size_t row, float* logits);

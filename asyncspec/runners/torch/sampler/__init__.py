@@ -8,7 +8,13 @@ from torch import Tensor
 
 from asyncspec.runners.torch.sampler import plain
 from asyncspec.runners.torch.sampler.inputs import Seats
-from asyncspec.runners.torch.sampler.results import download, new_results, read_picks, report_asked_tokens
+from asyncspec.runners.torch.sampler.results import (
+    download,
+    find_likeliest,
+    new_results,
+    read_picks,
+    report_asked_tokens,
+)
 from asyncspec.types.mask import Mask
 from asyncspec.types.plan import Picks, Plan, Row, Run, Sampling
 
@@ -43,8 +49,8 @@ class Sampler:
         for first in range(0, len(logits), size):
             self._sample(inputs, logits, slice(first, min(first + size, len(logits))), results)
         report_asked_tokens(plan, inputs, logits, results)
-        wait = download(results)
-        return results[:, 0], lambda: read_picks(inputs, wait())
+        teach, wait = find_likeliest(plan, inputs, logits, size), download(results)
+        return results[:, 0], lambda: teach(read_picks(inputs, wait()))
 
     def _start_triton(self, vocab_size: int, device: torch.device) -> None:
         """Each kernel has one variant, so any pick compiles all that serving needs."""

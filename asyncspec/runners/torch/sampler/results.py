@@ -8,12 +8,13 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from asyncspec.runners.torch.sampler.inputs import Inputs, Words
 from asyncspec.runners.torch.tables import ranges, upload
 from asyncspec.types.events import Logprob
-from asyncspec.types.plan import Picks, Plan
+from asyncspec.types.plan import LIKELIEST, Picks, Plan
 
 
 def new_results(inputs: Inputs) -> Tensor:
@@ -31,6 +32,32 @@ def report_asked_tokens(plan: Plan, inputs: Inputs, logits: Tensor, results: Ten
             pairs = results[rows, 4 : 4 + 2 * len(tokens)]
             pairs[:, ::2] = tokens
             pairs[:, 1::2] = logits[rows].log_softmax(1, dtype=torch.float32)[:, tokens].view(torch.int32)
+
+
+def find_likeliest(plan: Plan, inputs: Inputs, logits: Tensor, size: int) -> Callable[[list[Picks]], list[Picks]]:
+    """Starts on the rows that teach, `size` at a time. What it returns waits for them, and adds them to the picks."""
+    teaching = [run.teaches for run in plan]
+    if not any(teaching) or not len(taught := np.flatnonzero(np.repeat(teaching, inputs.run_rows)[inputs.scored])):
+        return lambda picks: picks
+    parts = []
+    for rows in torch.split(upload(taught, np.int64, logits.device), size):
+        probabilities = logits[:, : inputs.vocab_size].index_select(0, rows).softmax(1, dtype=torch.float32)
+        top = probabilities.topk(min(LIKELIEST, inputs.vocab_size))
+        parts.append(torch.stack([top.indices.int(), top.values.view(torch.int32)]))
+    wait = download(torch.cat(parts, 1))
+
+    def teach(picks: list[Picks]) -> list[Picks]:
+        tokens, bits = wait()
+        found = dict(
+            zip(inputs.scored[taught].tolist(), map(zip, tokens.tolist(), bits.view("f4").tolist()), strict=True)
+        )
+        for index, end in enumerate(inputs.run_rows.cumsum().tolist()):
+            if teaching[index]:
+                rows = range(end - len(plan[index].rows), end)
+                picks[index] = replace(picks[index], likeliest=[list(found.get(row, ())) for row in rows])
+        return picks
+
+    return teach
 
 
 def download(results: Tensor) -> Callable[[], Words]:

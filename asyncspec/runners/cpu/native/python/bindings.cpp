@@ -54,6 +54,7 @@ Run to_run(nb::handle object) {
   read(object, "prompt", run.prompt);
   read(object, "output", run.output);
   read(object, "seat", run.seat);
+  read(object, "teaches", run.teaches);
   read(object, "kept_pages", run.kept_pages);
   read(object, "kept_output", run.kept_output);
   run.sampling = to_sampling(object.attr("sampling"));
@@ -143,7 +144,8 @@ NB_MODULE(_native, module) {
       .def("matrices", matrices)
       .def("allocate", allocate)
       .def("forward", forward)
-      .def("pick", pick);
+      .def("pick", pick)
+      .def_ro("likeliest", &Runner::likeliest);
 }
 
 }  // namespace asyncspec
