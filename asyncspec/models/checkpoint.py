@@ -71,6 +71,11 @@ class Checkpoint:
         return self._hub.revision if self._hub else None
 
     @property
+    def identity(self) -> str:
+        """The same for each way to name the model, and for each of its revisions."""
+        return self._hub.name.lower() if self._hub else str(self.folder.resolve())
+
+    @property
     def source(self) -> str:
         """For transformers, with `source_options`. It fetches a hub model's code and other files itself."""
         return self.name if self._hub else str(self.folder)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from asyncspec.runners.cpu.packed_cache import FOLDER_VARIABLE
+from asyncspec.models.kept import FOLDER_VARIABLE
 from tests.models import smollm
 from tests.runners.cpu.helpers import ARTICLE, copy_model, logprobs_of, mean_kl, native_runner, random_tokens
 

@@ -43,6 +43,11 @@ class GgufCheckpoint(Checkpoint):
         self.config = read_config(self._model)
 
     @property
+    def identity(self) -> str:
+        path = self._model.paths[0]
+        return f"{super().identity}/{path.name}" if self._hub else str(path.resolve())
+
+    @property
     def source(self) -> str:
         return str(self.folder)
 

@@ -6,34 +6,25 @@ memory, and their CRC-32. Any other file in its place is rebuilt.
 
 import hashlib
 import logging
-import os
-import shutil
-import tempfile
-import time
 import zlib
 from pathlib import Path
 
-import platformdirs
-
 from asyncspec.models.checkpoint import Checkpoint
+from asyncspec.models.kept import FOLDER_VARIABLE, kept_path, write_atomically
 from asyncspec.models.tensor import Bytes
 from asyncspec.runners.cpu import _native
 from asyncspec.runners.cpu.weights import Weights
 
 logger = logging.getLogger(__name__)
 
-FOLDER_VARIABLE = "ASYNCSPEC_CACHE"
 _FORMAT = b"asyncspec packed weights, version 1\n"
-_ABANDONED_SECONDS = 3600
 
 
 class CacheEntry:
     """A model has one entry, so a newer one replaces the stale."""
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights, instruction_set: str) -> None:
-        folder = Path(os.environ.get(FOLDER_VARIABLE) or platformdirs.user_cache_dir("asyncspec")).expanduser()
-        name = checkpoint.name if checkpoint.revision else checkpoint.folder.resolve() / Path(checkpoint.name).name
-        self.path = folder / f"{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}.packed"
+        self.path = kept_path(checkpoint, "packed")
         # Two tunings of a model have one size, and images reset modification times. No program sets the time of change.
         files = [Path(_native.__file__), *checkpoint.weight_files()]
         stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, files)]
@@ -62,14 +53,7 @@ class CacheEntry:
 
     def write(self, matrices: list[Bytes]) -> None:
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            for left in self.path.parent.glob(f"{self.path.name}.*"):  # by a process that was killed as it wrote
-                if time.time() - left.stat().st_mtime > _ABANDONED_SECONDS:
-                    shutil.rmtree(left, ignore_errors=True)
-            with tempfile.TemporaryDirectory(dir=self.path.parent, prefix=f"{self.path.name}.") as folder:
-                with (draft := Path(folder, "entry")).open("wb") as file:
-                    file.writelines([self._header, *(matrix.data for matrix in matrices), _checksum(matrices)])
-                draft.replace(self.path)
+            write_atomically(self.path, [self._header, *(matrix.data for matrix in matrices), _checksum(matrices)])
         except OSError as error:
             logger.warning(
                 "The packed weights cannot be kept in %s (%s); set %s to another folder.",
