@@ -10,9 +10,10 @@ The engine hashes the first three into a row's 64-bit key. A runner finishes the
 Large noise comes from small `v`, where float32 is dense, so rare tokens keep their true frequency.
 """
 
+import math
 from functools import cache
 
-_BITS = 2**64 - 1
+_BITS, _LOW = 2**64 - 1, 2**32 - 1
 
 
 def _mix(x: int) -> int:
@@ -33,3 +34,15 @@ def choice_key(seed: int, choice: int) -> int:
 def row_key(choice_key: int, position: int) -> int:
     """`position` counts output tokens, from 0."""
     return choice_key ^ _mix_position(position)
+
+
+def gumbel(key: int, token: int) -> float:
+    """A token's noise in a row, but for rounding, so only a drafter may use it."""
+    hashed = _mix32(_mix32(token ^ key & _LOW) + (key >> 32) & _LOW)
+    return -math.log(-math.log1p(-(hashed + 0.5) / 2**32))
+
+
+def _mix32(x: int) -> int:
+    x = (x ^ x >> 16) * 0x7FEB352D & _LOW
+    x = (x ^ x >> 15) * 0x846CA68B & _LOW
+    return x ^ x >> 16

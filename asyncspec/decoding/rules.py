@@ -93,6 +93,8 @@ class Rules:
             logprob_tokens=params.logprob_token_ids or [],
         )
         self.category: Category = guide is None, self.sampling.temperature == 0
+        constraint = params.structured_outputs
+        self.has_free_text = not constraint or constraint.has_free_text
         self.vocab_size = tokenizer.vocab_size
         self.eos_ids = frozenset(tokenizer.eos_ids)
         # A chat's first turn ends as a reply does. It is the system prompt and the tools, if there are any.

@@ -34,6 +34,8 @@ class Slot:
 class Guesses:
     """What a step verifies for one choice."""
 
+    teaches = False  # whether a drafter learns from its rows
+
     def __init__(self, first: Slot) -> None:
         self.tokens: list[int] = []
         self.sources: list[Source] = []

@@ -4,17 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from asyncspec.decoding.choice import Choice
-from asyncspec.drafters.cursors import Cursor
+from asyncspec.drafters.cursors import Cursor, CursorSet, report_failure
 from asyncspec.drafters.draft import Draft
 from asyncspec.scheduling.planner import Planner
 from asyncspec.scheduling.sequence import Group
 from asyncspec.types.events import Source
+from asyncspec.types.plan import Likeliest
 
 
 class Drafter(ABC):
     """Gives its guesses, and learns what was committed, through a cursor for each choice."""
 
     source: Source  # the name under which its guesses are counted
+    learns_rows = False
 
     def read(self, group: Group) -> None:
         """Called once for a request, before its choices arrive and on another thread, for work that `start` needs."""
@@ -38,6 +40,21 @@ class Drafter(ABC):
         """
         return
 
+    def learn_rows(self, draft: Draft, rows: list[Likeliest]) -> None:
+        """Gets the target's likeliest tokens at each of the draft's slots, in free text, if it `learns_rows`."""
+        return
+
     def forget(self, choice: Choice) -> None:
         """The choice has ended or been preempted."""
         return
+
+
+def start_cursors(drafters: Sequence[Drafter], choice: Choice) -> CursorSet:
+    cursors = []
+    for drafter in drafters:
+        try:
+            if (cursor := drafter.start(choice)) is not None:
+                cursors.append((drafter.source, cursor))
+        except BaseException:
+            report_failure(drafter)
+    return CursorSet(cursors)

@@ -10,10 +10,11 @@ from asyncspec.decoding.rules import Category
 from asyncspec.drafters.calibration import Calibration
 from asyncspec.drafters.cursors import NO_CURSORS, CursorSet, report_failure
 from asyncspec.drafters.draft import NO_GUESSES, Draft, Guesses
-from asyncspec.drafters.drafter import Drafter
+from asyncspec.drafters.drafter import Drafter, start_cursors
 from asyncspec.scheduling.planner import Planner
 from asyncspec.scheduling.sequence import Group
 from asyncspec.types.config import EngineConfig
+from asyncspec.types.plan import Likeliest
 
 _EXPLORE_EVERY = 64  # steps
 _PRICE_SPAN = 16  # steps that the price is averaged over, so that a brief dip does not start a whole batch's cursors
@@ -26,6 +27,7 @@ _TIME_OVER_LEARNING = 4  # only learning a token can be timed on its own; guessi
 class Speculator:
     def __init__(self, config: EngineConfig, drafters: Sequence[Drafter]) -> None:
         self.drafters = drafters  # when several guess one token, the first gets the credit
+        self._learners = [drafter for drafter in drafters if drafter.learns_rows]
         self.fixed = config.speculation == "fixed"
         self.off = config.speculation == "off"
         self._limit = 0 if self.off else config.num_speculative_tokens
@@ -35,7 +37,7 @@ class Speculator:
         self._chances: dict[Category, deque[float]] = defaultdict(lambda: deque([0.5], _RECENT))  # of the best guess
         self._steps = 0
         self._price = 0.0  # of a row, recently
-        self._seconds = 0.0  # that the cursors have recently taken for one token
+        self._seconds: dict[Category, float] = defaultdict(float)  # that the cursors have recently taken for a token
 
     def read(self, group: Group) -> None:
         """Any thread may call this one."""
@@ -59,6 +61,8 @@ class Speculator:
             and (limit := min(self._limit, choice.rules.budget - choice.written - 1))
         }
         active = [draft for draft in drafts.values() if draft.may_grow]
+        for draft in active if self._learners else ():
+            draft.teaches = draft.choice.rules.has_free_text and draft.choice in self._with_all_cursors
         for drafter in self.drafters if active else ():
             try:
                 drafter.prepare(active, planner)
@@ -86,7 +90,9 @@ class Speculator:
             self._cursors[choice] = reduce(CursorSet.after, committed, cursors)
         return cursors
 
-    def learn(self, choice: Choice, cursors: CursorSet, draft: Guesses, committed: list[int]) -> None:
+    def learn(
+        self, choice: Choice, cursors: CursorSet, draft: Guesses, committed: list[int], rows: list[Likeliest]
+    ) -> None:
         """Scores every guess whose position was reached, whether or not it was verified."""
         for slot, token in zip(draft.slots, committed, strict=False):
             if slot.forecast:
@@ -96,11 +102,20 @@ class Speculator:
         for token in committed:
             cursors.learn(token)
             cursors = cursors.after(token)
+        learnt = time.perf_counter()
+        if rows and isinstance(draft, Draft):
+            for drafter in self._learners:
+                try:
+                    drafter.learn_rows(draft, rows)
+                except BaseException:
+                    report_failure(drafter)
         if choice not in self._with_all_cursors or not draft.slots[0].cursors:
             return
-        self._chances[choice.rules.category].extend(slot.chance for slot in draft.slots[: len(committed)])
-        seconds = _TIME_OVER_LEARNING * (time.perf_counter() - started) / max(1, len(committed))
-        self._seconds += (min(seconds, 2 * self._seconds + 1e-6) - self._seconds) / 32  # a stall counts for little
+        category = choice.rules.category
+        self._chances[category].extend(slot.chance for slot in draft.slots[: len(committed)])
+        seconds = (_TIME_OVER_LEARNING * (learnt - started) + time.perf_counter() - learnt) / max(1, len(committed))
+        usual = self._seconds[category]
+        self._seconds[category] += (min(seconds, 2 * usual + 1e-6) - usual) / 32  # a stall counts for little
 
     def forget(self, choice: Choice) -> None:
         self._cursors.pop(choice, None)
@@ -124,21 +139,26 @@ class Speculator:
             return
         price = planner.price(choices[0].computed)
         self._price += (price - self._price) / _PRICE_SPAN
-        price, cost = max(price, self._price), planner.rate * self._seconds
-        surpluses = {category: _surplus(chances, price) for category, chances in self._chances.items()}
-        paying = {category for category, surplus in surpluses.items() if surplus > cost}
-        watched = self._stop_cursors({category for category, gain in surpluses.items() if gain < _STOP_SHARE * cost})
+        price = max(price, self._price)
+        paying, losing = set(), set()
+        for category, chances in self._chances.items():
+            surplus, cost = _surplus(chances, price), planner.rate * self._seconds[category]
+            if surplus > cost:
+                paying.add(category)
+            elif surplus < _STOP_SHARE * cost:
+                losing.add(category)
+        watched = self._stop_cursors(losing)
         choices = [choice for choice in choices if choice not in self._with_all_cursors]
         read = 0
         for choice in choices:
             category = choice.rules.category
             if read < _READ_IN_A_STEP and (self.fixed or category in paying or category not in watched):
                 read += len(choice.tokens)
-                self._cursors[choice] = _start(self.drafters, choice)
+                self._cursors[choice] = start_cursors(self.drafters, choice)
                 self._with_all_cursors[choice] = None
                 watched.add(category)
             elif choice not in self._cursors and (drafters := _expecting(self.drafters, choice, min(price, 1))):
-                self._cursors[choice] = _start(drafters, choice)
+                self._cursors[choice] = start_cursors(drafters, choice)
 
     def _stop_cursors(self, losing: set[Category]) -> set[Category]:
         """Leaves one choice of each losing category with all its cursors. Returns the categories that have any such."""
@@ -161,17 +181,6 @@ def _expecting(drafters: Sequence[Drafter], choice: Choice, chance: float) -> li
         except BaseException:
             report_failure(drafter)
     return found
-
-
-def _start(drafters: Sequence[Drafter], choice: Choice) -> CursorSet:
-    cursors = []
-    for drafter in drafters:
-        try:
-            if (cursor := drafter.start(choice)) is not None:
-                cursors.append((drafter.source, cursor))
-        except BaseException:
-            report_failure(drafter)
-    return CursorSet(cursors)
 
 
 def _surplus(chances: deque[float], price: float) -> float:

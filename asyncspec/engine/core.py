@@ -185,7 +185,7 @@ class Core:
             return commit
         commit.count(choice, self.totals)
         if commit.cursors is not None:
-            self.speculator.learn(choice, commit.cursors, commit.draft, commit.tokens)
+            self.speculator.learn(choice, commit.cursors, commit.draft, commit.tokens, commit.picks.likeliest)
         if choice.finish_reason:
             self.speculator.forget(choice)
         return commit.event(choice)

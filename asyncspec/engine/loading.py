@@ -11,12 +11,15 @@ from msgspec.structs import replace
 from asyncspec.decoding.choice import Choice
 from asyncspec.drafters.drafter import Drafter
 from asyncspec.drafters.sources.layout import LayoutDrafter
+from asyncspec.drafters.sources.learning import LearningDrafter
+from asyncspec.drafters.sources.likeliest import LikeliestTable
 from asyncspec.drafters.sources.model import ModelDrafter
 from asyncspec.drafters.sources.model_passes import DraftModel, check_same_tokenizer
 from asyncspec.drafters.sources.prediction import PredictionDrafter
 from asyncspec.drafters.sources.reference import TokenBytes
 from asyncspec.drafters.sources.suffix import SuffixDrafter
 from asyncspec.drafters.speculator import Speculator
+from asyncspec.drafters.stored import StoredTable
 from asyncspec.engine.core import Core
 from asyncspec.engine.profiling import measure_costs
 from asyncspec.engine.sizing import make_pools, size_cache, size_steps
@@ -43,6 +46,7 @@ class EngineInfo(Struct, frozen=True):
     live_states: int = 0  # these three only if the model or its draft model has states
     saved_states: int = 0
     state_bytes: int = 0
+    learnt: str = ""  # describes the table of `asyncspec learn`, if one is in use
 
 
 def load_core(config: EngineConfig, files: ModelFiles, cleanup: ExitStack) -> tuple[Core, EngineInfo]:
@@ -74,18 +78,26 @@ def load_core(config: EngineConfig, files: ModelFiles, cleanup: ExitStack) -> tu
         for runner, window_pages in zip(runners, size.window_pages, strict=True)
     ]
 
-    drafters = default_drafters(config, tokenizer)
+    stored = StoredTable(files) if speculating else None
+    drafters = default_drafters(config, tokenizer, stored.table if stored else None)
     if runners[1:]:
         drafters.append(ModelDrafter(DraftModel(runners[1], pools[1], costs[1], max_rows)))
     scheduler = Scheduler[Choice](pools[0], costs[0], config.max_sequences, max_rows)
 
     in_use = {"forced", *(drafter.source for drafter in drafters)} if speculating else set()
-    sources = [source for source in get_args(Source) if source in in_use]
-    sequences = min(config.max_sequences, pools[0].seats)
     info = EngineInfo(
-        config.model, target.info, size.max_model_len, size.pages * PAGE_SIZE, sequences, max_rows, sources
+        model=config.model,
+        runner=target.info,
+        max_model_len=size.max_model_len,
+        cache_tokens=size.pages * PAGE_SIZE,
+        max_sequences=min(config.max_sequences, pools[0].seats),
+        max_rows=max_rows,
+        drafters=[source for source in get_args(Source) if source in in_use],
+        live_states=size.live_states,
+        saved_states=size.saved_states,
+        state_bytes=size.state_bytes,
+        learnt=f"{stored.tokens:,} tokens, in {stored.path}" if stored and stored.table else "",
     )
-    info = replace(info, live_states=size.live_states, saved_states=size.saved_states, state_bytes=size.state_bytes)
     return Core(target, scheduler, Speculator(config, drafters)), info
 
 
@@ -99,10 +111,11 @@ def calm_collector(sequences: int) -> None:
         gc.set_threshold(max(first, _OBJECTS_FOR_A_SEQUENCE * sequences), *others)
 
 
-def default_drafters(config: EngineConfig, tokenizer: Tokenizer) -> list[Drafter]:
+def default_drafters(config: EngineConfig, tokenizer: Tokenizer, stored: LikeliestTable | None = None) -> list[Drafter]:
     token_bytes = TokenBytes(tokenizer.pieces)
     return [
         PredictionDrafter(token_bytes),
         SuffixDrafter(tokenizer.pieces, config.ngram_prompt_lookup_min, config.ngram_prompt_lookup_max),
         LayoutDrafter(token_bytes),
+        LearningDrafter(stored),
     ]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from asyncspec.decoding.choice import Choice
 from asyncspec.drafters.cursors import CursorSet
@@ -87,7 +88,8 @@ def run_of(choice: Choice, count: int, draft: Guesses | None) -> Run:
     tokens = choice.tokens[start : start + count]
     if draft:
         rows = [choice.row(index, slot.forced) for index, slot in enumerate(draft.slots)]
-        return choice.run(tokens + draft.tokens, rows, choice.rules.sampling)
+        run = choice.run(tokens + draft.tokens, rows, choice.rules.sampling)
+        return replace(run, teaches=True) if draft.teaches else run
     if choice.scoring_prompt:
         rows = [Row(0, token) for token in choice.tokens[start + 1 : start + count + 1]]
         return choice.run(tokens, rows, Sampling(logprobs=choice.rules.request.params.prompt_logprobs))

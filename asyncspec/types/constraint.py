@@ -99,6 +99,12 @@ class Constraint(Struct, frozen=True, kw_only=True):
         )
 
     @property
+    def has_free_text(self) -> bool:
+        """Whether a reply may reason, or answer as it likes."""
+        bound = self.has_rule or (self.calls and self.calls.required)
+        return self.frame.reasoning != "none" or self.structural_tag is not None or not bound
+
+    @property
     def marker_text(self) -> str:
         """All that frames the reply or its calls. A special token whose text stands here is read as that text."""
         markers = self.frame.markers
