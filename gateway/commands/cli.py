@@ -1,5 +1,6 @@
 """The `asyncspec` command. A command reads its flags before any heavy import, so help and refusals are quick."""
 
+import logging
 import os
 import signal
 import sys
@@ -28,9 +29,21 @@ def _run_batch(arguments: list[str]) -> None:
     run_batch(batch, engine, gateway)
 
 
+def _learn(arguments: list[str]) -> None:
+    from gateway.commands.learn.flags import read_learn_flags
+
+    config, rest = read_learn_flags(arguments)
+    engine, gateway = read_settings(rest, os.environ)
+
+    from gateway.commands.learn.job import learn
+
+    learn(config, engine, gateway)
+
+
 _COMMANDS = {
     "serve": (_serve, "serve a model over OpenAI's and Anthropic's APIs"),
     "run-batch": (_run_batch, "answer a file of requests in OpenAI's batch format"),
+    "learn": (_learn, "learn to guess a model's free text, which makes serving it faster"),
     "chat": (chat, "chat with a running server"),
     "complete": (complete, "have a running server continue texts"),
 }
@@ -42,6 +55,7 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, text) in _COMMANDS.items():
         commands.add_parser(name, help=text)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     try:
         run, _ = _COMMANDS[parser.parse_args(sys.argv[1:2]).command]
         run(sys.argv[2:])

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 import resource
 import signal
 import socket
@@ -32,7 +31,6 @@ from gateway.settings import GatewayConfig
 
 def serve(engine: EngineConfig, gateway: GatewayConfig) -> None:
     """Returns after SIGTERM or SIGINT, once the requests have ended. Raises StartupError."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(gateway.log_level.upper())
     tqdm.monitor_interval = 0  # or the first progress bar leaves a thread that wakes every ten seconds
     _raise_file_limit()
@@ -87,6 +85,7 @@ def _summary(service: Service, files: ModelFiles, listener: socket.socket) -> st
         **_cache_rows(info),
         "Step": f"up to {info.max_sequences:,} sequences and {info.max_rows:,} tokens",
         "Drafters": ", ".join(drafters) or "none",
+        **({"Learnt": info.learnt or "nothing yet; asyncspec learn speeds up free text"} if drafters else {}),
         **service.chat.summary,
         **_sampling_rows(service, files.checkpoint),
         **({"Replicas": f"{config.replicas}, on {config.ray_address or 'a local Ray'}"} if config.replicas else {}),

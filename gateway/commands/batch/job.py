@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 import os
 import signal
 import sqlite3
@@ -64,7 +63,6 @@ def _answer(
     from gateway.commands.batch.answering import Answering  # these two are slow to import
     from gateway.commands.loading import loaded
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     if start.foreign_model:
         _say(f"The lines that name the model {start.foreign_model[:200]!r} are answered by {engine.model}.")
     if start.done:
