@@ -18,9 +18,9 @@ struct Runner::Cursor {
   const std::vector<Mask>* masks;
   std::vector<Pick>* picks;  // one for each row, until the run ends
   std::vector<Likeliest>* likeliest;
-  int state;                 // the final state of the next row that needs logits
-  size_t begun = 0;          // rows that have a pick or are in the wave
-  size_t checked = 0;        // rows whose pick has been compared with the draft
+  int state;           // the final state of the next row that needs logits
+  size_t begun = 0;    // rows that have a pick or are in the wave
+  size_t checked = 0;  // rows whose pick has been compared with the draft
 
   // Adds the run's next `depth` rows that need logits to the wave. Forced rows on the way get their pick at once.
   void advance(int depth, std::vector<PendingRow>& wave) {
