@@ -67,7 +67,8 @@ class StoredTable:
         if rest[:32] != self._digest():
             self.precious = True
             raise ValueError("for another tokenizer")
-        self.tokens, self.table = int.from_bytes(body[:8], "little"), LikeliestTable(_PLACES, bytearray(body[8:]))
+        self.tokens = int.from_bytes(body[:8], "little")
+        self.table = LikeliestTable(_PLACES, bytearray(memoryview(body)[8:]))
 
     def _digest(self) -> bytes:
         return hashlib.sha256(msgspec.msgpack.encode(self._pieces)).digest()
